@@ -1,0 +1,68 @@
+"""Pure array functions: all of qtool's arithmetic.
+
+NumPy (`reference`) defines every result, and the C extension (`native`) delivers the same bytes
+sooner. Inputs may have any rank, alignment and strides. Bad arguments raise `ValueError`.
+"""
+
+from qtool.kernels.api import (
+    decode,
+    decode_ggml,
+    encode,
+    error_sums,
+    pack,
+    ranges,
+    search,
+    transpose,
+    unpack,
+)
+from qtool.kernels.backends import available, backend, describe, using
+from qtool.kernels.floats import code_values, largest, round_scale
+from qtool.kernels.operands import (
+    ARITHMETIC,
+    COMPARISONS,
+    Binary,
+    Blocking,
+    Codes,
+    Data,
+    ErrorSums,
+    Operand,
+    Overflow,
+    Piece,
+    Ranges,
+    Rounding,
+    Scaling,
+    Shape,
+)
+
+__all__ = [
+    "ARITHMETIC",
+    "COMPARISONS",
+    "Binary",
+    "Blocking",
+    "Codes",
+    "Data",
+    "ErrorSums",
+    "Operand",
+    "Overflow",
+    "Piece",
+    "Ranges",
+    "Rounding",
+    "Scaling",
+    "Shape",
+    "available",
+    "backend",
+    "code_values",
+    "decode",
+    "decode_ggml",
+    "describe",
+    "encode",
+    "error_sums",
+    "largest",
+    "pack",
+    "ranges",
+    "round_scale",
+    "search",
+    "transpose",
+    "unpack",
+    "using",
+]

@@ -1,0 +1,8 @@
+"""The NumPy backend, which defines the results. `api` documents and checks the arguments."""
+
+from qtool.kernels.reference.bits import pack, transpose, unpack
+from qtool.kernels.reference.decoding import decode, decode_ggml
+from qtool.kernels.reference.encoding import encode
+from qtool.kernels.reference.statistics import error_sums, ranges
+
+__all__ = ["decode", "decode_ggml", "encode", "error_sums", "pack", "ranges", "transpose", "unpack"]
