@@ -123,9 +123,11 @@ def error_sums(a: Operand, b: Operand, atol: float = math.inf, rtol: float = 0.0
     shape, other = _shape(a), _shape(b)
     if shape != other:
         raise ValueError(f"the operands have different shapes, {shape} and {other}")
+    if not (atol >= 0 and rtol >= 0):
+        raise ValueError(f"tolerances must be 0 or more, not {atol} and {rtol}")
     if 0 in shape:
         return ErrorSums(0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1, 0, 0)
-    return ErrorSums(*active().error_sums(a, b, shape, atol, rtol))
+    return ErrorSums(*active().error_sums(a, b, atol, rtol))
 
 
 def search(

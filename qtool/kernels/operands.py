@@ -37,7 +37,7 @@ class Piece(NamedTuple):
     """Values as they are stored: `float32(data - zero_point) * scale + bias`.
 
     `data` is carried as `CARRIERS[dtype]`. A float32 `table` gives each code's value in place
-    of `data - zero_point`; small floats and nf4 have theirs built in.
+    of `data - zero_point`; small floats and nf4 have theirs built in. Floats have no zero point.
     """
 
     data: Data

@@ -61,7 +61,7 @@ def signal_and_noise(values: Data, decoded: Data) -> tuple[float, float]:
 
 
 @np.errstate(all="ignore")
-def error_sums(a: Operand, b: Operand, shape: Shape, atol: float, rtol: float) -> ErrorSums:
+def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> ErrorSums:
     finite = beyond = mismatched = 0
     aa = bb = ab = dd = abs_d = max_d = 0.0
     worst = -1

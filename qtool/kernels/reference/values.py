@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qtool.kernels.dtypes import FLOATS
 from qtool.kernels.floats import TABULATED, code_values
 from qtool.kernels.grid import spread
 from qtool.kernels.operands import Data, Operand, Piece
@@ -59,8 +60,8 @@ def _unscaled(piece: Piece, zero_point: Data | None) -> Data:
         data = np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
     elif piece.dtype == "bool":
         data = data.view(np.uint8)
-    if zero_point is not None:
-        if data.dtype.kind != "f" and data.itemsize == 8:
+    if zero_point is not None and piece.dtype not in FLOATS:
+        if data.itemsize == 8:
             data = wide_difference(data, zero_point)
         else:
             data = np.subtract(data, zero_point, dtype=np.float64)

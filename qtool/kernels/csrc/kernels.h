@@ -1,0 +1,25 @@
+/* Every kernel, by name. Compiled once for each instruction set.
+ *
+ * A kernel takes and checks all its arguments first, and touches no data if one is wrong.
+ */
+#pragma once
+
+#include "bits.h"
+#include "decode.h"
+#include "encode.h"
+#include "ggml.h"
+#include "ranges.h"
+#include "sums.h"
+#include "transpose.h"
+
+static void run_kernel(Call *call) {
+    static const struct {
+        const char *name;
+        void (*run)(Call *);
+    } kernels[] = {
+        {"decode", decode}, {"decode_ggml", decode_ggml}, {"encode", encode},
+        {"ranges", ranges}, {"error_sums", error_sums},
+        {"unpack", unpack}, {"pack", pack},               {"transpose", transpose},
+    };
+    kernels[TAKE_CHOICE(call, kernels)].run(call);
+}

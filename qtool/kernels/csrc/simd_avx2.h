@@ -1,0 +1,47 @@
+/* The primitives of simd.h for AVX2 and F16C. */
+#pragma once
+
+#define INSTRUCTION_SET "AVX2"
+
+INLINE Ints load_i8(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+INLINE Ints load_u8(const void *from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE Ints load_i16(const void *from) { return (Ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
+INLINE Ints load_u16(const void *from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE Floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Doubles load_doubles(const void *from) { return _mm256_cvtps_pd((__m128)_mm_loadu_si128(from)); }
+
+/* Packing works within each half of a register, so a permutation restores the order. */
+INLINE void store_bytes(void *to, const Ints value[4]) {
+    __m256i low = _mm256_packs_epi32((__m256i)value[0], (__m256i)value[1]);
+    __m256i high = _mm256_packs_epi32((__m256i)value[2], (__m256i)value[3]);
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+}
+
+INLINE void store_words(void *to, const Ints value[2]) {
+    __m256i words = _mm256_packus_epi32((__m256i)value[0], (__m256i)value[1]);
+    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(words, 0xD8));
+}
+
+INLINE void store_f16(void *to, Floats value) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE Doubles greater_doubles(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+INLINE Floats nearest(Floats value) { return _mm256_round_ps(value, _MM_FROUND_NO_EXC); }
+INLINE Ints nearest_int(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
+
+INLINE float highest(Floats value) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(value), _mm256_extractf128_ps(value, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
+}
+
+INLINE Floats lookup16(const Floats table[2], Ints index) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], (__m256i)index),
+                            _mm256_permutevar8x32_ps(table[1], (__m256i)index),
+                            (Floats)((Bits)index << 28));
+}

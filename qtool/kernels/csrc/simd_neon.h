@@ -1,0 +1,49 @@
+/* The primitives of simd.h for AArch64. */
+#pragma once
+
+#include <arm_neon.h>
+
+#define INSTRUCTION_SET "NEON"
+
+INLINE Ints load_i8(const void *from) {
+    return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load_int(from)))));
+}
+
+INLINE Ints load_u8(const void *from) {
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(load_int(from)))));
+}
+
+INLINE Ints load_i16(const void *from) { return (Ints)vmovl_s16((int16x4_t)vld1_u8(from)); }
+INLINE Ints load_u16(const void *from) { return (Ints)vmovl_u16((uint16x4_t)vld1_u8(from)); }
+INLINE Floats load_f16(const void *from) { return (Floats)vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
+INLINE Doubles load_doubles(const void *from) { return (Doubles)vcvt_f64_f32((float32x2_t)vld1_u8(from)); }
+
+INLINE uint8x16_t low_words(const Ints value[2]) {
+    return (uint8x16_t)vuzp1q_u16((uint16x8_t)value[0], (uint16x8_t)value[1]);
+}
+
+INLINE void store_bytes(void *to, const Ints value[4]) {
+    vst1q_u8(to, vuzp1q_u8(low_words(value), low_words(value + 2)));
+}
+
+INLINE void store_words(void *to, const Ints value[2]) { vst1q_u8(to, low_words(value)); }
+INLINE void store_f16(void *to, Floats value) { vst1_u8(to, (uint8x8_t)vcvt_f16_f32((float32x4_t)value)); }
+
+/* FMIN and FMAX treat NaN and the two zeros differently from x86. */
+INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
+INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
+INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+
+INLINE Doubles greater_doubles(Doubles a, Doubles b) {
+    return (Doubles)vbslq_f64((uint64x2_t)(a > b), (float64x2_t)a, (float64x2_t)b);
+}
+
+INLINE Floats nearest(Floats value) { return (Floats)vrndnq_f32((float32x4_t)value); }
+INLINE Ints nearest_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
+INLINE float highest(Floats value) { return vmaxvq_f32((float32x4_t)value); }
+
+INLINE Floats lookup16(const Floats table[4], Ints index) {
+    uint8x16x4_t bytes = {
+        {(uint8x16_t)table[0], (uint8x16_t)table[1], (uint8x16_t)table[2], (uint8x16_t)table[3]}};
+    return (Floats)vqtbl4q_u8(bytes, (uint8x16_t)(index * 0x04040404 + 0x03020100));
+}

@@ -1,0 +1,67 @@
+/* The primitives of simd.h with no intrinsics, for every other CPU. */
+#pragma once
+
+#define INSTRUCTION_SET "portable"
+
+#define WIDENING_LOAD(name, Item, Result, count) \
+    INLINE Result load_##name(const void *from) { \
+        Item items[count]; \
+        Result value = {0}; \
+        memcpy(items, from, sizeof items); \
+        for (int i = 0; i < count; i++) value[i] = items[i]; \
+        return value; \
+    }
+
+WIDENING_LOAD(i8, int8_t, Ints, LANES)
+WIDENING_LOAD(u8, uint8_t, Ints, LANES)
+WIDENING_LOAD(i16, int16_t, Ints, LANES)
+WIDENING_LOAD(u16, uint16_t, Ints, LANES)
+WIDENING_LOAD(doubles, float, Doubles, LANES / 2)
+
+INLINE void store_bytes(uint8_t *to, const Ints value[4]) {
+    for (int i = 0; i < 4 * LANES; i++) to[i] = (uint8_t)value[i / LANES][i % LANES];
+}
+
+INLINE void store_words(uint8_t *to, const Ints value[2]) {
+    for (int i = 0; i < 2 * LANES; i++) store_word(to + 2 * i, (uint16_t)value[i / LANES][i % LANES]);
+}
+
+INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
+INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
+INLINE Ints greater_ints(Ints a, Ints b) { return pick_ints(a > b, a, b); }
+
+INLINE Doubles greater_doubles(Doubles a, Doubles b) {
+    return (Doubles)pick_ints((Ints)(a > b), (Ints)a, (Ints)b);
+}
+
+/* Floats of this size are 1 apart, so the addition does the rounding. */
+INLINE Floats nearest(Floats value) { return (value + 0x1.8p23f) - 0x1.8p23f; }
+INLINE Ints nearest_int(Floats value) { return truncated(nearest(value)); }
+
+INLINE float highest(Floats value) {
+    float best = value[0];
+    for (int i = 1; i < LANES; i++) best = value[i] > best ? value[i] : best;
+    return best;
+}
+
+INLINE Floats lookup16(const Floats table[4], Ints index) {
+    Floats value = {0};
+    for (int i = 0; i < LANES; i++) value[i] = load_float((const char *)table + 4 * index[i]);
+    return value;
+}
+
+INLINE Floats load_f16(const void *from) {
+    Ints half = load_u16(from), rest = half & 0x7FFF;
+    Floats value = (Floats)((rest << 13) + (112 << 23) + ((rest >= 0x7C00) & (112 << 23)));
+    value = pick(rest < 0x400, to_floats(rest) * 0x1p-24f, value);
+    return with_sign(value, (Floats)((Bits)half << 16));
+}
+
+/* Any NaN becomes 0x7E00. */
+INLINE void store_f16(uint8_t *to, Floats value) {
+    Floats size = lesser(magnitude(value), splat(65536));
+    Floats base = greater(binade(size), splat(0x1p-14f)), shifter = base * 0x1p13f;
+    Ints half = (Ints)(size + shifter) - (Ints)shifter + (((Ints)base >> 13) - (113 << 10));
+    half = pick_ints(value != value, splat_int(0x7E00), half | ((Ints)value >> 16 & 0x8000));
+    for (int i = 0; i < LANES; i++) store_word(to + 2 * i, (uint16_t)half[i]);
+}

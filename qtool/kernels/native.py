@@ -1,0 +1,150 @@
+"""The C backend: puts arguments in the form that the kernels in `csrc` take."""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from qtool.kernels import reference
+from qtool.kernels._native import instruction_sets, run
+from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
+from qtool.kernels.floats import FORMATS, TABULATED, code_values, nf4_thresholds
+from qtool.kernels.operands import (
+    Blocking,
+    Data,
+    Operand,
+    Overflow,
+    Piece,
+    Rounding,
+    Scaling,
+    Shape,
+)
+from qtool.kernels.reference.decoding import is_wide
+from qtool.kernels.reference.values import real_values
+
+_run = partial(run, len(instruction_sets()) - 1)
+_contiguous = np.ascontiguousarray
+
+#: The bytes and the values of one block.
+_GGML_BLOCKS = {
+    "Q8_0": (34, 32),
+    "Q4_0": (18, 32),
+    "Q4_K": (144, 256),
+    "Q5_K": (176, 256),
+    "Q6_K": (210, 256),
+}
+
+
+def instruction_set() -> str:
+    return instruction_sets()[-1]
+
+
+@cache
+def _coding(dtype: str) -> str | Data | None:
+    """The name under which C reads a format, or its table. None for the rare ones it leaves."""
+    if dtype in ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"):
+        return dtype
+    if dtype in TABULATED:
+        return code_values(dtype)
+    if dtype == "bool":
+        return "uint8"
+    return CARRIERS[dtype].name if integer_bits(dtype) in range(1, 17) or dtype == "int32" else None
+
+
+def _scaling(scaling: Scaling, shape: Shape) -> tuple[Any, ...]:
+    blocking, scale, zero_point, bias = scaling
+    return (
+        shape,
+        blocking,
+        _contiguous(scale, np.float32),
+        None if zero_point is None else _contiguous(zero_point, np.int32),
+        None if bias is None else _contiguous(bias, np.float32),
+    )
+
+
+def _source(source: Operand) -> tuple[Any, ...]:
+    if not isinstance(source, Piece):
+        return source.operation, _source(source.a), _source(source.b)
+    data, dtype, scaling, table = source
+    coding = _coding(dtype) if table is None else _contiguous(table, np.float32)
+    if coding is None:
+        with np.errstate(all="ignore"):
+            return data.size, "float32", _contiguous(real_values(source)), None
+    return data.size, coding, _contiguous(data), scaling and _scaling(scaling, data.shape)
+
+
+def decode(source: Operand, dtype: str, overflow: Overflow, out: Data) -> int:
+    if is_wide(source):
+        return reference.decode(source, dtype, overflow, out)
+    overflows: int = _run("decode", _source(source), dtype, overflow, out)[0]
+    return overflows
+
+
+@cache
+def _encoder(dtype: str, rounding: Rounding, saturate: bool) -> tuple[Any, ...]:
+    if integer_bits(dtype):
+        return _coding(dtype), rounding, integer_range(dtype)
+    if dtype == NF4:
+        return _coding(dtype), "thresholds", nf4_thresholds()
+    form = FORMATS[dtype]
+    limits = form.mantissa_bits, form.min_exponent, form.ceiling(saturate)
+    return _coding(dtype), "float", (*limits, form.sign_bit, form.nan_code)
+
+
+def encode(
+    source: Operand,
+    dtype: str,
+    scaling: Scaling,
+    rounding: Rounding,
+    saturate: bool,
+    measure: bool,
+    out: Data,
+) -> tuple[Any, ...]:
+    encoder = _encoder(dtype, rounding, saturate)
+    return _run(
+        "encode", _source(source), *encoder, _scaling(scaling, out.shape), bool(measure), out
+    )
+
+
+def ranges(
+    source: Operand, shape: Shape, blocking: Blocking, low: Data, high: Data
+) -> tuple[Any, ...]:
+    return _run("ranges", _source(source), shape, blocking, low, high)
+
+
+def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> tuple[Any, ...]:
+    return _run("error_sums", _source(a), _source(b), float(atol), float(rtol))
+
+
+def unpack(data: Data, bits: int, signed: bool, high_first: bool, out: Data) -> None:
+    rows = bits, out.size // out.shape[-1], out.shape[-1], data.shape[-1]
+    _run("unpack", *rows, _contiguous(data), bool(signed), bool(high_first), out)
+
+
+def pack(codes: Data, bits: int, out: Data) -> None:
+    rows = bits, codes.size // codes.shape[-1], codes.shape[-1], out.shape[-1]
+    _run("pack", *rows, _contiguous(codes), out)
+
+
+def transpose(data: Data, out: Data) -> None:
+    *batch, rows, columns = data.shape
+    if (
+        data.strides[-1] != data.itemsize
+        or min(rows, columns) < 4
+        or (batch and rows * columns < 4096)
+    ):
+        reference.transpose(data, out)
+        return
+    for index in np.ndindex(*batch) if batch else [()]:
+        _run("transpose", data.itemsize, rows, columns, data[index], out[index])
+
+
+def decode_ggml(data: Data, type: str, dtype: str, overflow: Overflow) -> tuple[Data, int] | None:
+    if type not in _GGML_BLOCKS:
+        return None
+    size, values = _GGML_BLOCKS[type]
+    if data.dtype != np.uint8 or not data.ndim or data.shape[-1] % size:
+        raise ValueError(f"{data.dtype} of shape {data.shape} is not rows of whole {type} blocks")
+    out = np.empty((*data.shape[:-1], data.shape[-1] // size * values), CARRIERS[dtype])
+    blocks = data.size // size
+    return out, _run("decode_ggml", type, blocks, _contiguous(data), dtype, overflow, out)[0]

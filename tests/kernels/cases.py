@@ -1,0 +1,185 @@
+"""Seeded calls of every kernel on awkward input, and a check that C answers them as NumPy does."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from qtool import kernels
+from qtool.kernels import Binary, Blocking, Piece, Scaling
+from qtool.kernels.dtypes import CARRIERS, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.grid import grid_shape
+
+SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
+INTEGERS = [name for name in CARRIERS if 0 < integer_bits(name) <= 16]
+TARGETS = [*INTEGERS, "int32", *FLOAT8, FLOAT4, NF4]
+ROUNDINGS = ["half_even", "half_away", "to_zero"]
+OVERFLOWS = ["error", "saturate", "inf"]
+SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-39, 3.4e38, 65520, 0.5], "f4")
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def misplaced(rng, array):
+    """The same values, read-only, and perhaps unaligned or strided."""
+    way = rng.integers(4)
+    if way == 0:
+        array = np.frombuffer(b"x" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+    elif way == 1:
+        array = np.stack([array, array], -1)[..., 0]
+    array = array.view()
+    array.flags.writeable = False
+    return array
+
+
+def floats(rng, shape):
+    """Mostly ordinary values, with ties, and sometimes the special ones."""
+    values = np.array(rng.standard_normal(shape) * pick(rng, [0.02, 3, 200]), np.float32)
+    if rng.random() < 0.3:
+        values[...] = np.round(values * 4) / 4
+    if rng.random() < 0.3:
+        odd = rng.random(shape) < pick(rng, [0.002, 0.3])
+        values = np.where(odd, rng.choice(SPECIAL, shape), values)
+    return values
+
+
+def stored(rng, dtype, shape):
+    carrier = CARRIERS[dtype]
+    if dtype in OUTPUT_FLOATS and rng.random() < 0.8:
+        with kernels.using("numpy"):
+            return kernels.decode(Piece(floats(rng, shape), "float32"), dtype)[0]
+    top = 16 if dtype in (FLOAT4, NF4) and rng.random() < 0.8 else 256
+    raw = rng.integers(0, top, math.prod(shape) * carrier.itemsize, np.uint8)
+    return raw.view(carrier).reshape(shape)
+
+
+def any_shape(rng):
+    rank = pick(rng, [0, 1, 1, 2, 2, 2, 3, 4])
+    sizes = [1, 2, 3, 7, 16, 32, 64, 100, 512, 1100, 2048]
+    while math.prod(shape := tuple(pick(rng, sizes) for _ in range(rank))) > 9000:
+        pass
+    return shape
+
+
+def any_blocking(rng, shape):
+    blocks = tuple(pick(rng, [1, 1, 2, 5, 16, 32, 600, size, size, 1 << 40]) for size in shape)
+    shifted = rng.random() < 0.4
+    return Blocking(blocks, tuple(int(rng.integers(block)) * shifted for block in blocks))
+
+
+def any_scaling(rng, shape, bias=False):
+    blocking = any_blocking(rng, shape)
+    grid = grid_shape(shape, blocking)
+    reach = pick(rng, [8, 128, 128, 1 << 16, 1 << 31])
+    zero_point = np.array(rng.integers(-reach, reach, grid), np.int32)
+    return Scaling(
+        blocking,
+        misplaced(rng, floats(rng, grid)),
+        misplaced(rng, zero_point) if rng.random() < 0.5 else None,
+        misplaced(rng, floats(rng, grid)) if bias else None,
+    )
+
+
+def any_piece(rng, shape):
+    dtype = pick(rng, pick(rng, [SOURCES, OUTPUT_FLOATS, ["int8", "uint8"]]))
+    data, table = stored(rng, dtype, shape), None
+    if dtype == "uint8" and rng.random() < 0.3:
+        table = floats(rng, pick(rng, [4, 16, 200, 256]))
+        data = np.asarray(data & pick(rng, [15, 255]), np.uint8)
+    scaling = any_scaling(rng, shape, rng.random() < 0.2) if rng.random() < 0.6 else None
+    return Piece(misplaced(rng, data), dtype, scaling, table)
+
+
+def any_operand(rng, shape):
+    if rng.random() < 0.7:
+        return any_piece(rng, shape)
+    shapes = pick(rng, [(shape, shape), (shape, shape), ((), shape), (shape, ())])
+    operation = pick(rng, kernels.ARITHMETIC + kernels.COMPARISONS)
+    return Binary(operation, *(any_piece(rng, each) for each in shapes))
+
+
+def decode(rng):
+    dtype = pick(rng, [*OUTPUT_FLOATS, "bool"])
+    return partial(kernels.decode, any_operand(rng, any_shape(rng)), dtype, pick(rng, OVERFLOWS))
+
+
+def encode(rng):
+    shape = any_shape(rng)
+    options = pick(rng, ROUNDINGS), rng.random() < 0.5, rng.random() < 0.5
+    target = pick(rng, TARGETS), any_scaling(rng, shape)
+    return partial(kernels.encode, any_operand(rng, shape), *target, *options)
+
+
+def ranges(rng):
+    shape = any_shape(rng)
+    return partial(kernels.ranges, any_operand(rng, shape), any_blocking(rng, shape))
+
+
+def error_sums(rng):
+    shape = any_shape(rng)
+    a = any_operand(rng, shape)
+    b = a if rng.random() < 0.2 else any_operand(rng, shape)
+    return partial(kernels.error_sums, a, b, pick(rng, [0, 1, math.inf]), pick(rng, [0, 0.5]))
+
+
+def rows_of_bits(rng):
+    bits, count = pick(rng, [1, 2, 3, 4, 4, 4, 5, 6, 7, 8]), int(rng.integers(150))
+    return pick(rng, [(), (3,), (2, 2)]), bits, count, -(-count * bits // 8) + pick(rng, [0, 0, 9])
+
+
+def unpack(rng):
+    rows, bits, count, row_bytes = rows_of_bits(rng)
+    data = misplaced(rng, stored(rng, "uint8", (*rows, row_bytes)))
+    options = {"signed": rng.random() < 0.5, "high_first": bits == 4 and rng.random() < 0.5}
+    return partial(kernels.unpack, data, bits, count, **options)
+
+
+def pack(rng):
+    rows, bits, count, row_bytes = rows_of_bits(rng)
+    codes = stored(rng, pick(rng, ["int8", "uint8"]), (*rows, count))
+    return partial(kernels.pack, misplaced(rng, codes), bits, row_bytes)
+
+
+def transpose(rng):
+    shape = (
+        *pick(rng, [(), (), (2,)]),
+        pick(rng, [1, 5, 16, 70, 300]),
+        pick(rng, [4, 33, 64, 130]),
+    )
+    data = stored(rng, pick(rng, ["uint8", "int16", "int32", "int64"]), shape)
+    return partial(
+        kernels.transpose, misplaced(rng, data)[..., :: pick(rng, [1, -1]), rng.integers(3) :]
+    )
+
+
+KERNELS = [decode, encode, ranges, error_sums, unpack, pack, transpose]
+
+
+def assert_same(actual, expected, label=""):
+    """Arrays have the same bytes and counts are equal. Sums may differ in their last digits."""
+    if isinstance(expected, np.ndarray):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+        bits = f"u{expected.itemsize}"
+        np.testing.assert_array_equal(actual.view(bits), expected.view(bits), label)
+    elif isinstance(expected, kernels.ErrorSums):
+        # The one sum whose terms can cancel.
+        assert abs(actual.ab - expected.ab) <= 1e-12 * math.sqrt(expected.aa * expected.bb), label
+        assert_same(tuple(actual._replace(ab=0)), tuple(expected._replace(ab=0)), label)
+    elif isinstance(expected, tuple):
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same(ours, theirs, label)
+    elif isinstance(expected, float):
+        np.testing.assert_allclose(actual, expected, rtol=1e-12, err_msg=label)
+    else:
+        assert actual == expected, label
+
+
+def assert_backends_agree(kernel, seeds):
+    for seed in seeds:
+        call = kernel(np.random.default_rng(seed))
+        with kernels.using("numpy"):
+            expected = call()
+        with kernels.using("native"):
+            assert_same(call(), expected, f"{kernel.__name__}, seed {seed}")
