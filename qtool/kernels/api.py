@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from qtool.kernels.backends import active
+from qtool.kernels.candidates import plan_search
 from qtool.kernels.dtypes import CARRIERS, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
 from qtool.kernels.grid import grid_shape
 from qtool.kernels.operands import (
@@ -153,6 +154,9 @@ def search(
     zeros = np.zeros(shape[:1], np.int32) if zero_point is None else np.array(zero_point, np.int32)
     if len(shape) != 2 or not scales.shape == zeros.shape == shape[:1]:
         raise ValueError(f"blocks of shape {shape} need one scale and zero point for each row")
+    if 0 not in shape:
+        settings = plan_search(dtype, shape[1], fit_zero_point, negative, scale_dtype, rounding)
+        active().search(blocks, settings, scales, zeros)
     return scales, None if zero_point is None and not fit_zero_point else zeros
 
 

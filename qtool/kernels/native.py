@@ -7,6 +7,7 @@ import numpy as np
 
 from qtool.kernels import reference
 from qtool.kernels._native import instruction_sets, run
+from qtool.kernels.candidates import Search
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, code_values, nf4_thresholds
 from qtool.kernels.operands import (
@@ -114,6 +115,10 @@ def ranges(
 
 def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> tuple[Any, ...]:
     return _run("error_sums", _source(a), _source(b), float(atol), float(rtol))
+
+
+def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> None:
+    _run("search", _source(blocks), blocks.data.shape[1], settings, scale, zero_point)
 
 
 def unpack(data: Data, bits: int, signed: bool, high_first: bool, out: Data) -> None:

@@ -7,7 +7,15 @@ import numpy as np
 
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
-from qtool.kernels.dtypes import CARRIERS, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.dtypes import (
+    CARRIERS,
+    FLOAT4,
+    FLOAT8,
+    NF4,
+    OUTPUT_FLOATS,
+    integer_bits,
+    integer_range,
+)
 from qtool.kernels.grid import grid_shape
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
@@ -124,6 +132,40 @@ def error_sums(rng):
     return partial(kernels.error_sums, a, b, pick(rng, [0, 1, math.inf]), pick(rng, [0, 0.5]))
 
 
+def minmax(blocks, dtype, asymmetric, scale_dtype):
+    """Parameters for a search to start from."""
+    low, high = integer_range(dtype)
+    values = kernels.decode(blocks)[0].astype(np.float64)
+    least, most = values.min(1, initial=0), values.max(1, initial=0)
+    middle = (low + high + 1) // 2
+    exact = (
+        (most - least) / (high - low) if asymmetric else np.maximum(most, -least) / (high - middle)
+    )
+    scale = kernels.round_scale(np.where(exact, exact, 1).astype(np.float32), scale_dtype)
+    zero_point = np.rint(low - least / scale) if asymmetric else np.full(len(scale), middle)
+    return scale, zero_point.clip(low, high).astype(np.int32)
+
+
+def search(rng):
+    shape = pick(rng, [1, 2, 7, 8, 9, 21]), pick(rng, [1, 2, 5, 16, 32, 32, 128, 300, 1100])
+    sizes = rng.choice([0, 1e-44, 1e-38, 1e-20, 1e-7, 0.02, 1, 1, 1e6, 1e20, 1e38], (shape[0], 1))
+    values = (rng.standard_t(4, shape) + pick(rng, [0, 0, 3, -9])) * sizes
+    source = pick(rng, OUTPUT_FLOATS)
+    blocks = Piece(kernels.decode(Piece(values, "float64"), source, "saturate")[0], source)
+    dtype, scale_dtype = pick(rng, INTEGERS), pick(rng, OUTPUT_FLOATS)
+    asymmetric = rng.random() < 0.5
+    return partial(
+        kernels.search,
+        blocks,
+        dtype,
+        *minmax(blocks, dtype, asymmetric, scale_dtype),
+        fit_zero_point=asymmetric,
+        negative=rng.random() < 0.5,
+        scale_dtype=scale_dtype,
+        rounding=pick(rng, ROUNDINGS),
+    )
+
+
 def rows_of_bits(rng):
     bits, count = pick(rng, [1, 2, 3, 4, 4, 4, 5, 6, 7, 8]), int(rng.integers(150))
     return pick(rng, [(), (3,), (2, 2)]), bits, count, -(-count * bits // 8) + pick(rng, [0, 0, 9])
@@ -154,7 +196,7 @@ def transpose(rng):
     )
 
 
-KERNELS = [decode, encode, ranges, error_sums, unpack, pack, transpose]
+KERNELS = [decode, encode, ranges, error_sums, search, unpack, pack, transpose]
 
 
 def assert_same(actual, expected, label=""):

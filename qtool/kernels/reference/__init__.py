@@ -3,6 +3,17 @@
 from qtool.kernels.reference.bits import pack, transpose, unpack
 from qtool.kernels.reference.decoding import decode, decode_ggml
 from qtool.kernels.reference.encoding import encode
+from qtool.kernels.reference.search import search
 from qtool.kernels.reference.statistics import error_sums, ranges
 
-__all__ = ["decode", "decode_ggml", "encode", "error_sums", "pack", "ranges", "transpose", "unpack"]
+__all__ = [
+    "decode",
+    "decode_ggml",
+    "encode",
+    "error_sums",
+    "pack",
+    "ranges",
+    "search",
+    "transpose",
+    "unpack",
+]
