@@ -1,0 +1,43 @@
+"""Lazy arrays, of which any box can be read, and the loop that streams them."""
+
+from qtool.arrays.base import Array, InMemory, Unreadable, View
+from qtool.arrays.bits import Packed, as_bytes, reinterpret, unpack
+from qtool.arrays.boxes import Box, extent, grid_shape, pieces, whole
+from qtool.arrays.datafile import DataFile
+from qtool.arrays.stored import Stored
+from qtool.arrays.views import (
+    Cast,
+    Gathered,
+    Generated,
+    Mapped,
+    broadcast,
+    crop,
+    reshape,
+    transpose,
+)
+
+__all__ = [
+    "Array",
+    "Box",
+    "Cast",
+    "DataFile",
+    "Gathered",
+    "Generated",
+    "InMemory",
+    "Mapped",
+    "Packed",
+    "Stored",
+    "Unreadable",
+    "View",
+    "as_bytes",
+    "broadcast",
+    "crop",
+    "extent",
+    "grid_shape",
+    "pieces",
+    "reinterpret",
+    "reshape",
+    "transpose",
+    "unpack",
+    "whole",
+]

@@ -1,0 +1,82 @@
+"""The one exception that qtool raises, and the findings that it reports without raising."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, Self
+
+Severity = Literal["error", "warning", "note"]
+
+
+class QtoolError(Exception):
+    """An expected failure: bad input, bad options, or a file that cannot be read or written.
+
+    `code` is a short, stable word for programs; `message` is for people.
+    """
+
+    def __init__(self, code: str, message: str, place: str = "") -> None:
+        super().__init__(code, message, place)
+        self.code = code
+        self._reason = message
+        self._place = place
+
+    @property
+    def message(self) -> str:
+        return f"{self._place}: {self._reason}" if self._place else self._reason
+
+    def __str__(self) -> str:
+        return self.message
+
+    def _at(self, place: str) -> Self:
+        return self if self._place else type(self)(self.code, self._reason, place)
+
+
+class Finding(NamedTuple):
+    """Something worth telling the user that did not stop the work."""
+
+    code: str
+    severity: Severity
+    message: str
+
+
+def located(error: QtoolError, place: str) -> QtoolError:
+    """The same error, naming the file or tensor `place` unless it names one already."""
+    return error._at(place)
+
+
+def reason_of(error: QtoolError) -> str:
+    """The message without its place, for a table that names the tensor anyway."""
+    return error._reason
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Name `place` in any QtoolError that escapes."""
+    try:
+        yield
+    except QtoolError as error:
+        raise located(error, place) from error.__cause__
+
+
+def from_os_error(error: OSError, place: str = "") -> QtoolError:
+    """What the system refused, as an expected failure."""
+    code = "not_found" if isinstance(error, FileNotFoundError) else "io"
+    return QtoolError(code, error.strerror or str(error), place or str(error.filename or ""))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A ' (did you mean ...?)' to append to a message, or '' if nothing is close."""
+    close = difflib.get_close_matches(word, list(choices)[:5000], n=1)
+    return f" (did you mean '{close[0]}'?)" if close else ""
+
+
+def listing(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, quoted, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(f"'{name}'" for name in names[:most]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 tensor', '2,000 tensors'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

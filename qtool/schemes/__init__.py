@@ -1,0 +1,1 @@
+"""Encodings: what codes mean, and how parameters are chosen for them."""
