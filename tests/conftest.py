@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +7,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+os.environ["QTOOL_TRACEBACK"] = "1"  # a bug must not pass for a refusal
 
 OPT_IN = ("peers", "slow")
 
@@ -30,3 +34,9 @@ def backend(request):
         pytest.skip("the C extension is not built")
     with kernels.using(request.param):
         yield request.param
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Cut even tiny tensors into many pieces, rows included."""
+    monkeypatch.setattr("qtool.arrays.boxes.PIECE", 96)

@@ -1,0 +1,1 @@
+"""Whole checkpoints, in one file or a folder: opening them and writing them."""

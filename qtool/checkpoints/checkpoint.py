@@ -1,0 +1,59 @@
+"""An opened checkpoint: its logical tensors, and what else is known about it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qtool.arrays import DataFile
+from qtool.arrays.stored import forget_panels
+from qtool.errors import Finding, QtoolError
+from qtool.formats.base import Contents
+from qtool.jsontext import Json
+from qtool.kernels.dtypes import OUTPUT_FLOATS
+from qtool.layouts.config import dtype_of
+from qtool.schemes.tensor import Activation, Tensor
+
+
+@dataclass
+class Checkpoint:
+    label: str  # the source as the user named it
+    tensors: dict[str, Tensor]
+    files: list[Contents] = field(default_factory=list)
+    #: Whether it is one tensor by nature: an npy file, a dump, `SRC::NAME`, or a lone array.
+    single: bool = False
+    is_folder: bool = False
+    folder: Path | None = None  # where its config and side files are, even for a lone file
+    config: Json = field(default_factory=dict)
+    index: Path | None = None
+    index_metadata: Json = field(default_factory=dict)
+    activations: list[Activation] = field(default_factory=list)
+    #: Stored arrays that belong to no logical tensor: markers, and the scales of activations.
+    dropped: dict[str, Tensor] = field(default_factory=dict)
+    #: Files that could not be opened. Only `check` is given a checkpoint that has any.
+    damage: list[QtoolError] = field(default_factory=list)
+    #: Why no tensor can be trusted. Only `inspect` and `check` go on.
+    problems: list[QtoolError] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    #: Every file that was opened for it, including shards that only lent a scale.
+    opened: list[DataFile] = field(default_factory=list)
+
+    @property
+    def container(self) -> str:
+        return "+".join(dict.fromkeys(contents.container for contents in self.files))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {key: value for contents in self.files for key, value in contents.metadata.items()}
+
+    def float_dtype(self) -> str:
+        """The dtype of the model's floats: the config's, else the one that most of them have."""
+        counts: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if not tensor.quantized and tensor.type in OUTPUT_FLOATS:
+                counts[tensor.type] += tensor.size
+        return dtype_of(self.config) or max(counts, key=counts.__getitem__, default="float32")
+
+    def close(self) -> None:
+        forget_panels()
+        for file in self.opened:
+            file.close()

@@ -1,0 +1,137 @@
+"""The command group, and how every way of ending becomes a message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from qtool.cli import output
+from qtool.errors import QtoolError, from_os_error, suggest
+from qtool.version import VERSION
+
+#: Each is a module here with a `command`. It is imported only when it is run, or for help.
+COMMANDS = (
+    "inspect",
+    "show",
+    "dequantize",
+    "quantize",
+    "elementwise",
+    "compare",
+    "check",
+    "convert",
+)
+
+_FAILED = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            command: click.Command = importlib.import_module(f"qtool.cli.{cmd_name}").command
+            return command
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
+        raise click.UsageError(f"no command '{cmd_name}'{suggest(cmd_name, COMMANDS)}", ctx)
+
+
+def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:
+    if wanted and not ctx.resilient_parsing:
+        from qtool import kernels
+        from qtool.arrays.pipeline import backend
+
+        backend()
+        click.echo(f"qtool {VERSION}, backend {kernels.describe()}")
+        ctx.exit()
+
+
+@click.group(
+    "qtool",
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the version and the backend in use.",
+)
+@click.pass_context
+def app(ctx: click.Context) -> None:
+    """Inspect, convert and check quantized tensor files.
+
+    A source is a safetensors, npz, npy, GGUF, ONNX or TFLite file, a model folder, a folder of
+    dumps, or - for standard input. SRC::NAME selects one tensor.
+
+    Exit status: 0 success; 1 compare or check found a problem; 2 anything else went wrong.
+
+    \b
+    Examples:
+      qtool dequantize model-gptq/ model-float/
+      qtool compare original.safetensors int8.safetensors --min-sqnr 30
+    """
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help(), err=True)
+        ctx.exit(_FAILED)
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    output.stdout_is_data = False
+    try:
+        status = app.main(list(arguments), "qtool", standalone_mode=False)
+        return int(status or 0)
+    except click.ClickException as error:
+        ctx = getattr(error, "ctx", None)
+        hint = f"; see '{ctx.command_path} --help'" if ctx else ""
+        failure = QtoolError("usage", error.format_message().rstrip(".") + hint)
+    except QtoolError as error:
+        failure = error
+    except OSError as error:
+        failure = from_os_error(error)
+    except Exception as error:  # status 1 would tell a script that a comparison had failed
+        if os.environ.get("QTOOL_TRACEBACK"):
+            raise
+        failure = QtoolError(
+            "internal",
+            f"{type(error).__name__}: {error} (a bug in qtool; QTOOL_TRACEBACK=1 shows where)",
+        )
+    output.print_failure(failure, as_json="--json" in arguments)
+    return _FAILED
+
+
+class _Signalled(BaseException):
+    """Unwinds the stack, so that unfinished output is removed before the process ends."""
+
+
+def _on_signal(number: int, frame: FrameType | None) -> NoReturn:
+    for name in _SIGNALS:
+        signal.signal(name, signal.SIG_IGN)
+    raise _Signalled(number)
+
+
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+def run_program() -> NoReturn:
+    for name in _SIGNALS:
+        if signal.getsignal(name) != signal.SIG_IGN:
+            signal.signal(name, _on_signal)
+    try:
+        sys.exit(invoke(sys.argv[1:]))
+    except _Signalled as stop:
+        # Dying of the signal, and not exiting, is what makes a shell loop stop at Ctrl-C.
+        signal.signal(stop.args[0], signal.SIG_DFL)
+        signal.raise_signal(stop.args[0])
+        sys.exit(_FAILED)

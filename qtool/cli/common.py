@@ -1,0 +1,82 @@
+"""What commands share: their options, and the way from a function's result to the screen."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from qtool.cli import output, progress
+from qtool.cli.output import Printer
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Result
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
+
+
+def together(*decorators: Decorator[Any]) -> Decorator[Any]:
+    """Several options as one decorator, listed in the order given."""
+
+    def decorate(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def path_argument(name: str) -> Decorator[Any]:
+    """A path that the shell completes, and that the command itself checks."""
+    return click.argument(name, type=click.Path(readable=False, allow_dash=True))
+
+
+def params_option(flag: str = "--params", of: str = "the source") -> Decorator[Any]:
+    return click.option(
+        flag, metavar="JSON", help=f"Facts that {of} lacks, by glob: a file name or the text."
+    )
+
+
+everywhere = together(
+    click.option("--include", metavar="GLOB", multiple=True, help="Work only on these tensors."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Do not work on these tensors."),
+    click.option(
+        "--threads", metavar="N", type=int, help="Threads to use.  [default: the CPUs available]"
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+    click.option("-q", "--quiet", is_flag=True, help="Leave out progress, notes and summaries."),
+)
+
+
+def perform(
+    function: Callable[..., "Result"],
+    render: Callable[["Result", Printer], None],
+    options: dict[str, Any],
+    *,
+    report_is_the_point: bool = False,
+) -> int:
+    """Call `function(**options)`, print its result, and return the exit status.
+
+    Options that were not given are left out, so the function's own defaults hold. `--quiet` hides
+    the report of a success, unless that report is all that the command is for.
+    """
+    from qtool.ops import run
+
+    as_json, quiet = options.pop("as_json"), options.pop("quiet")
+    token = run.progress.set(progress.bar if sys.stderr.isatty() and not quiet else run.no_progress)
+    try:
+        result = function(**{key: value for key, value in options.items() if value is not None})
+    except BrokenPipeError:  # the reader of DST has gone, and needs no telling
+        output.silence(sys.stdout)
+        return 2
+    finally:
+        run.progress.reset(token)
+    if as_json:
+        output.results().json(result)
+    elif report_is_the_point or not quiet or not result.ok:
+        render(result, output.results())
+    for note in result.notes:
+        if not (quiet and note.severity == "note") and not (as_json and output.stdout_is_data):
+            Printer(sys.stderr).message(note.severity, note.message)
+    return 0 if result.ok else 1

@@ -1,0 +1,144 @@
+"""Printing: JSON, tables and messages, for a terminal or for a pipe."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+
+import click
+
+from qtool.errors import QtoolError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "ok": "green"}
+
+
+class Styled(NamedTuple):
+    """Text with a rich style such as 'bold red', which only a terminal shows."""
+
+    text: str
+    style: str
+
+
+Cell = str | Styled
+
+
+class Column(NamedTuple):
+    title: str
+    right: bool = False  # aligned as numbers are
+    wrap: bool = False  # may be folded onto more lines in a narrow terminal
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, end the line or reorder it: such characters are escaped."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class Printer:
+    """Writes to one stream. Whatever it is given is shown as text, never obeyed as markup."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.is_terminal = stream.isatty()
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+    @property
+    def console(self) -> "Console":
+        from rich.console import Console
+
+        return Console(file=self.stream, markup=False, emoji=False, highlight=False)
+
+    def line(self, *cells: Cell) -> None:
+        if self.is_terminal and any(isinstance(cell, Styled) for cell in cells):
+            self.console.print(*map(_rich, cells), sep="", soft_wrap=True)
+        else:
+            self._write("".join(map(_plain, cells)) + "\n")
+
+    def table(self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> None:
+        """Aligned columns. In a pipe each row is one line, however long."""
+        rows = list(rows)
+        titles = [Styled(column.title, "bold") for column in columns]
+        texts = [[_plain(cell) for cell in row] for row in (titles, *rows)]
+        widths = [max(map(len, cells)) for cells in zip(*texts, strict=True)]
+        # rich takes a millisecond a row, so a long list goes out plain, as it does in a pipe.
+        if self.is_terminal and len(rows) <= 1000:
+            self._rich_table(columns, rows, widths)
+            return
+        pads = [
+            (str.rjust if c.right else str.ljust, n) for c, n in zip(columns, widths, strict=True)
+        ]
+        lines = (
+            "  ".join(pad(t, n) for t, (pad, n) in zip(row, pads, strict=True)) for row in texts
+        )
+        self._write("".join(line.rstrip() + "\n" for line in lines))
+
+    def _rich_table(
+        self, columns: Sequence[Column], rows: list[Sequence[Cell]], widths: list[int]
+    ) -> None:
+        from rich.table import Table
+
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        for column, width in zip(columns, widths, strict=True):
+            table.add_column(
+                _rich(column.title),
+                justify="right" if column.right else "left",
+                overflow="fold",
+                no_wrap=not column.wrap,
+                min_width=None if column.wrap else width,
+            )
+        for row in rows:
+            table.add_row(*map(_rich, row))
+        self.console.print(table)
+
+    def json(self, document: Any) -> None:
+        text = json.dumps(document, allow_nan=False, indent=2 if self.is_terminal else None)
+        self._write(text + "\n")
+
+    def message(self, severity: str, text: str) -> None:
+        label = f"{severity}:"
+        if self.is_terminal and not os.environ.get("NO_COLOR"):
+            label = click.style(label, fg=COLOURS[severity], bold=True)
+        self._write(f"qtool: {label} {printable(text)}\n")
+
+    def _write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except BrokenPipeError:  # the reader has seen enough, as `head` has
+            silence(self.stream)
+
+
+def silence(stream: TextIO) -> None:
+    """Send the rest of a closed pipe's output nowhere, so that the exit does not complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _plain(cell: Cell) -> str:
+    return printable(cell if isinstance(cell, str) else cell.text)
+
+
+def _rich(cell: Cell) -> Any:
+    from rich.text import Text
+
+    return Text(_plain(cell), style=cell.style if isinstance(cell, Styled) else "")
+
+
+#: Set once a command knows that standard output carries its data.
+stdout_is_data = False
+
+
+def results() -> Printer:
+    return Printer(sys.stderr if stdout_is_data else sys.stdout)
+
+
+def print_failure(error: QtoolError, as_json: bool) -> None:
+    if as_json:
+        results().json({"ok": False, "error": {"code": error.code, "message": error.message}})
+    if not (as_json and stdout_is_data):
+        Printer(sys.stderr).message("error", error.message)

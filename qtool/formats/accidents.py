@@ -1,0 +1,60 @@
+"""Files that people take for checkpoints, and what to tell them."""
+
+import re
+
+from qtool.arrays import DataFile
+from qtool.errors import QtoolError
+
+_READ = "safetensors, npz, npy, GGUF, ONNX and TFLite"
+
+
+def pickle_error() -> QtoolError:
+    return QtoolError(
+        "pickle",
+        "this is a pickle (a PyTorch checkpoint), which can run code when loaded, so qtool never "
+        "loads one; use the model's safetensors files, or if you trust this one, convert it with "
+        "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')",
+    )
+
+
+def recognise(file: DataFile, head: bytes) -> QtoolError | None:
+    """What a file is instead of a checkpoint, if it is one of the usual mistakes."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return QtoolError("empty", "the file is empty (0 bytes); was its download cut short?")
+    if text.startswith(b"version https://git-lfs"):
+        return QtoolError(
+            "lfs_pointer", "this is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
+        return QtoolError(
+            "web_page",
+            "this is a web page (HTML), not a checkpoint; the download may need a login, "
+            "or a link to the raw file",
+        )
+    if _is_pickle(file, head):
+        return pickle_error()
+    for magic, packer in ((b"\x1f\x8b\x08", "gzip"), (b"\x28\xb5\x2f\xfd", "zstd")):
+        if head.startswith(magic):
+            return QtoolError("unsupported", f"this file is compressed with {packer}; unpack it")
+    return None
+
+
+def unknown(head: bytes) -> QtoolError:
+    if re.match(rb'\s*\{\s*"', head):
+        found = "this is JSON, and no *.index.json"
+    elif len(head) < 10:
+        found = f"the file has only {len(head)} bytes, so it may be truncated"
+    else:
+        found = f"this is no container that qtool knows, or its header is damaged ({head[:12]!r})"
+    return QtoolError(
+        "unknown_format",
+        f"{found}. It reads {_READ}; a headerless dump needs `type` and `shape` in --params",
+    )
+
+
+def _is_pickle(file: DataFile, head: bytes) -> bool:
+    """Protocols 2 to 5. The signature is short, so the end must fit too, or torch's magic."""
+    if not re.match(rb"\x80[\x02-\x05]", head):
+        return False
+    return b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19" in head[:32] or file.read(file.size - 1, 1) == b"."

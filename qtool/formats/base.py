@@ -1,0 +1,70 @@
+"""What container modules have in common: what reading returns, and how writing goes."""
+
+import importlib
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import IO, Any
+
+import numpy as np
+
+from qtool.arrays import Array, DataFile
+from qtool.errors import QtoolError
+from qtool.kernels.operands import Data
+
+MAX_TENSORS = 1_000_000
+
+
+@dataclass
+class Contents:
+    """One file, opened: its stored arrays in the file's order, with no meaning attached yet."""
+
+    container: str
+    file: DataFile
+    arrays: dict[str, Array]
+    metadata: dict[str, str] = field(default_factory=dict)
+    #: Whatever else the container's own layout needs, such as a graph.
+    facts: Any = None
+    #: Further files that the arrays lie in: the other parts of a split file, or external data.
+    others: list[DataFile] = field(default_factory=list)
+
+
+class Sink:
+    """One file to write: a header, then the bytes of `arrays`, in that order and nothing else."""
+
+    def __init__(self, header: bytes, arrays: dict[str, Array]) -> None:
+        self.header = header
+        self.arrays = arrays
+        self.size = len(header) + sum(array.nbytes for array in arrays.values())
+
+    def open(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        stream.write(self.header)
+
+    def begin(self, name: str, array: Array) -> None:
+        """The next array's data is about to be written."""
+
+    def write(self, data: Data) -> None:
+        self._stream.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+
+    def finish(self) -> None:
+        """All the data has been written."""
+
+    def close(self) -> None:
+        """Let go of the stream, whether finished or not."""
+
+
+def require_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise QtoolError("limit", f"{count:,} tensors are over the limit of {MAX_TENSORS:,}")
+
+
+def optional_package(module: str, extra: str) -> ModuleType:
+    """Import a container's own package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise QtoolError(
+            "missing_package",
+            f"reading this file needs the '{extra}' extra ({error}); in qtool's source folder "
+            f"run: pip install '.[{extra}]', or anywhere: pip install {extra}",
+        ) from None

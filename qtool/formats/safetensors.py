@@ -1,0 +1,142 @@
+"""safetensors: an 8-byte length, a JSON header, then each entry's bytes with no gaps.
+
+The library validates what is read. qtool moves the data and writes the header itself, because the
+library's NumPy binding cannot load FP8, cannot write in pieces, and orders metadata at random.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from qtool.arrays import Array, DataFile, Stored, Unreadable
+from qtool.arrays.boxes import checked_shape
+from qtool.errors import QtoolError, located
+from qtool.formats.base import Contents, Sink, require_count
+from qtool.jsontext import MAX_JSON_BYTES, parse_object
+from qtool.kernels.dtypes import INTEGERS
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{name[0].upper() + name.partition("int")[2]: name for name in INTEGERS},
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_SPELLINGS = {name: spelling for spelling, name in _DTYPES.items()}
+
+
+def read(file: DataFile) -> Contents:
+    length = int.from_bytes(file.read(0, 8), "little")
+    start = 8 + length
+    if length > MAX_JSON_BYTES:
+        raise QtoolError(
+            "limit",
+            f"the header claims {length:,} bytes, over the limit of {MAX_JSON_BYTES:,} "
+            f"(the file has {file.size:,})",
+        )
+    _require_size(file, start, "its header alone needs")
+    header = parse_object(file.read(8, length), "the header")
+    metadata = header.pop("__metadata__", None) or {}
+    require_count(len(header))
+    _validate(file, start, header)
+    arrays = {}
+    for name in list(header):
+        try:
+            arrays[name] = _array(file, start, header.pop(name))
+        except QtoolError as error:
+            raise located(error, f"{file.label}: tensor '{name}'") from None
+    return Contents("safetensors", file, arrays, metadata)
+
+
+def _validate(file: DataFile, start: int, header: dict[str, Any]) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file.path, framework="numpy"):
+            return
+    except SafetensorError as error:
+        reason = str(error).removeprefix("Error while deserializing header: ")
+    try:
+        size = start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    except (LookupError, TypeError):
+        size = file.size
+    _require_size(file, size, "its header describes")
+    if size < file.size and "incomplete" in reason.lower():
+        reason = f"{file.size - size:,} trailing bytes follow the {size:,} that it describes"
+    raise QtoolError("damaged", f"the safetensors header is not valid: {reason:.300}")
+
+
+def _require_size(file: DataFile, size: int, claim: str) -> None:
+    if file.size < size:
+        raise QtoolError(
+            "truncated",
+            f"the file is truncated: {claim} {size} bytes, but it has {file.size}; "
+            "download it again",
+        )
+
+
+def _array(file: DataFile, start: int, entry: Any) -> Array:
+    if not isinstance(entry, dict):
+        raise QtoolError("damaged", "its header entry is not a JSON object")
+    shape, spelling = checked_shape(entry["shape"]), str(entry["dtype"])
+    begin, end = entry["data_offsets"]
+    if spelling in _DTYPES:
+        return Stored(file, start + begin, shape, _DTYPES[spelling])
+    error = QtoolError("unsupported", f"safetensors' {spelling} dtype is not supported")
+    return Unreadable(shape, spelling, error, Stored(file, start + begin, (end - begin,), "uint8"))
+
+
+def sink(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> Sink:
+    """The header lists the arrays in the order given; their data may follow in another."""
+    if "__metadata__" in arrays:
+        raise QtoolError("unsupported", "no tensor in a safetensors file can be '__metadata__'")
+    ordered, offsets, end = _aligned(arrays), {}, 0
+    for name, array in ordered.items():
+        if array.dtype not in _SPELLINGS:
+            raise QtoolError("unsupported", f"safetensors cannot hold '{name}', of {array.dtype}")
+        offsets[name] = (end, end := end + array.nbytes)
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    for name, array in arrays.items():
+        dtype = _SPELLINGS[array.dtype]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets[name]}
+    try:
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        found = error.object[max(0, error.start - 20) : error.end]
+        raise QtoolError("unsupported", f"safetensors names must be Unicode: {found!a}") from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_JSON_BYTES:
+        raise QtoolError(
+            "limit",
+            f"the header would take {len(text):,} bytes, more than safetensors allows; "
+            "write a folder with --max-shard-size",
+        )
+    return Sink(len(text).to_bytes(8, "little") + text, ordered)
+
+
+def _aligned(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """An order that starts each array at a multiple of its item size, as mapping readers need.
+
+    The format allows no padding. So an array that would leave the next one misaligned waits for
+    others that make up the difference, and they go together, widest first.
+    """
+    unit = max((array.itemsize for array in arrays.values()), default=1)
+    order: list[str] = []
+    waiting: list[str] = []
+    end, aligned = 0, True
+    for name, array in arrays.items():
+        aligned = aligned and end % array.itemsize == 0
+        end += array.nbytes
+        (waiting if array.nbytes % unit else order).append(name)
+        if end % unit == 0 and waiting:
+            order += sorted(waiting, key=lambda held: -arrays[held].itemsize)
+            waiting.clear()
+    order += sorted(waiting, key=lambda held: -arrays[held].itemsize)
+    return dict(arrays) if aligned else {name: arrays[name] for name in order}

@@ -1,0 +1,57 @@
+"""What a model's `config.json` says about quantization and dtype, at any depth."""
+
+import copy
+from collections.abc import Iterator
+
+from qtool.errors import QtoolError
+from qtool.jsontext import Json
+from qtool.schemes.types import float_name
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MAX_DEPTH = 4
+
+
+def _sections(config: Json, depth: int = 0) -> Iterator[Json]:
+    """The config, then the configs of its parts, such as a multimodal model's `text_config`."""
+    yield config
+    for key, value in list(config.items()):
+        nested = key.endswith("_config") and key not in _QUANTIZATION_KEYS
+        if nested and isinstance(value, dict) and depth < _MAX_DEPTH:
+            yield from _sections(value, depth + 1)
+
+
+def quantization_of(config: Json) -> Json:
+    """The outermost description of quantization; empty if there is none."""
+    for section in _sections(config):
+        for key in _QUANTIZATION_KEYS:
+            value = section.get(key)
+            if value and isinstance(value, dict):
+                return value
+            if value and key == "quantization_config":
+                raise QtoolError(
+                    "damaged", f"{key} in config.json must be an object: {value!r:.60}"
+                )
+    return {}
+
+
+def dtype_of(config: Json) -> str | None:
+    """The float dtype in which the model is meant to be loaded."""
+    names = (section.get(key) for section in _sections(config) for key in _DTYPE_KEYS)
+    return next(filter(None, map(float_name, names)), None)
+
+
+def rewritten(config: Json, quantization: Json | None, dtype: str | None = None) -> Json:
+    """A copy with `quantization` in place of the old description, and a new dtype if given."""
+    config = copy.deepcopy(config)
+    for section in _sections(config):
+        for key in _QUANTIZATION_KEYS:
+            if isinstance(section.get(key), dict | None):
+                section.pop(key, None)
+        if dtype:
+            section.update({key: dtype for key in _DTYPE_KEYS if key in section})
+    if dtype and not any(key in config for key in _DTYPE_KEYS):
+        config["dtype"] = dtype
+    if quantization:
+        config["quantization_config"] = quantization
+    return config

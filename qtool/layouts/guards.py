@@ -1,0 +1,84 @@
+"""After the layouts have claimed what they know: refusing what would be read wrongly."""
+
+import re
+from dataclasses import replace
+from typing import NoReturn
+
+from qtool.arrays import Unreadable
+from qtool.errors import QtoolError
+from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.layouts.pool import Pool
+from qtool.schemes.tensor import Tensor
+
+#: How the names of scales end, in any layout.
+SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
+#: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
+_PACKED_NAME = re.compile(r"_packed(_\d+)?$|(^|\.)(qweight|W_q|q_weight|weight_compressed)$")
+
+
+def refuse_unknown_method(pool: Pool, known: list[str]) -> None:
+    if pool.method and pool.method not in known:
+        pool.refuse(
+            "unsupported",
+            f"config.json has quant_method '{pool.method}', which qtool does not read; "
+            f"it reads {', '.join(sorted(set(known)))}",
+        )
+
+
+def refuse_unexplained(pool: Pool) -> None:
+    """Packed codes that nobody claimed, and FP8 weights whose scales have gone missing."""
+    strays = [name for name in (*pool.arrays, *pool.absent) if _is_stray_scale(pool, name)]
+    stray_of = {_module(name): name for name in strays}
+    for name, array in list(pool.arrays.items()):
+        if array.dtype in FLOAT8 and name not in strays:
+            stray = stray_of.get(_module(name)) or next(iter(strays), None)
+            if (stray or pool.quantization) and pool.params.get(name).scale is None:
+                implied = f"the scale tensor '{stray}'" if stray else "config.json"
+                _refuse(pool, name, "missing_scale", _NO_SCALE.format(implied=implied, name=name))
+        elif array.dtype not in FLOATS and _PACKED_NAME.search(name):
+            _refuse(pool, name, "unsupported", _PACKED)
+
+
+_NO_SCALE = (
+    "it is FP8 with no scale, though {implied} implies that it has one; find the file or shard "
+    """with its scale, or say that it has none: --params '{{"{name}": {{"scale": 1}}}}'"""
+)
+_PACKED = (
+    "it holds packed codes, and nothing here says how to read them: the layout is unknown, or "
+    "the header, config or scale that described them was lost; go back to the original files"
+)
+
+
+def _is_stray_scale(pool: Pool, name: str) -> bool:
+    """A scale that nobody claimed. A norm's `scale` is a real parameter, and is not one."""
+    if not SCALE_NAME.search(name):
+        return False
+    module = _module(name)
+    beside = pool.arrays.get(f"{module}.weight") or pool.arrays.get(module)
+    if beside and beside.dtype in FLOAT8:
+        return True
+    return bool(re.search(r"^scales?$|weight_scale$|scale_weight$|_scale_inv$", name))
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _refuse(pool: Pool, name: str, code: str, message: str) -> None:
+    def build() -> NoReturn:
+        raise QtoolError(code, message)
+
+    pool.claim(name, None, [name], build)
+
+
+def refuse_incomplete(pool: Pool, tensors: dict[str, Tensor]) -> None:
+    """Codes whose module has a part in a shard that is not here, which may be a zero point."""
+    lacking = {_module(name): name for name in pool.absent if not name.endswith(".bias")}
+    lacking.pop("", None)
+    for name, tensor in tensors.items() if pool.absent else ():
+        companions = (f"{name}_{part}" for part in ("scale", "zero_point"))
+        part = next((c for c in companions if c in pool.absent), None) or lacking.get(_module(name))
+        if part and (tensor.quantized or tensor.type not in FLOATS) and tensor.layout != "qtool":
+            message = f"it needs '{part}', which the index places in {pool.absent[part]}"
+            error = QtoolError("missing_scale", f"{message}, and that is missing")
+            tensors[name] = replace(tensor, data=Unreadable(tensor.shape, tensor.type, error))

@@ -1,0 +1,122 @@
+"""The stored arrays of a checkpoint, while layouts gather them into logical tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.arrays import Array, Unreadable
+from qtool.errors import Finding, QtoolError, Severity
+from qtool.formats.base import Contents
+from qtool.jsontext import Json, read_object
+from qtool.kernels.operands import Rounding, Shape
+from qtool.layouts.config import quantization_of
+from qtool.schemes.scaled import Scaled
+from qtool.schemes.settings import Rules, Settings
+from qtool.schemes.tensor import Activation, Tensor
+
+
+class Decoded(NamedTuple):
+    """What a layout makes of some stored arrays."""
+
+    data: Array  # the real values
+    type: str
+    #: The blocks to report. Needed unless `data` is a `Scaled` whose own blocks tell the truth.
+    block_shape: Shape | None = None
+    dtype: str | None = None  # the original float dtype, where the layout records one
+    rounding: Rounding | None = None
+
+
+@dataclass
+class Pool:
+    """Layouts take arrays from `arrays` by claiming them; what is left is plain."""
+
+    files: list[Contents]
+    params: Rules = field(default_factory=Rules)
+    config: Json = field(default_factory=dict)
+    folder: Path | None = None  # where side files are
+    #: Names that an index lists but no file at hand holds, with the shard said to hold each.
+    absent: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.arrays = {name: a for contents in self.files for name, a in contents.arrays.items()}
+        self.origin = {name: contents for contents in self.files for name in contents.arrays}
+        self.quantization = quantization_of(self.config)
+        self.tensors: list[Tensor] = []
+        self.activations: list[Activation] = []
+        self.dropped: list[str] = []
+        #: Why no tensor of the checkpoint can be trusted. Only `inspect` and `check` go on.
+        self.problems: list[QtoolError] = []
+        self.findings: list[Finding] = []
+        self.consulted: set[str] = set()
+
+    @property
+    def method(self) -> str:
+        """The config's `quant_method`, in lower case; '' if there is none."""
+        return str(self.quantization.get("quant_method") or "").lower()
+
+    def stored(self, name: str) -> Array:
+        """A stored array, claimed or not: tensors may share a scale."""
+        if name not in self.origin:
+            shard = (
+                f", which the index places in {self.absent[name]}" if name in self.absent else ""
+            )
+            raise QtoolError("undecodable", f"it needs the missing tensor '{name}'{shard}")
+        return self.origin[name].arrays[name]
+
+    def side_file(self, name: str) -> Json | None:
+        """A JSON file beside the weights, if it is there."""
+        if self.folder is None or not (self.folder / name).is_file():
+            return None
+        return read_object(self.folder / name)
+
+    def facts(self, name: str) -> Settings:
+        """What `--params` says about a logical tensor."""
+        self.consulted.add(name)
+        return self.params.get(name)
+
+    def claim(
+        self, name: str, layout: str | None, stored: Iterable[str], build: Callable[[], Decoded]
+    ) -> None:
+        """Make the tensor `name` of those `stored` arrays that exist, the codes first.
+
+        If `build` raises a QtoolError, the tensor is listed with that as its problem.
+        """
+        arrays = {part: self.stored(part) for part in stored if part in self.origin}
+        first, codes = next(iter(arrays.items()))
+        try:
+            made = build()
+        except QtoolError as error:
+            made = Decoded(Unreadable(codes.shape, codes.dtype, error), codes.dtype, codes.shape)
+        for part in arrays:
+            self.arrays.pop(part, None)
+        block_shape = made.block_shape
+        if block_shape is None and isinstance(made.data, Scaled):
+            block_shape = made.data.block_shape
+        file = self.origin[first].file.label
+        layout = None if block_shape is None else layout
+        self.tensors.append(
+            Tensor(
+                name,
+                made.data,
+                made.type,
+                block_shape,
+                layout,
+                arrays,
+                made.dtype,
+                file,
+                made.rounding,
+            )
+        )
+
+    def drop(self, *names: str) -> None:
+        """Set aside those of these arrays that exist: they describe activations, or are markers."""
+        self.dropped += [name for name in names if self.arrays.pop(name, None)]
+
+    def refuse(self, code: str, message: str) -> None:
+        """Stop every command that would read values."""
+        self.problems.append(QtoolError(code, message))
+
+    def report(self, code: str, severity: Severity, message: str) -> None:
+        """Tell the user and go on. Only `check` treats an `error` as more than a warning."""
+        self.findings.append(Finding(code, severity, message))

@@ -1,0 +1,131 @@
+"""What every command does around its own work: opening, selecting, running, reporting."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Self
+
+from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.like import resolve_like
+from qtool.checkpoints.source import PathName, open_source, split_source
+from qtool.errors import Finding, QtoolError, Severity, from_os_error
+from qtool.ops.result import Record, Result, records
+from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, matching
+from qtool.schemes.tensor import Tensor
+
+#: A path, or a checkpoint that the Python API made of tensors in memory.
+Source = PathName | Checkpoint
+Globs = str | Iterable[str]
+Advance = Callable[[int], None] | None
+
+
+def no_progress(total: int) -> AbstractContextManager[Advance]:
+    return nullcontext()
+
+
+#: Given the bytes that a job will move, shows its progress. Only the command line sets this.
+progress: ContextVar[Callable[[int], AbstractContextManager[Advance]]] = ContextVar(
+    "progress", default=no_progress
+)
+
+
+class Run:
+    """One command in progress. Leaving it closes the sources and translates system errors."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        backend()
+        self.threads = thread_count(threads)
+        self.notes: list[Finding] = []
+        self.sources: list[Checkpoint] = []
+        self._by_path: dict[str, Checkpoint] = {}
+        self._read_stdin = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        for checkpoint in self.sources:
+            checkpoint.close()
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise from_os_error(error) from error
+        if isinstance(error, MemoryError):
+            raise QtoolError("memory", "out of memory; try --threads 1") from error
+
+    def params(self, source: JsonSource | Rules | None, option: str = "--params") -> Rules:
+        return source if isinstance(source, Rules) else self.rules(source, option, SOURCE_KEYS)
+
+    def rules(self, source: JsonSource | None, option: str, keys: tuple[str, ...]) -> Rules:
+        entries = Rules.parse(source, option, keys).entries
+        return Rules({glob: self.resolved(entry) for glob, entry in entries.items()}, option)
+
+    def resolved(self, settings: Settings) -> Settings:
+        """The settings with any `like` looked up."""
+        return resolve_like(settings, self._open_once)
+
+    def _open_once(self, path: str) -> Checkpoint:
+        if path not in self._by_path:
+            self._by_path[path] = self.survey(path)
+        return self._by_path[path]
+
+    def survey(
+        self, source: Source, params: JsonSource | Rules | None = None, *, tolerant: bool = False
+    ) -> Checkpoint:
+        """Open a source whatever its problems, as `inspect` and `check` do."""
+        if isinstance(source, Checkpoint):
+            return source
+        rules = self.params(params)
+        if split_source(source)[0] == "-":
+            if self._read_stdin:
+                raise QtoolError("usage", "only one source can be standard input")
+            self._read_stdin = True
+        self.sources.append(open_source(source, rules, tolerant))
+        return self.sources[-1]
+
+    def open(self, source: Source, params: JsonSource | Rules | None = None) -> Checkpoint:
+        """Open a source in order to read values. Tensors may still have problems of their own."""
+        checkpoint = self.survey(source, params)
+        if checkpoint.problems:
+            raise checkpoint.problems[0]
+        self.relay(checkpoint.findings)
+        return checkpoint
+
+    def note(self, code: str, severity: Severity, message: str) -> None:
+        self.notes.append(Finding(code, severity, message))
+
+    def relay(self, findings: Iterable[Finding]) -> None:
+        """Pass on what opening found. It did not stop this command, so it is at most a warning."""
+        for code, severity, message in findings:
+            self.note(code, "note" if severity == "note" else "warning", message)
+
+    def execute(self, tasks: Iterable[Task], total: int = 0) -> None:
+        """Run tasks whose `nbytes` add up to `total`."""
+        with progress.get()(total) as advance:
+            run_tasks(tasks, self.threads, advance)
+
+    def result(
+        self, summary: Mapping[str, Any], tensors: Iterable[Record], ok: bool = True, **more: Any
+    ) -> Result:
+        notes = records(dict.fromkeys(self.notes))
+        return Result(ok=ok, summary=Record(summary), **more, notes=notes, tensors=[*tensors])
+
+
+def select(names: Iterable[str], include: Globs = (), exclude: Globs = ()) -> list[str]:
+    """The names, in order, that `--include` and `--exclude` leave."""
+    names = list(names)
+
+    def matched(globs: Globs, option: str) -> set[str]:
+        globs = [globs] if isinstance(globs, str) else globs or ()
+        return {name for glob in globs for name in matching(glob, names, option)}
+
+    included, excluded = matched(include, "--include"), matched(exclude, "--exclude")
+    return [name for name in names if (not included or name in included) and name not in excluded]
+
+
+def require_readable(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.problem:
+            raise tensor.problem
