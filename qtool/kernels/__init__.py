@@ -11,12 +11,13 @@ from qtool.kernels.api import (
     error_sums,
     pack,
     ranges,
+    round_scale,
     search,
     transpose,
     unpack,
 )
 from qtool.kernels.backends import available, backend, describe, using
-from qtool.kernels.floats import code_values, largest, round_scale
+from qtool.kernels.floats import code_values, largest
 from qtool.kernels.operands import (
     ARITHMETIC,
     COMPARISONS,

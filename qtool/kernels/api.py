@@ -7,7 +7,8 @@ import numpy as np
 
 from qtool.kernels.backends import active
 from qtool.kernels.candidates import plan_search
-from qtool.kernels.dtypes import CARRIERS, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.floats import scale_format
 from qtool.kernels.grid import grid_shape
 from qtool.kernels.operands import (
     ARITHMETIC,
@@ -29,6 +30,7 @@ _SOURCES = {name: dtype for name, dtype in CARRIERS.items() if dtype.kind != "c"
 _DECODED = (*OUTPUT_FLOATS, "bool")
 _SEARCHED = frozenset(name for name in CARRIERS if 0 < integer_bits(name) <= 16)
 _ENCODED = _SEARCHED | {"int32", *FLOAT8, FLOAT4, NF4}
+_SCALES = (*OUTPUT_FLOATS, *FLOAT8, E8M0)
 _OPERATIONS = frozenset(ARITHMETIC + COMPARISONS)
 _ROUNDINGS = ("half_even", "half_away", "to_zero")
 _OVERFLOWS = ("error", "saturate", "inf")
@@ -129,6 +131,15 @@ def error_sums(a: Operand, b: Operand, atol: float = math.inf, rtol: float = 0.0
     if 0 in shape:
         return ErrorSums(0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1, 0, 0)
     return ErrorSums(*active().error_sums(a, b, atol, rtol))
+
+
+def round_scale(scale: Data, dtype: str) -> Data:
+    """Float32 magnitudes rounded up to values of `dtype`, never 0 or infinite, with their signs."""
+    _choose("the scales' format", dtype, _SCALES)
+    scale = np.asarray(scale, np.float32)
+    out = np.empty(scale.shape, np.float32)
+    active().round_scale(scale, scale_format(dtype), out)
+    return out
 
 
 def search(

@@ -1,4 +1,4 @@
-"""The floating-point formats: their limits, the value of each code, and scales stored in them."""
+"""The floating-point formats: their limits, and the value of each code."""
 
 from functools import cache
 from typing import NamedTuple
@@ -21,15 +21,19 @@ class FloatFormat(NamedTuple):
     sign_bit: int = 0
     nan_code: int = 0
 
-    @property
-    def smallest(self) -> float:
-        return 2.0 ** (self.min_exponent - self.mantissa_bits)
-
     def ceiling(self, saturate: bool) -> float:
         """The highest magnitude to encode. One step past `largest` is the code for overflow."""
         if saturate or not self.nan_code:
             return self.largest
         return self.largest + 2.0 ** (int(self.largest).bit_length() - 1 - self.mantissa_bits)
+
+
+class ScaleFormat(NamedTuple):
+    """The positive values of a format."""
+
+    smallest: float
+    largest: float
+    epsilon: float  # the step between values from 1 to 2
 
 
 FORMATS = {
@@ -84,7 +88,7 @@ def _signed_values(dtype: str) -> Data:
     form = FORMATS[dtype]
     exponent, fraction = np.divmod(np.arange(form.sign_bit), 1 << form.mantissa_bits)
     significand = fraction + (exponent > 0) * (1 << form.mantissa_bits)
-    magnitude = np.ldexp(significand * form.smallest, np.maximum(exponent - 1, 0))
+    magnitude = np.ldexp(significand * scale_format(dtype).smallest, np.maximum(exponent - 1, 0))
     values = np.concatenate([magnitude, -magnitude])
     values[np.abs(values) > form.largest] = np.nan
     if form.nan_code:
@@ -101,20 +105,10 @@ def nf4_thresholds() -> Data:
     return (values[:-1] + values[1:]) / np.float32(2)
 
 
-def binade(magnitude: Data) -> Data:
-    """The power of two at or below each float32; 0 for a subnormal."""
-    return (magnitude.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
-
-
-@np.errstate(all="ignore")
-def round_scale(scale: Data, dtype: str) -> Data:
-    """Round float32 magnitudes up to values of `dtype`, never 0 or infinite, keeping the sign."""
+@cache
+def scale_format(dtype: str) -> ScaleFormat:
+    """What rounding a scale to `dtype` needs to know."""
     form = _format(dtype)
-    signed = np.asarray(scale, np.float32).reshape(-1)
-    smallest = np.float32(form.smallest)
-    magnitude = np.maximum(np.fmin(np.abs(signed), np.float32(form.largest)), smallest)
-    if dtype != "float32":
-        step = np.maximum(binade(magnitude) * np.float32(2.0**-form.mantissa_bits), smallest)
-        magnitude = np.ceil(magnitude / step) * step
-    rounded: Data = np.copysign(magnitude, signed)
-    return rounded.reshape(np.shape(scale))
+    return ScaleFormat(
+        2.0 ** (form.min_exponent - form.mantissa_bits), form.largest, 2.0**-form.mantissa_bits
+    )

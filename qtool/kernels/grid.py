@@ -1,10 +1,13 @@
 """Where the blocks of a `Blocking` fall on a piece."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from qtool.kernels.operands import Blocking, Data, Shape
 
 
+@lru_cache(maxsize=1024)
 def grid_shape(shape: Shape, blocking: Blocking) -> Shape:
     """How many blocks a piece touches along each axis."""
     block_shape, offsets = blocking

@@ -9,7 +9,7 @@ from qtool.kernels import reference
 from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import Search
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
-from qtool.kernels.floats import FORMATS, TABULATED, code_values, nf4_thresholds
+from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
 from qtool.kernels.operands import (
     Blocking,
     Data,
@@ -115,6 +115,10 @@ def ranges(
 
 def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> tuple[Any, ...]:
     return _run("error_sums", _source(a), _source(b), float(atol), float(rtol))
+
+
+def round_scale(scale: Data, form: ScaleFormat, out: Data) -> None:
+    _run("round_scale", scale.size, _contiguous(scale), form, out)
 
 
 def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> None:

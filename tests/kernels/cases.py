@@ -120,6 +120,28 @@ def encode(rng):
     return partial(kernels.encode, any_operand(rng, shape), *target, *options)
 
 
+def quantized_operator(rng):
+    """Two 8-bit tensors with one scale each, for which C has a path of its own."""
+    size, dtype = pick(rng, [511, 512, 1500, 4096]), pick(rng, ["int8", "uint8"])
+
+    def scaling():
+        scale = pick(rng, [0.25, 0.5, rng.random(), rng.random(), -0.1, floats(rng, ()), 1e-6])
+        zero_point = np.array([rng.integers(-140, 270)], np.int32)
+        return Scaling(Blocking((size,), (0,)), np.array([scale], np.float32), zero_point)
+
+    a, b = (Piece(misplaced(rng, stored(rng, dtype, (size,))), dtype, scaling()) for _ in "ab")
+    source = Binary(pick(rng, ["add", "sub", "mul"]), a, b)
+    target = pick(rng, ["int8", "uint8", "int4"])
+    return partial(kernels.encode, source, target, scaling(), pick(rng, ROUNDINGS))
+
+
+def round_scale(rng):
+    dtype = pick(rng, [*OUTPUT_FLOATS, "float8_e4m3fn", "float8_e8m0fnu"])
+    return partial(
+        kernels.round_scale, misplaced(rng, stored(rng, "float32", any_shape(rng))), dtype
+    )
+
+
 def ranges(rng):
     shape = any_shape(rng)
     return partial(kernels.ranges, any_operand(rng, shape), any_blocking(rng, shape))
@@ -196,7 +218,18 @@ def transpose(rng):
     )
 
 
-KERNELS = [decode, encode, ranges, error_sums, search, unpack, pack, transpose]
+KERNELS = [
+    decode,
+    encode,
+    quantized_operator,
+    ranges,
+    error_sums,
+    round_scale,
+    search,
+    unpack,
+    pack,
+    transpose,
+]
 
 
 def assert_same(actual, expected, label=""):

@@ -34,40 +34,35 @@ static Output take_float_output(Call *call, size_t count) {
     return output;
 }
 
-INLINE Ints to_bfloat16(Floats value) {
-    Bits bits = (Bits)value;
-    return (Ints)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+static bool narrow_bfloat16(const Loose *values, size_t count, uint8_t *to) {
+    Words peak = {0};
+#pragma GCC unroll 2
+    for (size_t i = 0; i < count; i += 2 * LANES) {
+        Words low, high;
+        split_words((Floats[]){load_floats(values + i), load_floats(values + i + LANES)}, &low, &high);
+        peak = greater_words(peak, high + high);
+        /* Round up above the half, and at the half if that makes the result even. */
+        store_words(to + 2 * i, high - (Words)((Shorts)((low ^ 0x8000) | (high & 1)) > 0));
+    }
+    return any((Ints)(peak >= 0x7F7F * 2));
 }
 
-INLINE Ints narrow_as(size_t format, const Loose *values, size_t count, uint8_t *to) {
+/* Write whole chunks as if all were ordinary, and say whether any may be NaN or too large. */
+static bool narrow(size_t format, const Loose *values, size_t count, uint8_t *to) {
+    if (format == BFLOAT16) return narrow_bfloat16(values, count, to);
     Ints peak = {0};
     for (size_t i = 0; i < count; i += 4 * LANES) {
-        Ints codes[4];
-        for (size_t k = 0, at = i; k < 4; k++, at += LANES) {
+        Ints nonzero[4];
+#pragma GCC unroll 4
+        for (size_t k = 0; k < 4; k++) {
+            size_t at = i + k * LANES;
             Floats value = load_floats(values + at);
-            if (format <= BFLOAT16) peak = raise_peak(peak, value);
+            peak = raise_peak(peak, value);
+            nonzero[k] = -(value != 0);
             if (format == FLOAT32) store_floats(to + 4 * at, value);
             else if (format == FLOAT16) store_f16(to + 2 * at, value);
-            else codes[k] = format == BFLOAT16 ? to_bfloat16(value) : -(value != 0);
         }
-        if (format == BFLOAT16) {
-            store_words(to + 2 * i, codes);
-            store_words(to + 2 * i + 4 * LANES, codes + 2);
-        } else if (format > BFLOAT16) {
-            store_bytes(to + i, codes);
-        }
-    }
-    return peak;
-}
-
-/* Write whole chunks as if all were ordinary, and say whether any was NaN or too large. */
-static bool narrow(size_t format, const Loose *values, size_t count, uint8_t *to) {
-    Ints peak;
-    switch (format) {
-    case FLOAT32: peak = narrow_as(FLOAT32, values, count, to); break;
-    case FLOAT16: peak = narrow_as(FLOAT16, values, count, to); break;
-    case BFLOAT16: peak = narrow_as(BFLOAT16, values, count, to); break;
-    default: peak = narrow_as(BFLOAT16 + 1, values, count, to);
+        if (format > BFLOAT16) store_bytes(to + i, to_bytes(nonzero, 1));
     }
     return exceeds(peak, OUTPUTS[format].largest);
 }

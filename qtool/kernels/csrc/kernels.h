@@ -9,6 +9,7 @@
 #include "encode.h"
 #include "ggml.h"
 #include "ranges.h"
+#include "scales.h"
 #include "search.h"
 #include "sums.h"
 #include "transpose.h"
@@ -19,7 +20,7 @@ static void run_kernel(Call *call) {
         void (*run)(Call *);
     } kernels[] = {
         {"decode", decode}, {"decode_ggml", decode_ggml}, {"encode", encode},
-        {"ranges", ranges}, {"error_sums", error_sums}, {"search", search},
+        {"ranges", ranges}, {"error_sums", error_sums}, {"search", search}, {"round_scale", round_scale},
         {"unpack", unpack}, {"pack", pack},               {"transpose", transpose},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);

@@ -47,7 +47,7 @@ INLINE void include_blocks(const Loose *values, size_t count, size_t block, Loos
     if (count) include_run(values, count, low, high);
 }
 
-INLINE void include_stretch(const Loose *values, Stretch stretch, size_t block, Loose *low, Loose *high) {
+static void include_stretch(const Loose *values, Stretch stretch, size_t block, Loose *low, Loose *high) {
     if (block == 1) {
         size_t i = 0;
         for (; i + LANES <= stretch.length; i += LANES) {
@@ -63,6 +63,24 @@ INLINE void include_stretch(const Loose *values, Stretch stretch, size_t block, 
     if (block == 32) include_blocks(values, rest, 32, low, high);
     else if (block == 16) include_blocks(values, rest, 16, low, high);
     else include_blocks(values, rest, block, low, high);
+}
+
+/* Narrow rows that share their blocks are folded onto each other first, by whole vectors. */
+static void include_rows(const Loose *values, size_t rows, Stretch stretch, size_t block, Loose *low, Loose *high) {
+    Strip lows, highs;
+    memcpy(lows.at, values, 4 * rows * stretch.length);
+    memset(lows.at + rows * stretch.length, 0, sizeof(Floats));
+    memcpy(highs.at, lows.at, 4 * rows * stretch.length + sizeof(Floats));
+    while (rows > 1) {
+        size_t distance = rows / 2 * stretch.length;
+        rows -= rows / 2;
+        for (size_t i = 0; i < rows * stretch.length; i += LANES) {
+            store_floats(lows.at + i, lesser(load_floats(lows.at + i), load_floats(lows.at + i + distance)));
+            store_floats(highs.at + i, greater(load_floats(highs.at + i), load_floats(highs.at + i + distance)));
+        }
+    }
+    include_stretch(lows.at, stretch, block, low, high);
+    include_stretch(highs.at, stretch, block, low, high);
 }
 
 /* (source, shape, blocking, low, high) -> nans, infinities. `low` and `high` start as zeros. */
@@ -83,9 +101,12 @@ static void ranges(Call *call) {
         const Loose *values = only_finite(read_source(&source, count), padded(count), &kept, &nans, &infinities);
         while (count) {
             Stretch stretch = next_stretch(&grid, count);
-            size_t rows = 1 + skip_equal_rows(&grid, stretch, count - stretch.length);
-            for (; rows--; values += stretch.length, count -= stretch.length)
-                include_stretch(values, stretch, grid.axes[0].block, low + stretch.entry, high + stretch.entry);
+            size_t block = grid.axes[0].block, rows = 1;
+            if (stretch.length < CHUNK) rows += skip_equal_rows(&grid, stretch, count - stretch.length);
+            if (rows > 1) include_rows(values, rows, stretch, block, low + stretch.entry, high + stretch.entry);
+            else include_stretch(values, stretch, block, low + stretch.entry, high + stretch.entry);
+            values += rows * stretch.length;
+            count -= rows * stretch.length;
         }
     }
     give_integer(call, nans);

@@ -6,16 +6,19 @@
 
 #include <stdlib.h>
 
-#include "encode.h"
+#include "codes.h"
+#include "scales.h"
+#include "source.h"
 #include "transpose.h"
 
 typedef struct {
     float low, high;
     bool fit_zero_point, negative;
     Rule rounding;
-    float smallest, largest, epsilon, margin;
-    size_t candidate_count;
-    const Loose *candidates; /* rows of (refines, factor, shift) */
+    ScaleFormat format;
+    float margin;
+    size_t pairs;
+    const Loose *candidates; /* for each pair, two rows of (refines, factor, shift) */
 } Search;
 
 typedef struct {
@@ -24,18 +27,16 @@ typedef struct {
 
 static Search take_search(Call *call) {
     Search search;
-    take_tuple(call, 10);
+    take_tuple(call, 8);
     search.low = (float)take_between(call, INT16_MIN, 0);
     search.high = (float)take_between(call, 1, UINT16_MAX);
     search.fit_zero_point = take_flag(call);
     search.negative = take_flag(call);
     search.rounding = (Rule)take_choice(call, RULES, sizeof *RULES, TO_ZERO + 1);
-    search.smallest = take_float(call);
-    search.largest = take_float(call);
-    search.epsilon = take_float(call);
+    search.format = take_scale_format(call);
     search.margin = take_float(call);
-    search.candidate_count = is_next(call, BUFFER) ? call->next->size / 12 : 0;
-    search.candidates = (const Loose *)take_input(call, search.candidate_count, 12);
+    search.pairs = is_next(call, BUFFER) ? call->next->size / 24 : 0;
+    search.candidates = (const Loose *)take_input(call, search.pairs, 24);
     return search;
 }
 
@@ -43,32 +44,33 @@ INLINE Floats whole(Rule rule, Floats value) {
     return rule == HALF_EVEN ? nearest(value) : to_floats(rounded(rule, value));
 }
 
-INLINE Floats storable(const Search *search, Floats scale) {
-    Floats size = clamp(magnitude(scale), splat(search->smallest), splat(search->largest));
-    if (search->epsilon > FLT_EPSILON) {
-        Floats step = greater(binade(size) * search->epsilon, splat(search->smallest));
-        size = nearest(size / step) * step;
+typedef struct {
+    Floats inverse, low, high; /* how a candidate turns units into codes */
+    Floats rr, rq;             /* sums of the remainder times itself, and times the code */
+} Trial;
+
+/* Candidates go in pairs, because one alone leaves the CPU waiting for its own results. */
+INLINE void run_trials(Rule rule, const float *units, size_t length, Trial trials[2]) {
+    Trial pair[2] = {trials[0], trials[1]};
+    for (size_t i = 0; i < length; i++) {
+        for (Trial *trial = pair; trial < pair + 2; trial++) {
+            Floats rest = load_floats(units + i * LANES) * trial->inverse;
+            Floats code = whole(rule, clamp(rest, trial->low, trial->high));
+            rest -= code;
+            trial->rr += rest * rest;
+            trial->rq += rest * code;
+        }
     }
-    return with_sign(size, scale);
+    for (int k = 0; k < 2; k++) trials[k].rr = pair[k].rr, trials[k].rq = pair[k].rq;
 }
 
-/* The error of `fit`'s codes once its scale has been refitted to them, which this also does. */
-INLINE Floats try_fit(Rule rule, const Search *search, const float *units, size_t length, Floats unit, Fit *fit) {
-    Floats inverse = unit / fit->scale, ratio = fit->scale / unit;
-    Floats low = search->low - fit->zero, high = search->high - fit->zero;
-    Floats rr = {0}, rq = {0}, qq = {0};
-    for (size_t i = 0; i < length; i++) {
-        Floats rest = load_floats(units + i * LANES) * inverse;
-        Floats code = whole(rule, clamp(rest, low, high));
-        rest -= code;
-        rr += rest * rest;
-        rq += rest * code;
-        qq += code * code;
-    }
-    Floats refit = storable(search, fit->scale * (1 + rq / greater(qq, splat(1))));
-    Floats change = refit / fit->scale - 1;
-    fit->scale = refit;
-    return (rr + change * (change * qq - (rq + rq))) * (ratio * ratio);
+/* Fit `scale` to a trial's codes by least squares, and give the error that they then have. */
+INLINE Floats refit(const Search *search, const Trial *trial, Floats energy, Floats *scale) {
+    Floats square = trial->inverse * trial->inverse, twice = trial->rq + trial->rq;
+    Floats qq = greater(energy * square - twice - trial->rr, splat(1));
+    Floats fitted = storable(search->format, *scale * (1 + trial->rq / qq), false), change = fitted / *scale - 1;
+    *scale = fitted;
+    return (trial->rr + change * (change * qq - twice)) / square;
 }
 
 INLINE Floats covering_scale(const Search *search, Floats least, Floats most, Floats zero) {
@@ -80,58 +82,86 @@ INLINE Floats covering_scale(const Search *search, Floats least, Floats most, Fl
     return search->negative ? pick(mirrored < upright, -mirrored, upright) : upright;
 }
 
-static Fit explore(const Search *search, const float *columns, size_t length, Fit given, float *units) {
-    Floats unit = given.scale, least = {0}, most = {0}, best_error = splat(INFINITY);
+typedef struct {
+    Floats least, most, energy;
+} Summary;
+
+static __attribute__((noinline)) Summary to_units(const float *columns, size_t length, Floats unit, float *units) {
+    Floats least = {0}, most = {0}, energy = {0};
     for (size_t i = 0; i < length; i++) {
         Floats value = load_floats(columns + i * LANES) / unit;
         store_floats(units + i * LANES, value);
         least = lesser(value, least);
         most = greater(value, most);
+        energy += value * value;
     }
-    Floats covering = covering_scale(search, least, most, given.zero) * unit;
+    return (Summary){least, most, energy};
+}
+
+INLINE Fit explore(Rule rule, const Search *search, const float *units, size_t length, Summary summary, Fit given) {
+    Floats unit = given.scale, low = splat(search->low), high = splat(search->high);
+    Fit covering = {covering_scale(search, summary.least, summary.most, given.zero) * unit, given.zero};
     Fit best = given;
-    for (size_t c = 0; c < search->candidate_count; c++) {
-        const Loose *row = search->candidates + 3 * c;
-        Fit fit = row[0] ? best : (Fit){covering, given.zero};
-        fit.scale = storable(search, fit.scale * row[1]);
-        if (search->fit_zero_point) {
-            Floats centred = (search->low + search->high - (least + most) * (unit / fit.scale)) * 0.5f;
-            fit.zero = nearest(clamp(row[0] ? fit.zero + row[2] : centred, splat(search->low), splat(search->high)));
+    Floats best_error = splat(INFINITY);
+    for (size_t pair = 0; pair < search->pairs; pair++) {
+        Fit fits[2];
+        Trial trials[2];
+#pragma GCC unroll 2
+        for (size_t k = 0; k < 2; k++) {
+            const Loose *row = search->candidates + 3 * (2 * pair + k);
+            Fit fit = row[0] ? best : covering;
+            fit.scale = storable(search->format, fit.scale * row[1], false);
+            Floats inverse = unit / fit.scale;
+            if (search->fit_zero_point) {
+                Floats centred = (low + high - (summary.least + summary.most) * inverse) * 0.5f;
+                fit.zero = nearest(clamp(row[0] ? fit.zero + row[2] : centred, low, high));
+            }
+            fits[k] = fit;
+            trials[k] = (Trial){.inverse = inverse, .low = low - fit.zero, .high = high - fit.zero};
         }
-        Floats error = search->rounding == TO_ZERO ? try_fit(TO_ZERO, search, units, length, unit, &fit)
-                                                   : try_fit(HALF_EVEN, search, units, length, unit, &fit);
-        Ints better = error < best_error;
-        best = (Fit){pick(better, fit.scale, best.scale), pick(better, fit.zero, best.zero)};
-        best_error = pick(better, error, best_error);
+        run_trials(rule, units, length, trials);
+#pragma GCC unroll 2
+        for (size_t k = 0; k < 2; k++) {
+            Floats error = refit(search, &trials[k], summary.energy, &fits[k].scale);
+            Ints better = error < best_error;
+            best = (Fit){pick(better, fits[k].scale, best.scale), pick(better, fits[k].zero, best.zero)};
+            best_error = pick(better, error, best_error);
+        }
     }
     return best;
 }
 
-INLINE Floats true_error(const Search *search, const float *columns, size_t length, Floats unit, Fit fit) {
-    Floats low = search->low - fit.zero, high = search->high - fit.zero, sum = {0};
+/* Whether `found` beats `given` when both encode and decode as they will for real. */
+INLINE Ints improves(Rule rule, const Search *search, const float *columns, const float *units, size_t length, Fit given, Fit found) {
+    Floats weight = 1 / greater(magnitude(given.scale), splat(FLT_MIN)), errors[2] = {{0}};
+    Fit fits[2] = {given, found};
     for (size_t i = 0; i < length; i++) {
         Floats value = load_floats(columns + i * LANES);
-        Floats code = whole(search->rounding, clamp(value / fit.scale, low, high));
-        Floats error = (code * fit.scale - value) / unit;
-        sum += error * error;
+        for (int k = 0; k < 2; k++) {
+            Floats quotient = k ? value / found.scale : load_floats(units + i * LANES);
+            Floats code = whole(rule, clamp(quotient, search->low - fits[k].zero, search->high - fits[k].zero));
+            Floats error = (code * fits[k].scale - value) * weight;
+            errors[k] += error * error;
+        }
     }
-    return sum;
+    return errors[1] < errors[0] * search->margin;
 }
 
 /* Improve the parameters of `count` blocks, at most one per lane. */
-static void search_blocks(const Search *search, const float *columns, size_t length, size_t count,
-                          uint8_t *scales, uint8_t *zero_points, float *scratch) {
+INLINE void search_blocks(Rule rule, const Search *search, const float *columns, size_t length, size_t count,
+                          uint8_t *scales, uint8_t *zero_points, float *units) {
     Floats scale = splat(1);
     Ints zero_point = {0};
-    memcpy(&scale, scales, 4 * count);
-    memcpy(&zero_point, zero_points, 4 * count);
-    Fit given = {scale, to_floats(zero_point)}, found = explore(search, columns, length, given, scratch);
-    Floats before = true_error(search, columns, length, scale, given);
-    Ints better = true_error(search, columns, length, scale, found) < before * search->margin;
+    copy_lanes(&scale, scales, count);
+    copy_lanes(&zero_point, zero_points, count);
+    Summary summary = to_units(columns, length, scale, units);
+    Fit given = {scale, to_floats(zero_point)};
+    Fit found = explore(rule == TO_ZERO ? TO_ZERO : HALF_EVEN, search, units, length, summary, given);
+    Ints better = improves(rule, search, columns, units, length, given, found);
     scale = pick(better, found.scale, scale);
     zero_point = pick_ints(better, truncated(found.zero), zero_point);
-    memcpy(scales, &scale, 4 * count);
-    memcpy(zero_points, &zero_point, 4 * count);
+    copy_lanes(scales, &scale, count);
+    copy_lanes(zero_points, &zero_point, count);
 }
 
 /* (blocks, length, settings, scale, zero_point). The last two are improved in place. */
@@ -151,11 +181,16 @@ static void search(Call *call) {
         size_t count = MIN(LANES, blocks - block), values = count * length;
         for (size_t done = 0; done < values; done += STRIP) {
             size_t part = MIN(STRIP, values - done);
-            memcpy(rows + done, read_source(&source, part), 4 * part);
+            const Loose *strip = read_source(&source, part);
+            for (size_t i = 0; i < part; i += LANES) store_floats(rows + done + i, load_floats(strip + i));
         }
-        memset(rows + values, 0, 4 * (tile - values));
+        if (count < LANES) memset(rows + values, 0, 4 * (tile - values));
         transpose_small(4, (uint8_t *)rows, (ptrdiff_t)(4 * length), LANES, length, (uint8_t *)(rows + tile), 4 * LANES);
-        search_blocks(&settings, rows + tile, length, count, scales + 4 * block, zero_points + 4 * block, rows);
+#define WITH(rule) search_blocks(rule, &settings, rows + tile, length, count, scales + 4 * block, zero_points + 4 * block, rows)
+        if (settings.rounding == HALF_EVEN) WITH(HALF_EVEN);
+        else if (settings.rounding == HALF_AWAY) WITH(HALF_AWAY);
+        else WITH(TO_ZERO);
+#undef WITH
     }
     free(rows);
 }

@@ -2,9 +2,12 @@
  *
  * Operators do most of the work. Each `simd_*.h` supplies what they cannot say well:
  *   load_i8, load_u8, load_i16, load_u16, load_f16, load_doubles    widening loads
- *   store_bytes, store_words, store_f16    narrowing stores of lanes that fit, unsigned
+ *   store_f16                              a narrowing store, ties to even
+ *   to_bytes(four, top), to_words(two)     lanes clamped to 0..top, or to 0..65535
+ *   split_words(two, low, high)            the halves of every lane
+ *   any                                    whether a mask has a true lane
  *   lesser(a, b), greater(a, b)            a if a < b (or a > b), else b
- *   greater_ints, greater_doubles          the same for other lanes
+ *   greater_ints, _words, _doubles         the same for other lanes
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
  *   lookup16                               table[index], for indices below 16
@@ -34,6 +37,9 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Words __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef double Doubles __attribute__((vector_size(4 * LANES)));
 typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 
@@ -48,6 +54,8 @@ typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 
 ACCESSORS(Floats, floats)
 ACCESSORS(Ints, ints)
+ACCESSORS(Bytes, bytes)
+ACCESSORS(Words, words)
 ACCESSORS(float, float)
 ACCESSORS(int32_t, int)
 ACCESSORS(uint16_t, word)
@@ -94,4 +102,4 @@ INLINE double total_doubles(Doubles sums) {
 
 /* The bits of magnitudes sort as integers, with NaN above infinity, so one maximum finds both. */
 INLINE Ints raise_peak(Ints peak, Floats value) { return greater_ints(peak, (Ints)magnitude(value)); }
-INLINE bool exceeds(Ints peak, float limit) { return total(peak > (Ints)splat(limit)); }
+INLINE bool exceeds(Ints peak, float limit) { return any(peak > (Ints)splat(limit)); }

@@ -11,16 +11,24 @@ INLINE Floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si12
 INLINE Doubles load_doubles(const void *from) { return _mm256_cvtps_pd((__m128)_mm_loadu_si128(from)); }
 
 /* Packing works within each half of a register, so a permutation restores the order. */
-INLINE void store_bytes(void *to, const Ints value[4]) {
+INLINE Bytes to_bytes(const Ints value[4], uint8_t top) {
     __m256i low = _mm256_packs_epi32((__m256i)value[0], (__m256i)value[1]);
     __m256i high = _mm256_packs_epi32((__m256i)value[2], (__m256i)value[3]);
     __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+    __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order);
+    return (Bytes)_mm256_min_epu8(bytes, _mm256_set1_epi8((char)top));
 }
 
-INLINE void store_words(void *to, const Ints value[2]) {
+INLINE Words to_words(const Ints value[2]) {
     __m256i words = _mm256_packus_epi32((__m256i)value[0], (__m256i)value[1]);
-    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(words, 0xD8));
+    return (Words)_mm256_permute4x64_epi64(words, 0xD8);
+}
+
+INLINE void split_words(const Floats value[2], Words *low, Words *high) {
+    __m256i order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    __m256i a = _mm256_shuffle_epi8((__m256i)value[0], order), b = _mm256_shuffle_epi8((__m256i)value[1], order);
+    *low = (Words)_mm256_permute4x64_epi64(_mm256_unpacklo_epi64(a, b), 0xD8);
+    *high = (Words)_mm256_permute4x64_epi64(_mm256_unpackhi_epi64(a, b), 0xD8);
 }
 
 INLINE void store_f16(void *to, Floats value) {
@@ -30,6 +38,8 @@ INLINE void store_f16(void *to, Floats value) {
 INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE Words greater_words(Words a, Words b) { return (Words)_mm256_max_epu16((__m256i)a, (__m256i)b); }
+INLINE bool any(Ints mask) { return _mm256_movemask_epi8((__m256i)mask); }
 INLINE Doubles greater_doubles(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
 INLINE Floats nearest(Floats value) { return _mm256_round_ps(value, _MM_FROUND_NO_EXC); }
 INLINE Ints nearest_int(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }

@@ -18,21 +18,28 @@ INLINE Ints load_u16(const void *from) { return (Ints)vmovl_u16((uint16x4_t)vld1
 INLINE Floats load_f16(const void *from) { return (Floats)vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
 INLINE Doubles load_doubles(const void *from) { return (Doubles)vcvt_f64_f32((float32x2_t)vld1_u8(from)); }
 
-INLINE uint8x16_t low_words(const Ints value[2]) {
-    return (uint8x16_t)vuzp1q_u16((uint16x8_t)value[0], (uint16x8_t)value[1]);
+INLINE Words to_words(const Ints value[2]) {
+    return (Words)vqmovun_high_s32(vqmovun_s32((int32x4_t)value[0]), (int32x4_t)value[1]);
 }
 
-INLINE void store_bytes(void *to, const Ints value[4]) {
-    vst1q_u8(to, vuzp1q_u8(low_words(value), low_words(value + 2)));
+INLINE Bytes to_bytes(const Ints value[4], uint8_t top) {
+    uint8x8_t low = vqmovn_u16((uint16x8_t)to_words(value));
+    return (Bytes)vminq_u8(vqmovn_high_u16(low, (uint16x8_t)to_words(value + 2)), vdupq_n_u8(top));
 }
 
-INLINE void store_words(void *to, const Ints value[2]) { vst1q_u8(to, low_words(value)); }
+INLINE void split_words(const Floats value[2], Words *low, Words *high) {
+    *low = (Words)vuzp1q_u16((uint16x8_t)value[0], (uint16x8_t)value[1]);
+    *high = (Words)vuzp2q_u16((uint16x8_t)value[0], (uint16x8_t)value[1]);
+}
+
 INLINE void store_f16(void *to, Floats value) { vst1_u8(to, (uint8x8_t)vcvt_f16_f32((float32x4_t)value)); }
 
 /* FMIN and FMAX treat NaN and the two zeros differently from x86. */
 INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE Words greater_words(Words a, Words b) { return (Words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b); }
+INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
 
 INLINE Doubles greater_doubles(Doubles a, Doubles b) {
     return (Doubles)vbslq_f64((uint64x2_t)(a > b), (float64x2_t)a, (float64x2_t)b);

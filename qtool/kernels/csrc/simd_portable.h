@@ -18,14 +18,26 @@ WIDENING_LOAD(i16, int16_t, Ints, LANES)
 WIDENING_LOAD(u16, uint16_t, Ints, LANES)
 WIDENING_LOAD(doubles, float, Doubles, LANES / 2)
 
-INLINE void store_bytes(uint8_t *to, const Ints value[4]) {
-    for (int i = 0; i < 4 * LANES; i++) to[i] = (uint8_t)value[i / LANES][i % LANES];
+#define SATURATING(Result, Item, vectors, top) \
+    int32_t lanes[vectors * LANES]; \
+    Item items[vectors * LANES]; \
+    Result result; \
+    memcpy(lanes, value, sizeof lanes); \
+    for (int i = 0; i < vectors * LANES; i++) items[i] = (Item)(lanes[i] < 0 ? 0 : MIN(lanes[i], top)); \
+    memcpy(&result, items, sizeof result); \
+    return result
+
+INLINE Bytes to_bytes(const Ints value[4], uint8_t top) { SATURATING(Bytes, uint8_t, 4, top); }
+INLINE Words to_words(const Ints value[2]) { SATURATING(Words, uint16_t, 2, 65535); }
+
+INLINE void split_words(const Floats value[2], Words *low, Words *high) {
+    Words a = (Words)value[0], b = (Words)value[1];
+    *low = (Words){a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};
+    *high = (Words){a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]};
 }
 
-INLINE void store_words(uint8_t *to, const Ints value[2]) {
-    for (int i = 0; i < 2 * LANES; i++) store_word(to + 2 * i, (uint16_t)value[i / LANES][i % LANES]);
-}
-
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+INLINE Words greater_words(Words a, Words b) { return (Words)pick_ints((Ints)(a > b), (Ints)a, (Ints)b); }
 INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return pick_ints(a > b, a, b); }

@@ -37,10 +37,10 @@ INLINE void finish_output(uint8_t *to, const uint8_t *written, size_t bytes) {
 }
 
 INLINE void fill(float *to, size_t count, int32_t bits) {
-    for (size_t i = 0; i < count; i += 2 * LANES) {
-        store_ints(to + i, splat_int(bits));
-        store_ints(to + i + LANES, splat_int(bits));
-    }
+    size_t i = 0;
+    for (; i + CHUNK <= count; i += CHUNK)
+        for (size_t k = 0; k < CHUNK; k += LANES) store_ints(to + i + k, splat_int(bits));
+    for (; i < count; i += LANES) store_ints(to + i, splat_int(bits));
 }
 
 enum { SCALE, ZERO_POINT, BIAS, PARAMETERS };
@@ -81,7 +81,8 @@ INLINE const float *parameter(const Scaling *scaling, int which) {
 }
 
 INLINE void fill_blocks(float *to, const float *end, const uint8_t *from, size_t block) {
-    for (; end - to >= (ptrdiff_t)block; to += block, from += 4) fill(to, block, load_int(from));
+#pragma GCC unroll 2
+    for (; end - to >= (ptrdiff_t)block; to += block, from += 4) fill(to, block <= LANES ? LANES : block, load_int(from));
     if (to < end) fill(to, (size_t)(end - to), load_int(from));
 }
 

@@ -6,12 +6,12 @@
 
 enum { WIDTH = 16, LINE = 64, BAND = 256 };
 
-typedef uint8_t Bytes __attribute__((vector_size(WIDTH)));
+typedef uint8_t Row __attribute__((vector_size(WIDTH)));
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Bytes){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Row){__VA_ARGS__})
 #endif
 
 /* Interleave the items of one half of `a` with those of the same half of `b`. */
@@ -26,7 +26,7 @@ typedef uint8_t Bytes __attribute__((vector_size(WIDTH)));
 /* A square of n by n items is transposed by log2(n) perfect shuffles of its rows. */
 INLINE void transpose_square(size_t size, const uint8_t *from, ptrdiff_t from_stride, uint8_t *to, size_t to_stride) {
     size_t n = WIDTH / size;
-    Bytes rows[WIDTH], next[WIDTH];
+    Row rows[WIDTH], next[WIDTH];
 #pragma GCC unroll 16
     for (size_t i = 0; i < n; i++) memcpy(&rows[i], from + (ptrdiff_t)i * from_stride, WIDTH);
 #pragma GCC unroll 4

@@ -3,6 +3,7 @@
 from qtool.kernels.reference.bits import pack, transpose, unpack
 from qtool.kernels.reference.decoding import decode, decode_ggml
 from qtool.kernels.reference.encoding import encode
+from qtool.kernels.reference.scales import round_scale
 from qtool.kernels.reference.search import search
 from qtool.kernels.reference.statistics import error_sums, ranges
 
@@ -13,6 +14,7 @@ __all__ = [
     "error_sums",
     "pack",
     "ranges",
+    "round_scale",
     "search",
     "transpose",
     "unpack",

@@ -3,9 +3,10 @@
 import numpy as np
 
 from qtool.kernels.dtypes import NF4, integer_bits, integer_range
-from qtool.kernels.floats import FORMATS, FloatFormat, binade, nf4_thresholds
+from qtool.kernels.floats import FORMATS, FloatFormat, nf4_thresholds
 from qtool.kernels.grid import spread
 from qtool.kernels.operands import Data, Operand, Piece, Rounding, Scaling
+from qtool.kernels.reference.scales import binade
 from qtool.kernels.reference.statistics import signal_and_noise
 from qtool.kernels.reference.values import real_values
 

@@ -7,9 +7,9 @@ Values are in units of the block's given scale, so that tiny and huge blocks are
 import numpy as np
 
 from qtool.kernels.candidates import Search
-from qtool.kernels.floats import binade
 from qtool.kernels.operands import Data, Piece
 from qtool.kernels.reference.encoding import round_whole
+from qtool.kernels.reference.scales import storable
 from qtool.kernels.reference.values import real_values
 
 _TILE = 1 << 16  # values searched together, so that they stay in the cache
@@ -27,7 +27,8 @@ def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> No
         columns = np.ascontiguousarray(values[rows].T)
         given = scale[rows], zero_point[rows].astype(np.float32)
         found = _explore(columns / given[0], settings, *given)
-        error, before = (_true_error(columns, settings, given[0], *each) for each in (found, given))
+        weight = 1 / np.maximum(np.abs(given[0]), np.finfo(np.float32).tiny)
+        error, before = (_true_error(columns, settings, weight, *each) for each in (found, given))
         better = error < before * np.float32(settings.margin)
         scale[rows[better]], zero_point[rows[better]] = found[0][better], found[1][better]
 
@@ -46,42 +47,42 @@ def _explore(units: Data, settings: Search, unit: Data, given_zero: Data) -> tup
     low, high = np.float32(settings.low), np.float32(settings.high)
     least, most = np.minimum(units.min(0), 0), np.maximum(units.max(0), 0)
     covering = _covering_scale(settings, least, most, given_zero) * unit
+    energy = (units * units).sum(0)
     best, best_zero, best_error = unit, given_zero, np.full_like(unit, np.inf)
-    for refines, factor, shift in settings.candidates:
-        scale = _storable((best if refines else covering) * factor, settings)
-        inverse, ratio, zero = unit / scale, scale / unit, given_zero
-        if settings.fit_zero_point:
-            centred = (low + high - (least + most) * inverse) * _HALF
-            zero = np.rint(np.clip(best_zero + shift if refines else centred, low, high))
-        rest = units * inverse
-        codes = np.minimum(np.maximum(rest, low - zero), high - zero)
-        round_whole(codes, "to_zero" if settings.rounding == "to_zero" else "half_even")
-        rest -= codes
-        rr, rq, qq = (rest * rest).sum(0), (rest * codes).sum(0), (codes * codes).sum(0)
-        # The least-squares scale for these codes, and the error that they would have with it.
-        refit = _storable(scale * (1 + rq / np.maximum(qq, 1)), settings)
-        change = refit / scale - 1
-        error = (rr + change * (change * qq - (rq + rq))) * (ratio * ratio)
-        better = error < best_error
-        best, best_zero = np.where(better, refit, best), np.where(better, zero, best_zero)
-        best_error = np.where(better, error, best_error)
+    for pair in settings.candidates:
+        start, start_zero = best, best_zero
+        for refines, factor, shift in pair:
+            scale = storable((start if refines else covering) * factor, settings.format, np.rint)
+            inverse, zero = unit / scale, given_zero
+            if settings.fit_zero_point:
+                centred = (low + high - (least + most) * inverse) * _HALF
+                zero = np.rint(np.clip(start_zero + shift if refines else centred, low, high))
+            scale, error = _refit(units, energy, settings, scale, inverse, zero)
+            better = error < best_error
+            best, best_zero = np.where(better, scale, best), np.where(better, zero, best_zero)
+            best_error = np.where(better, error, best_error)
     return best, best_zero
 
 
-def _storable(scale: Data, settings: Search) -> Data:
-    """The nearest scale that can be stored."""
-    smallest = np.float32(settings.smallest)
-    size = np.clip(np.abs(scale), smallest, np.float32(settings.largest))
-    if settings.epsilon > 2.0**-23:
-        step = np.maximum(binade(size) * np.float32(settings.epsilon), smallest)
-        size = np.rint(size / step) * step
-    signed: Data = np.copysign(size, scale)
-    return signed
+def _refit(
+    units: Data, energy: Data, settings: Search, scale: Data, inverse: Data, zero: Data
+) -> tuple[Data, Data]:
+    """The least-squares scale for a candidate's codes, and the error that they have with it."""
+    rest = units * inverse
+    codes = np.minimum(np.maximum(rest, settings.low - zero), settings.high - zero)
+    rest -= round_whole(codes, "to_zero" if settings.rounding == "to_zero" else "half_even")
+    # Sums over the remainders r keep their digits where sums over the values would cancel.
+    rr, rq = (rest * rest).sum(0), (rest * codes).sum(0)
+    square, twice = inverse * inverse, rq + rq
+    qq = np.fmax(energy * square - twice - rr, 1)
+    fitted = storable(scale * (1 + rq / qq), settings.format, np.rint)
+    change = fitted / scale - 1
+    return fitted, (rr + change * (change * qq - twice)) / square
 
 
-def _true_error(columns: Data, settings: Search, unit: Data, scale: Data, zero: Data) -> Data:
-    """The squared error that encoding and decoding give, in units."""
+def _true_error(columns: Data, settings: Search, weight: Data, scale: Data, zero: Data) -> Data:
+    """The squared error that encoding and decoding give, weighted to stay within float32."""
     codes = np.clip(columns / scale, settings.low - zero, settings.high - zero)
-    error = (round_whole(codes, settings.rounding) * scale - columns) / unit
+    error = (round_whole(codes, settings.rounding) * scale - columns) * weight
     total: Data = (error * error).sum(0)
     return total
