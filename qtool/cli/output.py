@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
@@ -30,6 +31,7 @@ class Column(NamedTuple):
     title: str
     right: bool = False  # aligned as numbers are
     wrap: bool = False  # may be folded onto more lines in a narrow terminal
+    spare: bool = False  # left out, the last first, of a table too wide for the terminal
 
 
 def printable(text: str) -> str:
@@ -54,11 +56,22 @@ class Printer:
 
         return Console(file=self.stream, markup=False, emoji=False, highlight=False)
 
+    @property
+    def width(self) -> int:
+        """Characters that fit on a line. A pipe has no limit."""
+        return self.console.width if self.is_terminal else sys.maxsize
+
     def line(self, *cells: Cell) -> None:
         if self.is_terminal and any(isinstance(cell, Styled) for cell in cells):
             self.console.print(*map(_rich, cells), sep="", soft_wrap=True)
         else:
             self._write("".join(map(_plain, cells)) + "\n")
+
+    def indented(self, text: str, indent: int = 2) -> None:
+        """A sentence under a heading, which a terminal breaks between words."""
+        margin, width = " " * indent, max(self.width, indent + 20)
+        lines = textwrap.wrap(printable(text), width - indent, break_on_hyphens=False)
+        self._write("".join(f"{margin}{line}\n" for line in lines))
 
     def table(self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> None:
         """Aligned columns. In a pipe each row is one line, however long."""
@@ -83,8 +96,12 @@ class Printer:
     ) -> None:
         from rich.table import Table
 
+        kept, room = list(range(len(columns))), self.width + 2
+        for at in reversed(range(len(columns))):
+            if columns[at].spare and sum(widths[each] + 2 for each in kept) > room:
+                kept.remove(at)
         table = Table(box=None, pad_edge=False, header_style="bold")
-        for column, width in zip(columns, widths, strict=True):
+        for column, width in ((columns[at], widths[at]) for at in kept):
             table.add_column(
                 _rich(column.title),
                 justify="right" if column.right else "left",
@@ -93,7 +110,7 @@ class Printer:
                 min_width=None if column.wrap else width,
             )
         for row in rows:
-            table.add_row(*map(_rich, row))
+            table.add_row(*(_rich(row[at]) for at in kept))
         self.console.print(table)
 
     def json(self, document: Any) -> None:

@@ -23,3 +23,29 @@ def number(value: float | None, spec: str = ".4g") -> str:
 
 def decibels(sqnr_db: float | None) -> str:
     return "exact" if sqnr_db == 999 else number(sqnr_db, ".1f")
+
+
+def count(values: float) -> str:
+    """'576', '135M'."""
+    for unit in ("", "k", "M", "B"):
+        if values < 999.5:
+            return f"{values:.3g}{unit}"
+        values /= 1000
+    return f"{values:.3g}T"
+
+
+def value(number: float | None, digits: int = 4) -> str:
+    """An element of a tensor. Integers are never rounded."""
+    if number is None:
+        return "-"
+    return str(number) if isinstance(number, int) else f"{number:.{digits}g}"
+
+
+def share(part: int | None, whole: int) -> str:
+    """A percentage that says 0% and 100% only when they are exact."""
+    if part is None or not whole:
+        return "-"
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    percent = 100 * part / whole
+    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"

@@ -1,12 +1,15 @@
 """`inspect`: what is in a checkpoint, from its headers."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from qtool.checkpoints.source import PathName
-from qtool.errors import Finding, reason_of
-from qtool.ops.result import Record, Result, bits_per_value, records
+from qtool.errors import Finding, QtoolError, reason_of
+from qtool.ops.result import Record, Result, bits_per_value, finite, records
 from qtool.ops.run import Globs, Run, select
+from qtool.ops.scan import complete
+from qtool.ops.statistics import Statistics, statistics_scan
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Activation, Tensor
 
@@ -14,27 +17,43 @@ from qtool.schemes.tensor import Activation, Tensor
 def inspect(
     src: PathName,
     *,
+    stats: bool = False,
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
     threads: int | None = None,
 ) -> Result:
-    """List the logical tensors of `src`, including those that cannot be decoded."""
+    """List the logical tensors of `src`, including those that cannot be decoded.
+
+    Only headers are read, unless `stats` asks for statistics of each tensor's values.
+    """
     with Run(threads) as run:
         checkpoint = run.survey(src, params)
         run.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
         run.relay(checkpoint.findings)
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]
-        entries = [describe(tensor) for tensor in tensors]
-        for tensor, entry in zip(tensors, entries, strict=True):
-            problems = filter(None, [tensor.problem])
-            entry["findings"] = records(Finding(p.code, "warning", reason_of(p)) for p in problems)
+        entries = _measured(run, tensors) if stats else [_entry(t, t.problem) for t in tensors]
         return run.result(
             _summary(tensors) | {"files": len(checkpoint.files)},
             entries,
             container=checkpoint.container,
             activations=[_activation(activation) for activation in checkpoint.activations],
         )
+
+
+def _entry(tensor: Tensor, problem: QtoolError | None, **more: Any) -> Record:
+    findings = [Finding(problem.code, "warning", reason_of(problem))] if problem else []
+    return Record(describe(tensor), **more, findings=records(findings))
+
+
+def _measured(run: Run, tensors: list[Tensor]) -> list[Record]:
+    scans = [statistics_scan(tensor) for tensor in tensors]
+    complete(run, scans)
+    unknown = dict.fromkeys(Statistics().record())
+    return [
+        _entry(scan.tensor, scan.problem, **(unknown if scan.problem else scan.summary.record()))
+        for scan in scans
+    ]
 
 
 def describe(tensor: Tensor) -> Record:
@@ -64,13 +83,14 @@ def _summary(tensors: list[Tensor]) -> dict[str, Any]:
 
 
 def _activation(activation: Activation) -> Record:
-    def plain(values: tuple[float, ...]) -> Any:
-        return values[0] if len(values) == 1 else list(values)
+    def plain(values: Iterable[float | None]) -> Any:
+        listed = list(values)
+        return listed[0] if len(listed) == 1 else listed
 
     return Record(
         name=activation.name,
         type=activation.type,
         shape=None if activation.shape is None else list(activation.shape),
-        scale=plain(activation.scale),
+        scale=plain(map(finite, activation.scale)),
         zero_point=plain(activation.zero_point or (0,)),
     )

@@ -1,0 +1,46 @@
+"""`qtool check`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import common, words
+from qtool.cli.findings import print_findings
+from qtool.cli.output import Printer, Styled
+from qtool.errors import counted
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Result
+
+
+@click.command("check")
+@common.path_argument("src")
+@common.params_option()
+@common.everywhere
+def command(**options: Any) -> int:
+    """Read a whole checkpoint and list what is wrong with it.
+
+    Errors give status 1: damaged files, an index or config that disagrees with the tensors,
+    tensors that cannot be decoded, NaN, and scales that are not finite or erase their codes.
+    Warnings, such as saturated codes or all-zero weights, leave the status 0.
+
+    \b
+    Example:
+      qtool check samples/int8.safetensors
+    """
+    from qtool.ops.check import check
+
+    return common.perform(check, render, options)
+
+
+def render(result: "Result", out: Printer) -> None:
+    findings = [(None, finding) for finding in result.findings]
+    findings += [(tensor.name, finding) for tensor in result.tensors for finding in tensor.findings]
+    print_findings(out, findings)
+    if findings and out.is_terminal:
+        out.line()
+    summary = result.summary
+    counts = [counted(n, what) for what in ("error", "warning") if (n := summary[f"{what}s"])]
+    verdict = Styled("OK", "bold green") if result.ok else Styled("FAILED", "bold red")
+    scope = f" in {counted(summary.tensors, 'tensor')} ({words.size(summary.bytes)})"
+    out.line(verdict, ": ", " and ".join(counts) or "no problems", scope if result.tensors else "")

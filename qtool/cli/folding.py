@@ -1,0 +1,82 @@
+"""Fitting a model on a screen: tensors whose names differ only in numbers share a row."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Record
+
+#: Rows that still count as one screen.
+SCREEN = 40
+
+_INDEX = re.compile(r"(?<![^./_])([0-9]{1,18})(?![^./_])")  # `layers.7.`, but not `fc1`
+_NUMBER = re.compile(r"([0-9]{1,18})")
+
+
+class Row(NamedTuple):
+    label: str
+    tensors: Sequence["Record"] = ()  # none in a heading
+
+
+class _Family(NamedTuple):
+    """Like tensors. Their names are `stem`, a number that varies, and `rest`."""
+
+    stem: str | None  # None for a tensor on its own, whose name is `rest`
+    numbers: frozenset[int]
+    rest: str
+    tensors: list["Record"]
+
+
+def fold(tensors: Sequence["Record"]) -> list[Row]:
+    """At most a screenful of rows. If even folded they are too many, the largest stay."""
+    if len(tensors) <= SCREEN:
+        return [Row(tensor.name, [tensor]) for tensor in tensors]
+    families = _families(tensors, _INDEX, ("type", "layout", "shape", "block_shape"))
+    if len(families) > SCREEN:
+        families = _families(tensors, _NUMBER, ("type", "layout"))
+    sizes = [sum(tensor.bytes for tensor in family.tensors) for family in families]
+    largest = sorted(range(len(families)), key=lambda at: -sizes[at])[:SCREEN]
+    return list(_rows([families[at] for at in sorted(largest)]))
+
+
+def _families(
+    tensors: Sequence["Record"], number: re.Pattern[str], alike_in: tuple[str, ...]
+) -> list[_Family]:
+    groups: dict[tuple[object, ...], list[Record]] = {}
+    for tensor in tensors:
+        words = number.split(tensor.name)[::2]
+        key = (*words, bool(tensor.findings), *(str(tensor[fact]) for fact in alike_in))
+        groups.setdefault(key, []).append(tensor)
+    return [_family(group, number) for group in groups.values()]
+
+
+def _family(tensors: list["Record"], number: re.Pattern[str]) -> _Family:
+    parts = [set(texts) for texts in zip(*(number.split(t.name) for t in tensors), strict=True)]
+    shown = [min(texts) if len(texts) == 1 else "*" for texts in parts]
+    at = next((at for at, texts in enumerate(parts) if len(texts) > 1), None)
+    if at is None:
+        return _Family(None, frozenset(), tensors[0].name, tensors)
+    numbers = frozenset(map(int, parts[at]))
+    return _Family("".join(shown[:at]), numbers, "".join(shown[at + 1 :]), tensors)
+
+
+def _rows(families: list[_Family]) -> Iterator[Row]:
+    """Families with one stem go under a heading. A count marks those not once in each layer."""
+    sections: dict[str | int, list[_Family]] = {}
+    for at, family in enumerate(families):
+        sections.setdefault(at if family.stem is None else family.stem, []).append(family)
+    for stem, members in sections.items():
+        if isinstance(stem, int):
+            yield Row(members[0].rest, members[0].tensors)
+            continue
+        numbers = frozenset[int]().union(*(family.numbers for family in members))
+        span = range(min(numbers), max(numbers) + 1)
+        heading = f"{stem}{{{span[0]}..{span[-1]}}}"
+        if len(members) > 1:
+            yield Row(heading)
+        for _, _, rest, tensors in sorted(members, key=lambda family: family.rest):
+            label = f"  {rest}" if len(members) > 1 else heading + rest
+            yield Row(
+                label if len(tensors) == len(span) else f"{label} ({len(tensors):,})", tensors
+            )

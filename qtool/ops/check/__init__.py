@@ -1,0 +1,78 @@
+"""`check`: the health of one checkpoint, with no reference to compare it with."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.source import PathName, split_source
+from qtool.errors import Finding, QtoolError, reason_of
+from qtool.ops.check import structure, values
+from qtool.ops.inspect import describe
+from qtool.ops.result import Record, Result, records
+from qtool.ops.run import Globs, Run, select
+from qtool.ops.scan import Scan, complete
+from qtool.schemes.settings import JsonSource, Rules
+
+#: Failures of the command or the machine, which say nothing about the checkpoint.
+_NOT_ITS_FAULT = ("usage", "no_match", "missing_package", "io", "memory")
+
+
+def check(
+    src: PathName,
+    *,
+    params: JsonSource | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    threads: int | None = None,
+) -> Result:
+    """Read all of `src` and list what is wrong with it. The result is ok unless one is an error.
+
+    Damage is a finding, not an exception: in `findings` if it concerns whole files, and otherwise
+    in the `findings` of a tensor.
+    """
+    with Run(threads) as run:
+        checkpoint = _open(run, src, run.params(params))
+        known = checkpoint.tensors
+        names = select(known, include, exclude) if known or not checkpoint.damage else []
+        scans = [values.health_scan(known[name]) for name in names]
+        side_scans = [values.health_scan(t) for t in structure.activation_scales(checkpoint)]
+        complete(run, scans + side_scans)
+        entries = [_entry(scan, checkpoint) for scan in scans]
+        overall = [*structure.file_findings(checkpoint), *values.side_findings(side_scans)]
+        findings = records(dict.fromkeys(overall))
+        counts = Counter(f.severity for f in (*findings, *(f for e in entries for f in e.findings)))
+        summary = {
+            "tensors": len(entries),
+            "bytes": sum(entry.bytes for entry in entries),
+            "errors": counts["error"],
+            "warnings": counts["warning"],
+        }
+        return run.result(summary, entries, not counts["error"], findings=findings)
+
+
+def _open(run: Run, src: PathName, params: Rules) -> Checkpoint:
+    path = split_source(src)[0]
+    try:
+        checkpoint = run.survey(src, params, tolerant=True)
+    except QtoolError as error:
+        if error.code == "not_found" and not os.path.isfile(path):
+            raise
+        checkpoint = Checkpoint(path, {}, damage=[error])
+    for damage in checkpoint.damage:
+        if damage.code in _NOT_ITS_FAULT:
+            raise damage
+    return checkpoint
+
+
+def _entry(scan: Scan[values.Health], checkpoint: Checkpoint) -> Record:
+    found: Iterable[Finding]
+    if scan.problem:
+        found = [Finding(scan.problem.code, "error", reason_of(scan.problem))]
+    else:
+        found = [
+            *values.findings(scan.tensor, scan.summary),
+            *structure.leftovers(scan.tensor, checkpoint.tensors),
+        ]
+    ok = all(finding.severity != "error" for finding in found)
+    return Record(describe(scan.tensor), ok=ok, findings=records(found))

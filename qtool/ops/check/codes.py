@@ -1,0 +1,150 @@
+"""How a quantized tensor uses its codes and scales."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import kernels
+from qtool.arrays import Box
+from qtool.arrays.boxes import touched
+from qtool.errors import Finding
+from qtool.kernels.dtypes import NF4, integer_bits, integer_range
+from qtool.kernels.operands import Blocking, Data, Piece, Scaling
+from qtool.schemes.scaled import Scaled, one_block
+
+_SAMPLE = 1 << 16  # codes of a piece that are enough to tell what share lies at a limit
+_FEW = 64  # values that say nothing about a distribution
+_SATURATED = 0.05  # the share of values, beyond each block's own extremes, that is too much
+_PILE = 3  # times as many at a limit as at the code before it; honest MXFP8 comes to 2.5
+_UNUSED = 8  # using one code in this many wastes three bits
+
+
+class Usage(NamedTuple):
+    """Levels are what codes stand for before the zero point and the scale apply."""
+
+    low: float = math.inf  # the lowest level or zero point
+    high: float = -math.inf
+    sampled: int = 0
+    live: int = 0  # sampled values other than 0
+    ends: tuple[int, ...] = (0,) * 6  # those at each of the three lowest and three highest levels
+    not_finite: str = ""  # the first such scale
+    dead: str = ""  # the first scale of 0 under live codes
+
+    def merged(self, other: "Usage") -> "Usage":
+        return Usage(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.sampled + other.sampled,
+            self.live + other.live,
+            tuple(a + b for a, b in zip(self.ends, other.ends, strict=True)),
+            self.not_finite or other.not_finite,
+            self.dead or other.dead,
+        )
+
+
+def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
+    """Of one piece, given both as stored and as decoded."""
+    assert piece.scaling
+    found = _scale_faults(scaled, box, piece, piece.scaling)
+    table = _table(scaled)
+    levels = _levels(scaled)
+    if not 8 <= len(levels) <= 1 << 16:  # 2-bit codes live at the limits, and biases far from them
+        return found
+    step = piece.data.size // _SAMPLE | 1  # odd, so as not to fall in step with the blocks
+    live = values.reshape(-1)[::step] != 0  # a zero point may be a limit, and zeros are not clipped
+    sample = piece.data.reshape(-1)[::step][live]
+    if table is None:
+        parts = [part for part in (piece.data, piece.scaling.zero_point) if part is not None]
+        zero = [0] if len(parts) == 1 else []
+        extremes = [*zero, *(end.item() for part in parts for end in (part.min(), part.max()))]
+    else:
+        ranges = whole_range(piece._replace(scaling=None))
+        extremes = [ranges.low.item(), ranges.high.item()]
+        sample = table.take(sample.view(np.uint8), mode="clip")
+    ends = tuple(int(np.count_nonzero(sample == levels[at])) for at in (0, 1, 2, -1, -2, -3))
+    return found._replace(
+        low=min(extremes), high=max(extremes), sampled=live.size, live=sample.size, ends=ends
+    )
+
+
+def whole_range(piece: Piece) -> kernels.Ranges:
+    shape = piece.data.shape
+    return kernels.ranges(piece, Blocking(one_block(shape), (0,) * len(shape)))
+
+
+def _table(scaled: Scaled) -> Data | None:
+    if scaled.table is not None or integer_bits(scaled.element):
+        return scaled.table
+    return kernels.code_values(scaled.element)
+
+
+def _levels(scaled: Scaled) -> Data | range:
+    """Every level, ascending. Integers wider than 16 bits are not of interest, so have none."""
+    if (table := _table(scaled)) is not None:
+        return np.unique(table[np.isfinite(table)])
+    lowest, highest = integer_range(scaled.element)
+    return range(lowest, highest + 1) if integer_bits(scaled.element) <= 16 else range(0)
+
+
+def _scale_faults(scaled: Scaled, box: Box, piece: Piece, scaling: Scaling) -> Usage:
+    scale, origin = scaling.scale, [part.start for part in touched(box, scaled.block_shape)[0]]
+
+    def first(where: Data) -> str:
+        if not where.any():
+            return ""
+        at = np.unravel_index(where.argmax(), where.shape)
+        block = [int(index + start) for index, start in zip(at, origin, strict=True)]
+        name = "its scale" if scaled.scale.size == 1 else f"the scale of block {block}"
+        return f"{name} is {scale[at]:g}"
+
+    found = Usage(not_finite=first(~np.isfinite(scale)))
+    if scale.all():
+        return found
+    if scaled.element == NF4:  # bitsandbytes divides a block of zeros by 0, and stores code 0
+        piece = Piece(piece.data, "uint8")
+    probe = scaling._replace(scale=np.asarray(scale == 0, np.float32), bias=None)
+    ranges = kernels.ranges(piece._replace(scaling=probe), scaling.blocking)
+    return found._replace(dead=first(ranges.low != ranges.high))
+
+
+def findings(scaled: Scaled, found: Usage) -> Iterator[Finding]:
+    if found.not_finite:
+        yield Finding("bad_scale", "error", f"{found.not_finite}; a scale must be finite")
+    if found.dead:
+        message = f"{found.dead}, which erases the codes under it"
+        yield Finding("zero_scale", "error", message)
+    if found.sampled < _FEW or not found.live:
+        return
+    if share := _saturated_share(scaled, found):
+        message = (
+            f"{share:.0%} of its values sit at the limits of {scaled.element}, so they were "
+            "probably clipped; is the scale too small?"
+        )
+        yield Finding("saturated", "warning", message)
+    levels = np.asarray(_levels(scaled))
+    used = int(np.count_nonzero((levels >= found.low) & (levels <= found.high)))
+    if used * _UNUSED < len(levels):
+        message = (
+            f"its codes lie between {found.low:g} and {found.high:g}, which is {used:,} of the "
+            f"{len(levels):,} that {scaled.element} has; is the scale too large?"
+        )
+        yield Finding("unused_range", "warning", message)
+
+
+def _saturated_share(scaled: Scaled, found: Usage) -> float:
+    """The share of values at the limits, if they pile up there as only clipping makes them.
+
+    Fitting puts one value of each block at a limit, and narrow types have many there anyway. So
+    what counts is the excess over the former, where it dwarfs the neighbouring code.
+    """
+    fitted = found.sampled / math.prod(scaled.block_shape)
+    lower, upper = found.ends[:3], found.ends[3:]
+    if not lower[0]:  # symmetric encoders leave the lowest integer unused
+        lower = lower[1:]
+    piles = [limit for limit, inner, *_ in (lower, upper) if limit - fitted > _PILE * inner]
+    constant = len(scaled.shape) < 2 and found.live in piles  # as a norm's weights may be
+    if constant or sum(piles) - fitted * len(piles) <= _SATURATED * found.sampled:
+        return 0.0
+    return sum(piles) / found.sampled

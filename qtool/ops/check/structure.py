@@ -1,0 +1,84 @@
+"""What headers, the index and the config give away, before any value is read."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.errors import Finding
+from qtool.layouts.config import quantization_of
+from qtool.schemes.tensor import Tensor
+
+#: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.
+_ONLY_QUANTIZATION = re.compile(
+    r"(^|[._/])(weight[._/](global_)?(scales?(_inv|_2)?|zero_point|absmax)|scale_(weight|inv)"
+    r"|input_(global_)?scale|scale_input|zero_points?|qzeros|SCB)$"
+)
+_COMPANION = re.compile(r"(.+)[._/](scales?|zp)", re.DOTALL)
+
+
+def file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for error in (*checkpoint.damage, *checkpoint.problems):
+        yield Finding(error.code, "error", error.message)
+    yield from checkpoint.findings
+    for activation in checkpoint.activations:
+        if not all(map(math.isfinite, activation.scale)):
+            message = f"the scale of the activation '{activation.name}' is not finite"
+            yield Finding("bad_scale", "error", message)
+    if checkpoint.damage:
+        return  # the rest would only count the missing files again
+    if checkpoint.is_folder:
+        yield from _total_size(checkpoint)
+        yield from _stale_config(checkpoint)
+    if not checkpoint.tensors:
+        yield Finding("no_tensors", "warning", f"{checkpoint.label} holds no tensors")
+
+
+def _total_size(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Some writers count the tensors' bytes and some the files', so either will do."""
+    stated = checkpoint.index_metadata.get("total_size")
+    data = sum(array.nbytes for file in checkpoint.files for array in file.arrays.values())
+    on_disk = sum(contents.file.size for contents in checkpoint.files)
+    accepted = (None, data, on_disk, str(data), str(on_disk))
+    if checkpoint.index and stated not in accepted:
+        message = (
+            f"{checkpoint.index.name} gives total_size {stated!r:.40}, but the tensors take {data} "
+            "bytes; the index was miscounted, or is from another revision"
+        )
+        yield Finding("index", "error", message)
+
+
+def _stale_config(checkpoint: Checkpoint) -> Iterator[Finding]:
+    # With scales set aside, the config may be about activations or the cache alone.
+    described = checkpoint.dropped or any(t.quantized for t in checkpoint.tensors.values())
+    if quantization_of(checkpoint.config) and not described and not checkpoint.problems:
+        message = (
+            "config.json says that the model is quantized, but no tensor is; a loader would look "
+            "for codes and scales: if the weights were dequantized, remove `quantization_config`"
+        )
+        yield Finding("config", "error", message)
+
+
+def activation_scales(checkpoint: Checkpoint) -> list[Tensor]:
+    """Stored scales that belong to no weight, though a runtime depends on them."""
+    return [t for name, t in checkpoint.dropped.items() if re.search("_scale$|scale_input$", name)]
+
+
+def leftovers(tensor: Tensor, tensors: Mapping[str, Tensor]) -> Iterator[Finding]:
+    """A quantization parameter with nothing to apply to."""
+    if tensor.quantized:
+        return
+    companion = _COMPANION.fullmatch(tensor.name)
+    named = tensors.get(companion[1]) if companion else None
+    owner = named or tensors.get(f"{tensor.name.rpartition('.')[0]}.weight")
+    if owner and (owner.quantized or not owner.real):
+        return
+    beside_matrix = owner and len(owner.shape) > 1 and tensor.name.endswith((".scale", ".scales"))
+    if named or beside_matrix or _ONLY_QUANTIZATION.search(tensor.name):
+        why = (
+            f"'{owner.name}' is {owner.type}; was it cast to floats without being scaled?"
+            if owner
+            else "there are no codes that it belongs to"
+        )
+        message = f"it is named like a quantization parameter, but {why}"
+        yield Finding("leftover_scale", "warning", message)

@@ -1,0 +1,81 @@
+"""Reading every value of a tensor once, to learn something that takes little memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any, Generic, TypeVar
+
+from qtool.arrays import Array, Box, extent, reinterpret, reshape
+from qtool.arrays.pipeline import Task
+from qtool.errors import QtoolError, located
+from qtool.kernels.dtypes import INTEGERS
+from qtool.kernels.operands import Data
+from qtool.ops.run import Run
+from qtool.schemes.tensor import Tensor
+
+Summary = TypeVar("Summary")
+
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+
+
+def real_array(tensor: Tensor) -> Array:
+    """The tensor's values. A complex one gains a last axis for its two parts."""
+    data = tensor.data
+    if data.dtype in _PARTS:
+        return reinterpret(reshape(data, (*data.shape, 1)), _PARTS[data.dtype])
+    return data
+
+
+def numbers(array: Array, box: Box) -> Data:
+    """The values of a box: as float32, unless that would round them. Booleans are 0 and 1."""
+    if array.dtype == "bool":
+        return array.read(box).view("uint8").clip(0, 1)
+    return array.read(box) if array.dtype in (*INTEGERS, "float64") else array.values(box)
+
+
+class Scan(Generic[Summary]):
+    """Summarises each piece of a tensor on any thread, and merges the summaries in order.
+
+    A tensor that cannot be read leaves its `problem` here and does not stop the others.
+    """
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        summarise: Callable[[Array, Box], Summary],
+        merge: Callable[[Summary, Summary], Summary],
+        empty: Summary,
+    ) -> None:
+        self.tensor = tensor
+        self.summary = empty
+        self.problem = tensor.problem
+        self._summarise = summarise
+        self._merge = merge
+
+    def tasks(self) -> Iterator[Task]:
+        if self.problem:
+            return
+        array, nbytes = real_array(self.tensor), self.tensor.nbytes
+        for box in array.pieces():
+            size = prod(extent(box))
+            work = partial(self._attempt, array, box)
+            yield Task(work, self._absorb, size, nbytes=nbytes * size // array.size)
+
+    def _attempt(self, array: Array, box: Box) -> Summary | QtoolError:
+        try:
+            return self.problem or self._summarise(array, box)
+        except QtoolError as error:
+            # A traceback would keep the piece's data in memory for as long as the error.
+            return located(error, self.tensor.place).with_traceback(None)
+
+    def _absorb(self, outcome: Summary | QtoolError) -> None:
+        if isinstance(outcome, QtoolError):
+            self.problem = self.problem or outcome
+        else:
+            self.summary = self._merge(self.summary, outcome)
+
+
+def complete(run: Run, scans: Sequence[Scan[Any]]) -> None:
+    """Read all the tensors, under one progress bar."""
+    total = sum(scan.tensor.nbytes for scan in scans if not scan.problem)
+    run.execute((task for scan in scans for task in scan.tasks()), total)
