@@ -1,0 +1,208 @@
+"""`qtool compare`."""
+
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import common, words
+from qtool.cli.output import COLOURS, Cell, Column, Printer, Styled
+from qtool.errors import counted
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Record, Result
+
+# What fits on one screen.
+_WHOLE_LIST = 16
+_WORST = 5
+_EXPLAINED = 3
+_KINDS = 8
+
+_NAME = Column("name", wrap=True)
+_SQNR = Column("SQNR", right=True)
+
+
+@click.command("compare")
+@common.path_argument("a")
+@common.path_argument("b")
+@click.option("--min-sqnr", metavar="DB", type=float, help="Fail a tensor whose SQNR is lower.")
+@click.option("--atol", metavar="X", type=float, help="Fail if some |b - a| > atol + rtol * |a|.")
+@click.option("--rtol", metavar="X", type=float, help="See --atol; the one not given is 0.")
+@click.option(
+    "--max-steps", metavar="N", type=int, help="Fail if B is more than N of its own codes from A."
+)
+@click.option("--exact", is_flag=True, help="Fail if any value differs.")
+@click.option(
+    "--round-to", metavar="DTYPE", help="Round both sides to float32, float16 or bfloat16 first."
+)
+@click.option(
+    "--rename", metavar="REGEX=TEXT", multiple=True, help="Change names on both sides, in order."
+)
+@click.option("--allow-missing", is_flag=True, help="Let a tensor be on one side only.")
+@click.option("--html", metavar="FILE", type=click.Path(), help="Write a report as one web page.")
+@click.option("--all", "list_all", is_flag=True, help="List every tensor in a terminal too.")
+@common.params_option("--params-a", "A")
+@common.params_option("--params-b", "B")
+@common.everywhere
+def command(list_all: bool, **options: Any) -> int:
+    """Measure B's error against the reference A, and name likely causes.
+
+    Exit status 1 means a failure. With no gate (--min-sqnr, --atol, --rtol, --max-steps, --exact),
+    a tensor fails if its SQNR is under 3 dB or a cause other than clipping is found.
+
+    \b
+    Example:
+      qtool compare samples/float.safetensors samples/int8.safetensors --min-sqnr 30
+    """
+    from qtool.ops.compare import compare
+
+    return common.perform(compare, partial(render, list_all=list_all), options)
+
+
+def render(result: "Result", out: Printer, list_all: bool = False) -> None:
+    tensors = result.tensors
+    if not out.is_terminal:
+        _table(tensors, out, wide=True)
+        for tensor in tensors:
+            for finding in tensor["findings"]:
+                if finding["code"] not in ("missing", "extra"):
+                    out.line(
+                        f"{finding.severity}: {tensor.name}: {finding.code}: {finding.message}"
+                    )
+    elif list_all or len(tensors) <= _WHOLE_LIST:
+        _table(tensors, out, wide=out.console.width >= 110)
+        _explain([t for t in tensors if t["findings"] and _is_paired(t)], out)
+        out.line()
+    else:
+        _digest(result, out)
+    for finding in result.findings:
+        out.line(Styled(f"{finding.severity}:", COLOURS[finding.severity]), " ", finding.message)
+    out.line(*_verdict(result))
+
+
+def _digest(result: "Result", out: Printer) -> None:
+    """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
+    paired = [tensor for tensor in result.tensors if _is_paired(tensor)]
+    if 1 < len(result.kinds) < len(paired):
+        _kinds(result.kinds, out)
+        out.line()
+    notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
+    worst = _varied(sorted(notable, key=_badness))[:_WORST]
+    if worst:
+        _table(worst, out, wide=out.console.width >= 110, title="worst tensors")
+        _explain([tensor for tensor in worst if tensor.findings][:_EXPLAINED], out)
+        out.line()
+    failed = [tensor for tensor in paired if not tensor["ok"]]
+    if len(failed) > 1:
+        out.line(Styled("first to fail:", "bold"), f" {failed[0].name} ({_codes(failed[0])})")
+    for side, other in (("A", "type_b"), ("B", "type_a")):
+        if alone := [tensor["name"] for tensor in result.tensors if tensor[other] is None]:
+            more = f" and {len(alone) - 1:,} more" if len(alone) > 1 else ""
+            out.line(Styled(f"only in {side}:", "bold"), f" {alone[0]}{more}")
+    out.line(Styled("--all lists every tensor; --html FILE draws them", "dim"))
+
+
+def _is_paired(tensor: "Record") -> bool:
+    return tensor["type_a"] is not None and tensor["type_b"] is not None
+
+
+def _badness(tensor: "Record") -> tuple[bool, bool, float]:
+    sqnr = tensor["sqnr_db"]
+    return tensor["ok"], not tensor["findings"], -1000 if sqnr is None else sqnr
+
+
+def _varied(tensors: list["Record"]) -> list["Record"]:
+    """The worst tensor with each fault goes ahead of more tensors with the same one."""
+    leaders = {t["findings"][0]["code"]: t for t in reversed(tensors) if t["findings"]}
+    ahead = {tensor["name"] for tensor in leaders.values()}
+    return sorted(tensors, key=lambda t: (t["ok"], t["name"] not in ahead))
+
+
+def _kinds(kinds: list["Record"], out: Printer) -> None:
+    shown = sorted(kinds, key=lambda kind: (not kind["failed"], kind["min_sqnr_db"]))[:_KINDS]
+    title = "kind of layer" + (f" ({_KINDS} worst of {len(kinds):,})" * (len(kinds) > _KINDS))
+    counts = [Column("tensors", right=True), Column("failed", right=True)]
+    out.table(
+        [Column(title, wrap=True), *counts, _SQNR, Column("lowest", right=True)],
+        (
+            [
+                kind.kind,
+                f"{kind.tensors:,}",
+                Styled(f"{kind.failed:,}", "red") if kind.failed else "-",
+                words.decibels(kind.sqnr_db),
+                words.decibels(kind.min_sqnr_db),
+            ]
+            for kind in shown
+        ),
+    )
+
+
+def _table(tensors: list["Record"], out: Printer, wide: bool, title: str = "name") -> None:
+    """Where there is little room, the name needs it more than the lesser metrics do."""
+    columns = [_NAME._replace(title=title), _SQNR, Column("max_error", right=True)]
+    if wide:
+        columns += [Column("steps", right=True), Column("at"), Column("cosine", right=True)]
+        columns += [Column("type")]
+
+    def row(tensor: "Record") -> list[Cell]:
+        cells: list[Cell] = [
+            tensor["name"],
+            words.decibels(tensor["sqnr_db"]),
+            words.number(tensor["max_abs_error"], ".3g"),
+        ]
+        if wide:
+            cells += [
+                words.number(tensor["worst_steps"], ".3g"),
+                ",".join(map(str, tensor["worst_index"] or "-")),
+                words.number(tensor["cosine"], ".6f"),
+                tensor["type_b"] or "-",
+            ]
+        return [*cells, _status(tensor, out.is_terminal)]
+
+    if tensors:
+        out.table([*columns, Column("result")], map(row, tensors))
+
+
+def _codes(tensor: "Record") -> str:
+    return ",".join(dict.fromkeys(finding["code"] for finding in tensor["findings"]))
+
+
+def _status(tensor: "Record", in_colour: bool) -> Cell:
+    if not tensor["findings"]:
+        return Styled("ok", COLOURS["ok"])
+    if not in_colour:
+        return f"{'ok' if tensor['ok'] else 'FAIL'}:{_codes(tensor)}"
+    code = tensor["findings"][0]["code"]
+    return Styled(f"ok, {code}", COLOURS["warning"]) if tensor["ok"] else Styled(code, "bold red")
+
+
+def _explain(tensors: list["Record"], out: Printer) -> None:
+    from textwrap import wrap
+
+    width = max(40, out.console.width) - 2
+    if tensors:
+        out.line()
+    for tensor in tensors:
+        out.line(Styled(tensor.name, "yellow" if tensor.ok else "red"))
+        for finding in tensor.findings:
+            for line in wrap(finding.message, width, break_on_hyphens=False):
+                out.line("  ", line)
+
+
+def _verdict(result: "Result") -> list[Cell]:
+    summary = result.summary
+    if summary.failed:
+        codes = Counter(t["findings"][0]["code"] for t in result.tensors if not t["ok"])
+        reasons = ", ".join(f"{count:,} {code}" for code, count in codes.most_common())
+        text = f"{summary.failed:,} of {counted(summary.tensors, 'tensor')} ({reasons})"
+    else:
+        text = f"{counted(summary.compared, 'tensor')} compared"
+        if alone := summary.missing + summary.extra:
+            text += f", {alone:,} on one side only"
+    if summary.compared and summary.max_abs_error == 0:
+        text += "; all equal" if result.ok else ""
+    elif summary.compared:
+        largest = words.number(summary.max_abs_error, ".3g")
+        text += f"; SQNR {summary.sqnr_db:.1f} dB, max error {largest}"
+    return [Styled("OK", "bold green") if result.ok else Styled("FAILED", "bold red"), f": {text}"]

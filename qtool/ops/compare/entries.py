@@ -1,0 +1,81 @@
+"""The records of a comparison: one for each tensor, one for each kind of layer, and the whole."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from qtool.errors import Finding
+from qtool.ops.compare.measure import Measurement
+from qtool.ops.compare.pairing import Pair
+from qtool.ops.kinds import kind_of
+from qtool.ops.result import Record, finite, records, sqnr_db
+
+_ERRORS = ("max_abs_error", "mean_abs_error", "rmse", "sqnr_db", "cosine")
+_UNMEASURED = dict.fromkeys((*_ERRORS, "worst_index", "worst_steps", "max_steps"))
+
+
+def entry(pair: Pair, measured: Measurement | None, findings: list[Finding]) -> Record:
+    name, a, b = pair
+    return Record(
+        name=name,
+        ok=all(finding.severity != "error" for finding in findings),
+        type_a=a and a.type,
+        type_b=b and b.type,
+        shape=list(a.shape if a else b.shape if b else ()),
+        **(_metrics(measured) if measured else _UNMEASURED),
+        findings=records(findings),
+    )
+
+
+def _metrics(measured: Measurement) -> dict[str, Any]:
+    count, aa, bb, ab, dd, abs_d, max_d = measured.sums[:7]
+    norms = math.sqrt(aa) * math.sqrt(bb)
+    cosine = finite(ab / norms) if norms else None
+    return {
+        "max_abs_error": finite(max_d),
+        "mean_abs_error": finite(abs_d / count) if count else None,
+        "rmse": finite(math.sqrt(dd / count)) if count else None,
+        "sqnr_db": sqnr_db(aa, dd),
+        "cosine": cosine and (max(-1.0, min(1.0, cosine)) if dd else 1.0),
+        "worst_index": None if measured.worst is None else list(measured.worst),
+        "worst_steps": finite(measured.worst_steps),
+        "max_steps": measured.max_steps,
+    }
+
+
+def summary(entries: list[Record], measured: Mapping[str, Measurement]) -> dict[str, Any]:
+    largest = max((m.sums.max_d for m in measured.values()), default=None)
+    return {
+        "tensors": len(entries),
+        "compared": len(measured),
+        "failed": sum(not entry["ok"] for entry in entries),
+        "missing": sum(entry["type_b"] is None for entry in entries),
+        "extra": sum(entry["type_a"] is None for entry in entries),
+        "sqnr_db": _overall(measured.values()) if measured else None,
+        "max_abs_error": finite(largest),
+    }
+
+
+def kinds(entries: list[Record], measured: Mapping[str, Measurement]) -> list[Record]:
+    """The compared tensors by kind of layer, in order of first appearance."""
+    groups = defaultdict(list)
+    for entry in entries:
+        if entry["name"] in measured:
+            groups[kind_of(entry["name"])].append(entry)
+    return [
+        Record(
+            kind=kind,
+            tensors=len(members),
+            failed=sum(not member["ok"] for member in members),
+            sqnr_db=_overall(measured[member["name"]] for member in members),
+            min_sqnr_db=min(member["sqnr_db"] for member in members),
+        )
+        for kind, members in groups.items()
+    ]
+
+
+def _overall(measurements: Iterable[Measurement]) -> float:
+    """Equal integer tensors add no signal: one large counter would drown all the weights."""
+    counted = [m.sums for m in measurements if m.sums.dd or not m.integers]
+    return sqnr_db(sum(sums.aa for sums in counted), sum(sums.dd for sums in counted))
