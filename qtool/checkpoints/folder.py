@@ -45,8 +45,9 @@ def list_folder(folder: Path) -> Listing:
         return list_index(usual if usual in indexes else _only(indexes, "indexes"))
     if tensor_files:
         return _list_safetensors(tensor_files)
-    if models := [p for p in _having(files, ".gguf", ".onnx", ".tflite") if not _is_later_part(p)]:
-        return Listing([_only(models, "models")])
+    if models := _having(files, ".gguf", ".onnx", ".tflite"):
+        # Any one part of a split GGUF file leads to the others.
+        return Listing([_only(_first_parts(models), "models")])
     if arrays := _having(files, ".npy", ".npz", *dump.SUFFIXES):
         return Listing(arrays)
     if _having(files, *_PICKLES):
@@ -141,9 +142,11 @@ def _series(path: Path) -> tuple[str, ...] | None:
     return (match[1], match[3], match[4]) if match else None
 
 
-def _is_later_part(path: Path) -> bool:
-    match = _SHARD.fullmatch(path.name)
-    return bool(match and int(match[2]) > 1)
+def _first_parts(paths: list[Path]) -> list[Path]:
+    firsts: dict[object, Path] = {}
+    for path in paths:
+        firsts.setdefault(_series(path) or path, path)
+    return list(firsts.values())
 
 
 def _indexes(files: list[Path]) -> list[Path]:

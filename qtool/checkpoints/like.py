@@ -33,6 +33,9 @@ def _find(like: Any, open_path: Callable[[str], Checkpoint]) -> Settings:
     names = [activation.name for activation in checkpoint.activations]
     if name in names:
         return _of_activation(checkpoint.activations[names.index(name)])
+    for activation in checkpoint.activations:
+        if name and name == activation.alias and name not in checkpoint.tensors:
+            return _of_activation(activation)
     if name is None and len(checkpoint.tensors) == 1:
         name = next(iter(checkpoint.tensors))
     if name is None or (names and name not in checkpoint.tensors):

@@ -25,6 +25,9 @@ FORMATS = (
     Format("npy", signatures.npy),
     Format("npz", signatures.npz),
     Format("safetensors", signatures.safetensors),
+    Format("gguf", signatures.gguf),
+    Format("tflite", signatures.tflite),
+    Format("onnx", signatures.onnx, weak=True),
 )
 
 

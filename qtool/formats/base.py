@@ -1,8 +1,6 @@
 """What container modules have in common: what reading returns, and how writing goes."""
 
-import importlib
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
@@ -58,13 +56,15 @@ def require_count(count: int) -> None:
         raise QtoolError("limit", f"{count:,} tensors are over the limit of {MAX_TENSORS:,}")
 
 
-def optional_package(module: str, extra: str) -> ModuleType:
-    """Import a container's own package, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
+def require_size(file: DataFile, size: int, claim: str) -> None:
+    if file.size < size:
         raise QtoolError(
-            "missing_package",
-            f"reading this file needs the '{extra}' extra ({error}); in qtool's source folder "
-            f"run: pip install '.[{extra}]', or anywhere: pip install {extra}",
-        ) from None
+            "truncated",
+            f"the file is truncated: {claim} {size} bytes, but it has {file.size}; "
+            "download it again",
+        )
+
+
+def as_text(data: bytes) -> str:
+    """A name from a binary header. Bytes that are not UTF-8 are spelled out."""
+    return data.decode(errors="backslashreplace")

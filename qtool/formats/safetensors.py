@@ -11,7 +11,7 @@ from typing import Any
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError, located
-from qtool.formats.base import Contents, Sink, require_count
+from qtool.formats.base import Contents, Sink, require_count, require_size
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
 from qtool.kernels.dtypes import INTEGERS
 
@@ -41,7 +41,7 @@ def read(file: DataFile) -> Contents:
             f"the header claims {length:,} bytes, over the limit of {MAX_JSON_BYTES:,} "
             f"(the file has {file.size:,})",
         )
-    _require_size(file, start, "its header alone needs")
+    require_size(file, start, "its header alone needs")
     header = parse_object(file.read(8, length), "the header")
     metadata = header.pop("__metadata__", None) or {}
     require_count(len(header))
@@ -67,19 +67,10 @@ def _validate(file: DataFile, start: int, header: dict[str, Any]) -> None:
         size = start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     except (LookupError, TypeError):
         size = file.size
-    _require_size(file, size, "its header describes")
+    require_size(file, size, "its header describes")
     if size < file.size and "incomplete" in reason.lower():
         reason = f"{file.size - size:,} trailing bytes follow the {size:,} that it describes"
     raise QtoolError("damaged", f"the safetensors header is not valid: {reason:.300}")
-
-
-def _require_size(file: DataFile, size: int, claim: str) -> None:
-    if file.size < size:
-        raise QtoolError(
-            "truncated",
-            f"the file is truncated: {claim} {size} bytes, but it has {file.size}; "
-            "download it again",
-        )
 
 
 def _array(file: DataFile, start: int, entry: Any) -> Array:

@@ -24,6 +24,9 @@ class Layout(NamedTuple):
 LAYOUTS = (
     Layout("qtool", ("qtool",), metadata=("qtool",)),
     Layout("handmade", containers=("safetensors", "npz", "npy", "raw")),
+    Layout("gguf", containers=("gguf",)),
+    Layout("onnx", containers=("onnx",)),
+    Layout("tflite", containers=("tflite",)),
 )
 
 

@@ -95,6 +95,7 @@ class Activation:
     zero_point: tuple[int, ...]
     axis: int | None = None
     rounding: Rounding | None = None
+    alias: str | None = None  # "input" or "output", if it is the model's only one
 
 
 def place_of(file: str, name: str) -> str:

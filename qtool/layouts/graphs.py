@@ -1,0 +1,72 @@
+"""What the layouts of ONNX and TFLite have in common: parameters along an axis, and activations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qtool.arrays import Array
+from qtool.arrays.boxes import PIECE
+from qtool.errors import QtoolError, reason_of
+from qtool.kernels.operands import Shape
+from qtool.layouts.pool import Pool
+from qtool.schemes.blocking import in_groups, per_axis
+from qtool.schemes.scaled import Scaled, checked_zero_point, one_block
+from qtool.schemes.tensor import Activation
+
+#: More scales than any activation has channels.
+_MAX_CHANNELS = 1 << 16
+
+
+def scaled_along(
+    codes: Array, element: str, scale: Array, zero_point: Array | None, axis: int, group: int = 0
+) -> Scaled:
+    """Codes with one scale, one for each index of `axis`, or one for each `group` along it."""
+    shape = codes.shape
+    if scale.size == 1 and (zero_point is None or zero_point.size == 1):
+        blocks: Shape = one_block(shape)
+    elif not -len(shape) <= axis < len(shape) or group < 0:
+        along = f"axis {axis}" + (f" in blocks of {group}" if group else "")
+        raise QtoolError("bad_scale", f"its scales lie along {along} of shape {list(shape)}")
+    else:
+        blocks = in_groups(shape, group, axis) if group else per_axis(shape, axis)
+    if zero_point and zero_point.size <= PIECE:
+        values = zero_point.load()
+        zero_point = zero_point if values.any() else None
+        if zero_point:
+            checked_zero_point(values, "int32" if element == "int64" else element)
+    return Scaled(codes, element, scale, blocks, zero_point)
+
+
+def add_activation(
+    pool: Pool, activation: Activation, scale: Array, zero_point: Array | None
+) -> None:
+    """List an activation with these parameters, or say what is wrong with them."""
+    try:
+        scales, zero_points = _parameters(activation.type, scale, zero_point)
+    except QtoolError as error:
+        pool.report(error.code, "error", f"activation '{activation.name}': {reason_of(error)}")
+    else:
+        pool.activations.append(replace(activation, scale=scales, zero_point=zero_points))
+
+
+def _parameters(
+    element: str, scale: Array, zero_point: Array | None
+) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    count = zero_point.size if zero_point else 0
+    if not 0 < scale.size <= _MAX_CHANNELS or count not in (0, 1, scale.size):
+        raise QtoolError("bad_scale", f"it has {scale.size:,} scales and {count:,} zero points")
+    scales = scale.values(tuple(slice(0, n) for n in scale.shape)).ravel()
+    if not np.isfinite(scales).all():
+        raise QtoolError("bad_scale", "its scale is not finite")
+    zeros = checked_zero_point(zero_point.load().ravel(), element) if zero_point and count else None
+    return tuple(scales.tolist()), () if zeros is None else tuple(zeros.tolist())
+
+
+def mark_ends(pool: Pool, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Put the model's inputs first, and let `input` and `output` stand for its only ones."""
+    ends = (("output", outputs), ("input", inputs))
+    aliases = {names[0]: word for word, names in ends if len(names) == 1}
+    order = {name: position for position, name in enumerate(inputs)}
+    marked = (replace(each, alias=aliases.get(each.name)) for each in pool.activations)
+    pool.activations[:] = sorted(marked, key=lambda each: order.get(each.name, len(inputs)))
