@@ -41,6 +41,13 @@ def _choose(what: str, value: str, choices: Collection[str]) -> None:
         raise ValueError(f"{what} is {value!r}, not one of {', '.join(sorted(choices))}")
 
 
+def _check_scaling(scaling: Scaling, shape: Shape) -> None:
+    grid = grid_shape(shape, scaling.blocking)
+    for parameter in scaling[1:]:
+        if parameter is not None and parameter.shape != grid and 0 not in shape:
+            raise ValueError(f"expected parameters of shape {grid}, not {parameter.shape}")
+
+
 def _shape(source: Operand) -> Shape:
     """The shape of a valid operand."""
     if isinstance(source, Piece):
@@ -52,6 +59,8 @@ def _shape(source: Operand) -> Shape:
             )
         if source.table is not None and (data.itemsize != 1 or source.table.size > 256):
             raise ValueError("a table takes one-byte codes and has at most 256 entries")
+        if source.scaling is not None:
+            _check_scaling(source.scaling, data.shape)
         return data.shape
     _choose("the operation", source.operation, _OPERATIONS)
     a, b = _shape(source.a), _shape(source.b)
@@ -106,6 +115,7 @@ def encode(
     if scaling.bias is not None:
         raise ValueError("a bias applies only to decoding")
     out = _result(out, _shape(source), dtype)
+    _check_scaling(scaling, out.shape)
     if not out.size:
         return Codes(out, 0)
     return Codes(out, *active().encode(source, dtype, scaling, rounding, saturate, measure, out))

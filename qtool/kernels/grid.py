@@ -15,9 +15,9 @@ def grid_shape(shape: Shape, blocking: Blocking) -> Shape:
         raise ValueError(f"{blocking} does not have the rank of a piece of shape {shape}")
     grid = []
     for size, block, offset in zip(shape, block_shape, offsets, strict=True):
-        if size and not 0 <= offset < block:
+        if 0 not in shape and not 0 <= offset < block:
             raise ValueError(f"an offset of {blocking} lies outside its block")
-        grid.append((offset + size - 1) // block + 1 if size else 0)
+        grid.append((offset + size - 1) // max(block, 1) + 1 if size else 0)
     return tuple(grid)
 
 
@@ -29,8 +29,6 @@ def block_starts(size: int, block: int, offset: int) -> Data:
 def spread(parameter: Data, shape: Shape, blocking: Blocking) -> Data:
     """One entry per block, repeated until it broadcasts against the piece."""
     grid = grid_shape(shape, blocking)
-    if parameter.shape != grid:
-        raise ValueError(f"expected parameters of shape {grid}, not {parameter.shape}")
     for axis in reversed(range(len(shape))):
         if 1 < grid[axis] < shape[axis]:
             starts = block_starts(shape[axis], blocking.block_shape[axis], blocking.offset[axis])

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+import pytest
 
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
@@ -218,8 +219,35 @@ def transpose(rng):
     )
 
 
+def decode_ggml(rng):
+    name = pick(rng, ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"])
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[name]
+    size = pick(rng, [1, 2, 17]) * gguf.GGML_QUANT_SIZES[kind][1]
+    data = misplaced(rng, stored(rng, "uint8", (2, size)))
+    options = pick(rng, OUTPUT_FLOATS), pick(rng, OVERFLOWS)
+
+    def call():
+        if kernels.backend() == "native":
+            return kernels.decode_ggml(data, name, *options)
+        with np.errstate(all="ignore"):
+            values = gguf.quants.dequantize(np.ascontiguousarray(data), kind)
+        return kernels.decode(Piece(values, "float32"), *options)
+
+    return call
+
+
+def every_float16(rng):
+    """Widened, and narrowed again after a scaling that makes ties, subnormals and overflows."""
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(1, -1).repeat(5, 0)
+    scales = np.float32([[1], [0.5], [1.5], [1 + 2**-11], [rng.random()]])
+    piece = Piece(halves, "float16", Scaling(Blocking((1, 1 << 16), (0, 0)), scales))
+    return partial(kernels.decode, piece, "float16", "error")
+
+
 KERNELS = [
     decode,
+    decode_ggml,
     encode,
     quantized_operator,
     ranges,

@@ -70,7 +70,9 @@ static uint8_t *take_output(Call *call, size_t count, size_t item_size) {
 }
 
 /* Whether every argument has been taken and found right. */
-static bool ready(Call *call) { return require(call, call->next == call->end, "too many arguments"); }
+static bool ready(Call *call) {
+    return require(call, call->next == call->end, "too many arguments");
+}
 
 static void give_integer(Call *call, int64_t value) {
     call->results[call->result_count++] = (Value){.kind = INTEGER, .integer = value};

@@ -65,12 +65,14 @@ INLINE void store_some(uint8_t *to, size_t bytes, uint64_t word) {
         for (size_t i = 0; i < bytes; i++) to[i] = (uint8_t)(word >> 8 * i);
 }
 
-INLINE void unpack_nibbles(const uint8_t *restrict from, size_t count, uint8_t sign, bool high_first, uint8_t *restrict to) {
+INLINE void unpack_nibbles(const uint8_t *restrict from, size_t count, uint8_t sign,
+                           bool high_first, uint8_t *restrict to) {
     for (size_t i = 0; i < count / 2; i++) {
         to[2 * i + high_first] = (uint8_t)(((from[i] & 15) ^ sign) - sign);
         to[2 * i + !high_first] = (uint8_t)(((from[i] >> 4) ^ sign) - sign);
     }
-    if (count % 2) to[count - 1] = (uint8_t)(((from[count / 2] >> 4 * high_first & 15) ^ sign) - sign);
+    if (count % 2)
+        to[count - 1] = (uint8_t)(((from[count / 2] >> 4 * high_first & 15) ^ sign) - sign);
 }
 
 /* (bits, rows, count, row_bytes, data, signed, high_first, out) */
@@ -110,7 +112,8 @@ static void pack(Call *call) {
         if (rows.bits == 4) pack_nibbles(from, rows.count, to);
         else
             for (size_t i = 0, byte = 0; i < rows.count; i += 8, byte += rows.bits)
-                store_some(to + byte, used - byte, gather(load_some(from + i, rows.count - i), rows.bits));
+                store_some(to + byte, used - byte,
+                           gather(load_some(from + i, rows.count - i), rows.bits));
         if (used < rows.row_bytes) memset(to + used, 0, rows.row_bytes - used);
     }
 }

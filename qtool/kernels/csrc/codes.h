@@ -18,7 +18,7 @@ typedef struct {
     int32_t low, high;
     int32_t mantissa_bits, sign_bit, nan_code;
     float min_normal, ceiling;
-    float thresholds[THRESHOLD_COUNT + 1]; /* a whole table for `lookup16` */
+    float thresholds[THRESHOLD_COUNT];
 } Encoder;
 
 /* Take a rule's name and the facts that it needs. */
@@ -67,19 +67,15 @@ INLINE Ints float_code(const Encoder *encoder, Floats quotient) {
 /* Float4, which has no NaN, loses the sign of -0, and the fnuz formats that of every zero. */
 INLINE Bytes signed_codes(const Encoder *encoder, Bytes codes, const Floats quotients[4]) {
     Ints signs[4];
-    for (int k = 0; k < 4; k++) signs[k] = (Ints)((Bits)(quotients[k] + (encoder->nan_code ? -0.0f : 0.0f)) >> 24);
+    for (int k = 0; k < 4; k++)
+        signs[k] = (Ints)((Bits)(quotients[k] + (encoder->nan_code ? -0.0f : 0.0f)) >> 24);
     Bytes negative = (Bytes)(to_bytes(signs, 255) > 127);
     if (encoder->nan_code == encoder->sign_bit) negative &= (Bytes)(codes != 0);
     return codes | (negative & (uint8_t)encoder->sign_bit);
 }
 
-/* How many thresholds lie below, by a binary search. */
 INLINE Ints threshold_code(const Encoder *encoder, Floats quotient) {
-    const float *at = encoder->thresholds;
-    Floats table[16 / LANES];
-    memcpy(table, at, sizeof table);
-    Ints upper = quotient > at[7];
-    Ints code = (upper & 8) | ((quotient > pick(upper, splat(at[11]), splat(at[3]))) & 4);
-    code |= (quotient > lookup16(table, code + 1)) & 2;
-    return code - (quotient > lookup16(table, code));
+    Ints below = {0};
+    for (int i = 0; i < THRESHOLD_COUNT; i++) below -= quotient > encoder->thresholds[i];
+    return below;
 }

@@ -39,7 +39,8 @@ static bool narrow_bfloat16(const Loose *values, size_t count, uint8_t *to) {
 #pragma GCC unroll 2
     for (size_t i = 0; i < count; i += 2 * LANES) {
         Words low, high;
-        split_words((Floats[]){load_floats(values + i), load_floats(values + i + LANES)}, &low, &high);
+        split_words((Floats[]){load_floats(values + i), load_floats(values + i + LANES)}, &low,
+                    &high);
         peak = greater_words(peak, high + high);
         /* Round up above the half, and at the half if that makes the result even. */
         store_words(to + 2 * i, high - (Words)((Shorts)((low ^ 0x8000) | (high & 1)) > 0));
@@ -74,7 +75,8 @@ static void tame(Output *output, const Loose *values, size_t count, float *to) {
     for (size_t i = 0; i < count; i += LANES) {
         Floats value = load_floats(values + i);
         overflows -= is_finite(value) & (magnitude(value) >= OUTPUTS[output->format].overflow);
-        store_floats(to + i, pick(value != value, (Floats)splat_int(0x7FC00000), clamp(value, -cap, cap)));
+        store_floats(to + i,
+                     pick(value != value, (Floats)splat_int(0x7FC00000), clamp(value, -cap, cap)));
     }
     if (output->overflow == COUNT_OVERFLOW) output->overflows += total(overflows);
 }

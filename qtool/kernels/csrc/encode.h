@@ -25,7 +25,8 @@ INLINE Ints encode_as(Rule rule, size_t item_size, Encoder encoder, const Loose 
         }
         if (rule > TO_ZERO) {
             Bytes bytes = to_bytes(codes, 255);
-            store_bytes(to + i, rule == SMALL_FLOAT ? signed_codes(&encoder, bytes, quotients) : bytes);
+            store_bytes(to + i,
+                        rule == SMALL_FLOAT ? signed_codes(&encoder, bytes, quotients) : bytes);
         } else if (item_size == 1) {
             store_bytes(to + i, to_bytes(codes, (uint8_t)span) + (uint8_t)encoder.low);
         } else {
@@ -40,7 +41,8 @@ INLINE Ints encode_as(Rule rule, size_t item_size, Encoder encoder, const Loose 
 static bool encode_ordinary(size_t item_size, const Encoder *encoder, const Loose *values,
                             const float *scale, const float *zero, size_t count, uint8_t *to) {
 #define AS(rule, size, zero) encode_as(rule, size, *encoder, values, scale, zero, count, to)
-#define INTEGERS(rule) (item_size == 2 ? AS(rule, 2, zero) : zero ? AS(rule, 1, zero) : AS(rule, 1, NULL))
+#define INTEGERS(rule) \
+    (item_size == 2 ? AS(rule, 2, zero) : zero ? AS(rule, 1, zero) : AS(rule, 1, NULL))
     Ints peak;
     switch (encoder->rule) {
     case HALF_EVEN: peak = INTEGERS(HALF_EVEN); break;
@@ -82,7 +84,8 @@ static int32_t encode_strip(size_t item_size, const Encoder *encoder, const Loos
     Strip tamed, ones;
     Ints nans = {0};
     for (size_t i = 0; i < count; i += LANES) {
-        Floats quotient = load_floats(values + i) / load_floats(scale + i), limit = splat(QUOTIENT_LIMIT);
+        Floats quotient = load_floats(values + i) / load_floats(scale + i),
+               limit = splat(QUOTIENT_LIMIT);
         nans -= quotient != quotient;
         store_floats(tamed.at + i, keep(quotient == quotient, clamp(quotient, -limit, limit)));
         store_floats(ones.at + i, splat(1));

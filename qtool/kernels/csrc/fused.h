@@ -18,11 +18,12 @@ static bool single_affine(const Scaling *scaling, Affine *affine) {
     const uint8_t *scale = scaling->arrays[SCALE], *zero_point = scaling->arrays[ZERO_POINT];
     if (!scale || scaling->grid.entries != 1 || scaling->arrays[BIAS]) return false;
     *affine = (Affine){load_float(scale), zero_point ? load_int(zero_point) : 0};
-    return affine->zero_point >= -256 && affine->zero_point <= 256 && fabsf(affine->scale) < 0x1p40f;
+    return affine->zero_point >= -256 && affine->zero_point <= 256 &&
+           fabsf(affine->scale) < 0x1p40f;
 }
 
-INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *source, const Affine affines[3],
-                     const Encoder *encoder, size_t count, uint8_t *to) {
+INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *source,
+                     const Affine affines[3], const Encoder *encoder, size_t count, uint8_t *to) {
     const uint8_t *first = source->pieces[0].data, *second = source->pieces[1].data;
     Affine a = affines[0], b = affines[1], result = affines[2];
     int32_t low = encoder->low, span = encoder->high - low;
@@ -30,16 +31,20 @@ INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *sour
         Ints codes[4];
 #pragma GCC unroll 4
         for (size_t k = 0; k < 4; k++) {
-            Floats x = to_floats(load_integers(format, first, i + k * LANES) - a.zero_point) * a.scale;
-            Floats y = to_floats(load_integers(format, second, i + k * LANES) - b.zero_point) * b.scale;
-            codes[k] = rounded(rule, (multiply ? x * y : x + y) / result.scale) + (result.zero_point - low);
+            Floats x =
+                to_floats(load_integers(format, first, i + k * LANES) - a.zero_point) * a.scale;
+            Floats y =
+                to_floats(load_integers(format, second, i + k * LANES) - b.zero_point) * b.scale;
+            codes[k] = rounded(rule, (multiply ? x * y : x + y) / result.scale) +
+                       (result.zero_point - low);
         }
         store_bytes(to + i, to_bytes(codes, (uint8_t)span) + (uint8_t)low);
     }
 }
 
 /* Encode the whole strips of a source that qualifies, and say how many values that was. */
-static size_t encode_fused(Source *source, const Encoder *encoder, const Scaling *scaling, uint8_t *to) {
+static size_t encode_fused(Source *source, const Encoder *encoder, const Scaling *scaling,
+                           uint8_t *to) {
     Piece *a = &source->pieces[0], *b = &source->pieces[1];
     Affine affines[3];
     if (source->operation > MUL || encoder->rule > HALF_AWAY || a->count != b->count) return 0;
@@ -55,8 +60,10 @@ static size_t encode_fused(Source *source, const Encoder *encoder, const Scaling
     if (source->operation == SUB) affines[1].scale = -affines[1].scale;
 
     size_t count = source->count - source->count % STRIP;
-#define AS(format, multiply, rule) fused_as(format, multiply, rule, source, affines, encoder, count, to)
-#define ROUNDED(format, multiply) (encoder->rule == HALF_EVEN ? AS(format, multiply, HALF_EVEN) : AS(format, multiply, HALF_AWAY))
+#define AS(format, multiply, rule) \
+    fused_as(format, multiply, rule, source, affines, encoder, count, to)
+#define ROUNDED(format, multiply) \
+    (encoder->rule == HALF_EVEN ? AS(format, multiply, HALF_EVEN) : AS(format, multiply, HALF_AWAY))
     if (format == INT8) multiply ? ROUNDED(INT8, true) : ROUNDED(INT8, false);
     else multiply ? ROUNDED(UINT8, true) : ROUNDED(UINT8, false);
 #undef ROUNDED

@@ -8,7 +8,8 @@ INLINE float half_at(const uint8_t *from, int index) { return load_f16(from)[ind
 
 /* Subtracting +0 changes no value, and the compiler drops it. */
 INLINE void scale_codes(const int8_t *codes, size_t count, float scale, float offset, float *to) {
-    for (size_t i = 0; i < count; i += LANES) store_floats(to + i, to_floats(load_i8(codes + i)) * scale - offset);
+    for (size_t i = 0; i < count; i += LANES)
+        store_floats(to + i, to_floats(load_i8(codes + i)) * scale - offset);
 }
 
 /* A float16 scale and 32 signed bytes. */
@@ -27,9 +28,11 @@ static void q4_0(const uint8_t *block, float *to) {
 }
 
 /* Two float16 factors, then 12 bytes with a 6-bit scale and minimum for each of 8 groups. */
-INLINE void k_groups(const uint8_t *block, const uint8_t *fifth_bits, const uint8_t *nibbles, float *to) {
+INLINE void k_groups(const uint8_t *block, const uint8_t *fifth_bits, const uint8_t *nibbles,
+                     float *to) {
     float scales[8], offsets[8];
-    uint32_t a = (uint32_t)load_int(block + 4), b = (uint32_t)load_int(block + 8), c = (uint32_t)load_int(block + 12);
+    uint32_t a = (uint32_t)load_int(block + 4), b = (uint32_t)load_int(block + 8),
+             c = (uint32_t)load_int(block + 12);
     uint32_t six_bits[4] = {a & 0x3F3F3F3F, (c & 0x0F0F0F0F) | (a >> 2 & 0x30303030),
                             b & 0x3F3F3F3F, (c >> 4 & 0x0F0F0F0F) | (b >> 2 & 0x30303030)};
     int8_t factors[16];
@@ -67,8 +70,10 @@ static void q6_k(const uint8_t *block, float *to) {
             code[i + 96] = (int8_t)((low[i + 32] >> 4 | (high[i] >> 2 & 48)) - 32);
         }
     }
-    scale_codes((const int8_t *)block + 192, 16, half_at(block + 210 - 2 * LANES, LANES - 1), 0, scales);
-    for (size_t group = 0; group < 16; group++) scale_codes(codes + 16 * group, 16, scales[group], 0, to + 16 * group);
+    scale_codes((const int8_t *)block + 192, 16, half_at(block + 210 - 2 * LANES, LANES - 1), 0,
+                scales);
+    for (size_t group = 0; group < 16; group++)
+        scale_codes(codes + 16 * group, 16, scales[group], 0, to + 16 * group);
 }
 
 static const struct {

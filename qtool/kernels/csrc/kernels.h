@@ -19,9 +19,10 @@ static void run_kernel(Call *call) {
         const char *name;
         void (*run)(Call *);
     } kernels[] = {
-        {"decode", decode}, {"decode_ggml", decode_ggml}, {"encode", encode},
-        {"ranges", ranges}, {"error_sums", error_sums}, {"search", search}, {"round_scale", round_scale},
-        {"unpack", unpack}, {"pack", pack},               {"transpose", transpose},
+        {"decode", decode},           {"decode_ggml", decode_ggml}, {"encode", encode},
+        {"ranges", ranges},           {"error_sums", error_sums},   {"search", search},
+        {"round_scale", round_scale}, {"unpack", unpack},           {"pack", pack},
+        {"transpose", transpose},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);
 }

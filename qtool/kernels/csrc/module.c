@@ -91,7 +91,8 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     bool ok = true;
     for (Py_ssize_t i = 0; ok && i < count; i++) ok = add(arguments, args[i], 0);
     const Value *first = arguments->values;
-    if (ok && (!count || first->kind != INTEGER || (uint64_t)first->integer >= (uint64_t)target_count))
+    if (ok &&
+        (!count || first->kind != INTEGER || (uint64_t)first->integer >= (uint64_t)target_count))
         ok = refuse("this CPU has no such instruction set");
     Call call = {.next = first + 1, .end = first + arguments->value_count};
     if (ok) {

@@ -3,21 +3,33 @@
 
 #include "strips.h"
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, UINT8, INT16, UINT16, INT32, E4M3, E5M2, TABLE } Format;
+typedef enum {
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    INT8,
+    UINT8,
+    INT16,
+    UINT16,
+    INT32,
+    E4M3,
+    E5M2,
+    TABLE
+} Format;
 
 static const struct {
     const char *name;
     size_t size;
 } FORMATS[] = {
-    {"float32", 4}, {"float16", 2}, {"bfloat16", 2},      {"int8", 1},
-    {"uint8", 1},   {"int16", 2},   {"uint16", 2},        {"int32", 4},
-    {"float8_e4m3fn", 1},           {"float8_e5m2", 1},   {"table", 1},
+    {"float32", 4},       {"float16", 2},     {"bfloat16", 2}, {"int8", 1},
+    {"uint8", 1},         {"int16", 2},       {"uint16", 2},   {"int32", 4},
+    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}, {"table", 1},
 };
 
 typedef struct {
     Format format;
-    size_t entries;
     float table[256];
+    uint8_t planes[4][16]; /* the first 16 entries again, for `look_up` */
 } Coding;
 
 typedef struct {
@@ -34,10 +46,12 @@ static void take_coding(Call *call, Coding *coding) {
         return;
     }
     coding->format = TABLE;
-    coding->entries = MIN(call->next->size / 4, 256);
-    const uint8_t *table = take_input(call, coding->entries, 4);
-    for (size_t i = 0; i < 256 && !call->error; i++)
-        coding->table[i] = i < coding->entries ? load_float(table + 4 * i) : NAN;
+    size_t entries = MIN(call->next->size / 4, 256);
+    const uint8_t *table = take_input(call, entries, 4);
+    if (call->error) return;
+    for (size_t i = 0; i < 256; i++)
+        coding->table[i] = i < entries ? load_float(table + 4 * i) : NAN;
+    for (size_t i = 0; i < 64; i++) coding->planes[i % 4][i / 4] = ((uint8_t *)coding->table)[i];
 }
 
 /* Take (count, coding, data, scaling). */
@@ -59,10 +73,12 @@ INLINE Ints load_integers(Format format, const uint8_t *from, size_t i) {
     }
 }
 
-/* These two expand inside `widen`. The tests stay outside the loops, which are unrolled. */
+/* Store `value`, an expression of `i`, at `to + i` for `count` values; the second also scales it.
+ */
 #define EACH_VECTOR(value) \
     for (size_t chunk = 0; chunk < count; chunk += CHUNK) \
-        for (size_t k = 0, i = chunk; k < CHUNK / LANES; k++, i += LANES) store_floats(to + i, value)
+        for (size_t k = 0, i = chunk; k < CHUNK / LANES; k++, i += LANES) \
+    store_floats(to + i, value)
 
 #define SCALED(value) \
     do { \
@@ -70,12 +86,14 @@ INLINE Ints load_integers(Format format, const uint8_t *from, size_t i) {
         else EACH_VECTOR(value); \
     } while (0)
 
-INLINE void widen_integers(Format format, const uint8_t *from, const Scaling *scaling, size_t count, float *to) {
+INLINE void widen_integers(Format format, const uint8_t *from, const Scaling *scaling, size_t count,
+                           float *to) {
     const float *scale = parameter(scaling, SCALE), *zero = parameter(scaling, ZERO_POINT);
     if (!zero) {
         SCALED(to_floats(load_integers(format, from, i)));
     } else if (format != INT32 && !scaling->far_zero_point) {
-        EACH_VECTOR(to_floats(load_integers(format, from, i) - load_ints(zero + i)) * load_floats(scale + i));
+        EACH_VECTOR(to_floats(load_integers(format, from, i) - load_ints(zero + i)) *
+                    load_floats(scale + i));
     } else {
         for (size_t i = 0; i < count; i++) {
             int64_t code = load_integers(format, from, i - i % LANES)[i % LANES];
@@ -84,21 +102,26 @@ INLINE void widen_integers(Format format, const uint8_t *from, const Scaling *sc
     }
 }
 
-static void widen_table(const Coding *coding, const uint8_t *from, const float *scale, size_t count, float *to) {
-    uint8_t any = 0;
-    for (size_t i = 0; i < count; i++) any |= from[i];
-    if (any < 16) {
-        Floats table[16 / LANES];
-        memcpy(table, coding->table, sizeof table);
-        SCALED(lookup16(table, load_u8(from + i)));
-    } else {
+static void widen_table(const Coding *restrict coding, const uint8_t *from, const float *scale,
+                        size_t count, float *to) {
+    uint8_t used_bits = 0;
+    for (size_t i = 0; i < count; i++) used_bits |= from[i];
+    if (used_bits >= 16) {
         for (size_t i = 0; i < count; i++) to[i] = coding->table[from[i]];
         SCALED(load_floats(to + i));
+        return;
+    }
+    for (size_t i = 0; i < count; i += 4 * LANES) {
+        Floats values[4];
+        look_up(coding->planes, load_bytes(from + i), values);
+        for (size_t k = 0, at = i; k < 4; k++, at += LANES)
+            store_floats(to + at, scale ? values[k] * load_floats(scale + at) : values[k]);
     }
 }
 
 /* Float8 fits inside float16, which the CPU widens, subnormals included. */
-static void widen_float8(Format format, const uint8_t *from, const float *scale, size_t count, float *to) {
+static void widen_float8(Format format, const uint8_t *from, const float *scale, size_t count,
+                         float *to) {
     uint16_t halves[STRIP];
     if (format == E5M2) {
         for (size_t i = 0; i < count; i++) halves[i] = (uint16_t)(from[i] << 8);
@@ -114,7 +137,8 @@ static void widen_float8(Format format, const uint8_t *from, const float *scale,
 }
 
 /* Decode `count` values, which are whole chunks, with the parameters already spread. */
-static void widen(const Coding *coding, const uint8_t *from, const Scaling *scaling, size_t count, float *to) {
+static void widen(const Coding *coding, const uint8_t *from, const Scaling *scaling, size_t count,
+                  float *to) {
     const float *scale = parameter(scaling, SCALE), *bias = parameter(scaling, BIAS);
     switch (coding->format) {
     case FLOAT32: SCALED(load_floats(from + 4 * i)); break;
@@ -135,12 +159,13 @@ static void widen(const Coding *coding, const uint8_t *from, const Scaling *scal
 /* The next `count` values: in `strip`, or where they lie if they need no work. */
 static const Loose *read_piece(Piece *piece, size_t count, Strip *strip) {
     Strip spare;
-    size_t item_size = FORMATS[piece->coding.format].size;
-    const uint8_t *from = padded_input(piece->data, count, item_size, &spare);
-    bool in_place = from == piece->data && piece->coding.format == FLOAT32;
-    piece->data += count * item_size;
-    if (in_place && !piece->scaling.arrays[SCALE]) return (const Loose *)from;
+    Format format = piece->coding.format;
+    const uint8_t *from = piece->data;
+    piece->data += count * FORMATS[format].size;
+    if (format == FLOAT32 && !piece->scaling.arrays[SCALE] && count % CHUNK == 0)
+        return (const Loose *)from;
     next_parameters(&piece->scaling, count);
+    from = padded_input(from, count, FORMATS[format].size, &spare);
     widen(&piece->coding, from, &piece->scaling, padded(count), strip->at);
     return strip->at;
 }

@@ -4,10 +4,12 @@
 #include "source.h"
 
 /* The strip with zeros in place of NaNs and infinities, which are counted. */
-static const Loose *only_finite(const Loose *values, size_t count, Strip *kept, int64_t *nans, int64_t *infinities) {
+static const Loose *only_finite(const Loose *values, size_t count, Strip *kept, int64_t *nans,
+                                int64_t *infinities) {
     Ints peak = {0}, nan = {0}, infinite = {0};
     for (size_t i = 0; i < count; i += 2 * LANES)
-        peak = greater_ints(peak, raise_peak((Ints)magnitude(load_floats(values + i)), load_floats(values + i + LANES)));
+        peak = greater_ints(peak, raise_peak((Ints)magnitude(load_floats(values + i)),
+                                             load_floats(values + i + LANES)));
     if (!exceeds(peak, FLT_MAX)) return values;
     for (size_t i = 0; i < count; i += LANES) {
         Floats value = load_floats(values + i);
@@ -42,12 +44,15 @@ INLINE void include_run(const Loose *values, size_t count, Loose *low, Loose *hi
     include(-highest(-lowest), highest(greatest), low, high);
 }
 
-INLINE void include_blocks(const Loose *values, size_t count, size_t block, Loose *low, Loose *high) {
-    for (; count >= block; count -= block, values += block) include_run(values, block, low++, high++);
+INLINE void include_blocks(const Loose *values, size_t count, size_t block, Loose *low,
+                           Loose *high) {
+    for (; count >= block; count -= block, values += block)
+        include_run(values, block, low++, high++);
     if (count) include_run(values, count, low, high);
 }
 
-static void include_stretch(const Loose *values, Stretch stretch, size_t block, Loose *low, Loose *high) {
+static void include_stretch(const Loose *values, Stretch stretch, size_t block, Loose *low,
+                            Loose *high) {
     if (block == 1) {
         size_t i = 0;
         for (; i + LANES <= stretch.length; i += LANES) {
@@ -66,7 +71,8 @@ static void include_stretch(const Loose *values, Stretch stretch, size_t block, 
 }
 
 /* Narrow rows that share their blocks are folded onto each other first, by whole vectors. */
-static void include_rows(const Loose *values, size_t rows, Stretch stretch, size_t block, Loose *low, Loose *high) {
+static void include_rows(const Loose *values, size_t rows, Stretch stretch, size_t block,
+                         Loose *low, Loose *high) {
     Strip lows, highs;
     memcpy(lows.at, values, 4 * rows * stretch.length);
     memset(lows.at + rows * stretch.length, 0, sizeof(Floats));
@@ -75,8 +81,10 @@ static void include_rows(const Loose *values, size_t rows, Stretch stretch, size
         size_t distance = rows / 2 * stretch.length;
         rows -= rows / 2;
         for (size_t i = 0; i < rows * stretch.length; i += LANES) {
-            store_floats(lows.at + i, lesser(load_floats(lows.at + i), load_floats(lows.at + i + distance)));
-            store_floats(highs.at + i, greater(load_floats(highs.at + i), load_floats(highs.at + i + distance)));
+            store_floats(lows.at + i,
+                         lesser(load_floats(lows.at + i), load_floats(lows.at + i + distance)));
+            store_floats(highs.at + i,
+                         greater(load_floats(highs.at + i), load_floats(highs.at + i + distance)));
         }
     }
     include_stretch(lows.at, stretch, block, low, high);
@@ -98,12 +106,16 @@ static void ranges(Call *call) {
     for (size_t done = 0; done < source.count; done += STRIP) {
         Strip kept;
         size_t count = MIN(STRIP, source.count - done);
-        const Loose *values = only_finite(read_source(&source, count), padded(count), &kept, &nans, &infinities);
+        const Loose *values =
+            only_finite(read_source(&source, count), padded(count), &kept, &nans, &infinities);
         while (count) {
             Stretch stretch = next_stretch(&grid, count);
             size_t block = grid.axes[0].block, rows = 1;
-            if (stretch.length < CHUNK) rows += skip_equal_rows(&grid, stretch, count - stretch.length);
-            if (rows > 1) include_rows(values, rows, stretch, block, low + stretch.entry, high + stretch.entry);
+            if (stretch.length < CHUNK)
+                rows += skip_equal_rows(&grid, stretch, count - stretch.length);
+            if (rows > 1)
+                include_rows(values, rows, stretch, block, low + stretch.entry,
+                             high + stretch.entry);
             else include_stretch(values, stretch, block, low + stretch.entry, high + stretch.entry);
             values += rows * stretch.length;
             count -= rows * stretch.length;

@@ -68,7 +68,8 @@ INLINE void run_trials(Rule rule, const float *units, size_t length, Trial trial
 INLINE Floats refit(const Search *search, const Trial *trial, Floats energy, Floats *scale) {
     Floats square = trial->inverse * trial->inverse, twice = trial->rq + trial->rq;
     Floats qq = greater(energy * square - twice - trial->rr, splat(1));
-    Floats fitted = storable(search->format, *scale * (1 + trial->rq / qq), false), change = fitted / *scale - 1;
+    Floats fitted = storable(search->format, *scale * (1 + trial->rq / qq), false),
+           change = fitted / *scale - 1;
     *scale = fitted;
     return (trial->rr + change * (change * qq - twice)) / square;
 }
@@ -86,7 +87,8 @@ typedef struct {
     Floats least, most, energy;
 } Summary;
 
-static __attribute__((noinline)) Summary to_units(const float *columns, size_t length, Floats unit, float *units) {
+static __attribute__((noinline)) Summary to_units(const float *columns, size_t length, Floats unit,
+                                                  float *units) {
     Floats least = {0}, most = {0}, energy = {0};
     for (size_t i = 0; i < length; i++) {
         Floats value = load_floats(columns + i * LANES) / unit;
@@ -98,9 +100,11 @@ static __attribute__((noinline)) Summary to_units(const float *columns, size_t l
     return (Summary){least, most, energy};
 }
 
-INLINE Fit explore(Rule rule, const Search *search, const float *units, size_t length, Summary summary, Fit given) {
+INLINE Fit explore(Rule rule, const Search *search, const float *units, size_t length,
+                   Summary summary, Fit given) {
     Floats unit = given.scale, low = splat(search->low), high = splat(search->high);
-    Fit covering = {covering_scale(search, summary.least, summary.most, given.zero) * unit, given.zero};
+    Fit covering = {covering_scale(search, summary.least, summary.most, given.zero) * unit,
+                    given.zero};
     Fit best = given;
     Floats best_error = splat(INFINITY);
     for (size_t pair = 0; pair < search->pairs; pair++) {
@@ -124,7 +128,8 @@ INLINE Fit explore(Rule rule, const Search *search, const float *units, size_t l
         for (size_t k = 0; k < 2; k++) {
             Floats error = refit(search, &trials[k], summary.energy, &fits[k].scale);
             Ints better = error < best_error;
-            best = (Fit){pick(better, fits[k].scale, best.scale), pick(better, fits[k].zero, best.zero)};
+            best = (Fit){pick(better, fits[k].scale, best.scale),
+                         pick(better, fits[k].zero, best.zero)};
             best_error = pick(better, error, best_error);
         }
     }
@@ -132,14 +137,16 @@ INLINE Fit explore(Rule rule, const Search *search, const float *units, size_t l
 }
 
 /* Whether `found` beats `given` when both encode and decode as they will for real. */
-INLINE Ints improves(Rule rule, const Search *search, const float *columns, const float *units, size_t length, Fit given, Fit found) {
+INLINE Ints improves(Rule rule, const Search *search, const float *columns, const float *units,
+                     size_t length, Fit given, Fit found) {
     Floats weight = 1 / greater(magnitude(given.scale), splat(FLT_MIN)), errors[2] = {{0}};
     Fit fits[2] = {given, found};
     for (size_t i = 0; i < length; i++) {
         Floats value = load_floats(columns + i * LANES);
         for (int k = 0; k < 2; k++) {
             Floats quotient = k ? value / found.scale : load_floats(units + i * LANES);
-            Floats code = whole(rule, clamp(quotient, search->low - fits[k].zero, search->high - fits[k].zero));
+            Floats code = whole(
+                rule, clamp(quotient, search->low - fits[k].zero, search->high - fits[k].zero));
             Floats error = (code * fits[k].scale - value) * weight;
             errors[k] += error * error;
         }
@@ -148,15 +155,16 @@ INLINE Ints improves(Rule rule, const Search *search, const float *columns, cons
 }
 
 /* Improve the parameters of `count` blocks, at most one per lane. */
-INLINE void search_blocks(Rule rule, const Search *search, const float *columns, size_t length, size_t count,
-                          uint8_t *scales, uint8_t *zero_points, float *units) {
+INLINE void search_blocks(Rule rule, const Search *search, const float *columns, size_t length,
+                          size_t count, uint8_t *scales, uint8_t *zero_points, float *units) {
     Floats scale = splat(1);
     Ints zero_point = {0};
     copy_lanes(&scale, scales, count);
     copy_lanes(&zero_point, zero_points, count);
     Summary summary = to_units(columns, length, scale, units);
     Fit given = {scale, to_floats(zero_point)};
-    Fit found = explore(rule == TO_ZERO ? TO_ZERO : HALF_EVEN, search, units, length, summary, given);
+    Fit found =
+        explore(rule == TO_ZERO ? TO_ZERO : HALF_EVEN, search, units, length, summary, given);
     Ints better = improves(rule, search, columns, units, length, given, found);
     scale = pick(better, found.scale, scale);
     zero_point = pick_ints(better, truncated(found.zero), zero_point);
@@ -182,11 +190,15 @@ static void search(Call *call) {
         for (size_t done = 0; done < values; done += STRIP) {
             size_t part = MIN(STRIP, values - done);
             const Loose *strip = read_source(&source, part);
-            for (size_t i = 0; i < part; i += LANES) store_floats(rows + done + i, load_floats(strip + i));
+            for (size_t i = 0; i < part; i += LANES)
+                store_floats(rows + done + i, load_floats(strip + i));
         }
         if (count < LANES) memset(rows + values, 0, 4 * (tile - values));
-        transpose_small(4, (uint8_t *)rows, (ptrdiff_t)(4 * length), LANES, length, (uint8_t *)(rows + tile), 4 * LANES);
-#define WITH(rule) search_blocks(rule, &settings, rows + tile, length, count, scales + 4 * block, zero_points + 4 * block, rows)
+        transpose_small(4, (uint8_t *)rows, (ptrdiff_t)(4 * length), LANES, length,
+                        (uint8_t *)(rows + tile), 4 * LANES);
+#define WITH(rule) \
+    search_blocks(rule, &settings, rows + tile, length, count, scales + 4 * block, \
+                  zero_points + 4 * block, rows)
         if (settings.rounding == HALF_EVEN) WITH(HALF_EVEN);
         else if (settings.rounding == HALF_AWAY) WITH(HALF_AWAY);
         else WITH(TO_ZERO);

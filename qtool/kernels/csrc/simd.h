@@ -10,7 +10,7 @@
  *   greater_ints, _words, _doubles         the same for other lanes
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
- *   lookup16                               table[index], for indices below 16
+ *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]
  */
 #pragma once
 
@@ -66,7 +66,9 @@ INLINE Ints splat_int(int32_t value) { return value + (Ints){0}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Ints truncated(Floats value) { return __builtin_convertvector(value, Ints); }
 INLINE Ints pick_ints(Ints mask, Ints a, Ints b) { return (mask & a) | (~mask & b); }
-INLINE Floats pick(Ints mask, Floats a, Floats b) { return (Floats)pick_ints(mask, (Ints)a, (Ints)b); }
+INLINE Floats pick(Ints mask, Floats a, Floats b) {
+    return (Floats)pick_ints(mask, (Ints)a, (Ints)b);
+}
 INLINE Floats keep(Ints mask, Floats value) { return (Floats)(mask & (Ints)value); }
 INLINE Floats magnitude(Floats value) { return (Floats)((Ints)value & INT32_MAX); }
 INLINE Floats binade(Floats value) { return (Floats)((Ints)value & 0x7F800000); }
@@ -85,7 +87,9 @@ INLINE Floats with_sign(Floats positive, Floats sign) {
 #endif
 
 /* NaN gives `low`. */
-INLINE Floats clamp(Floats value, Floats low, Floats high) { return lesser(greater(value, low), high); }
+INLINE Floats clamp(Floats value, Floats low, Floats high) {
+    return lesser(greater(value, low), high);
+}
 
 /* Comparisons give -1 for true, so subtracting them from a tally counts them. */
 INLINE int32_t total(Ints tally) {
@@ -101,5 +105,7 @@ INLINE double total_doubles(Doubles sums) {
 }
 
 /* The bits of magnitudes sort as integers, with NaN above infinity, so one maximum finds both. */
-INLINE Ints raise_peak(Ints peak, Floats value) { return greater_ints(peak, (Ints)magnitude(value)); }
+INLINE Ints raise_peak(Ints peak, Floats value) {
+    return greater_ints(peak, (Ints)magnitude(value));
+}
 INLINE bool exceeds(Ints peak, float limit) { return any(peak > (Ints)splat(limit)); }

@@ -23,7 +23,8 @@ WIDENING_LOAD(doubles, float, Doubles, LANES / 2)
     Item items[vectors * LANES]; \
     Result result; \
     memcpy(lanes, value, sizeof lanes); \
-    for (int i = 0; i < vectors * LANES; i++) items[i] = (Item)(lanes[i] < 0 ? 0 : MIN(lanes[i], top)); \
+    for (int i = 0; i < vectors * LANES; i++) \
+        items[i] = (Item)(lanes[i] < 0 ? 0 : MIN(lanes[i], top)); \
     memcpy(&result, items, sizeof result); \
     return result
 
@@ -37,7 +38,9 @@ INLINE void split_words(const Floats value[2], Words *low, Words *high) {
 }
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
-INLINE Words greater_words(Words a, Words b) { return (Words)pick_ints((Ints)(a > b), (Ints)a, (Ints)b); }
+INLINE Words greater_words(Words a, Words b) {
+    return (Words)pick_ints((Ints)(a > b), (Ints)a, (Ints)b);
+}
 INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return pick_ints(a > b, a, b); }
@@ -56,10 +59,8 @@ INLINE float highest(Floats value) {
     return best;
 }
 
-INLINE Floats lookup16(const Floats table[4], Ints index) {
-    Floats value = {0};
-    for (int i = 0; i < LANES; i++) value[i] = load_float((const char *)table + 4 * index[i]);
-    return value;
+INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
+    for (int i = 0; i < 16 * LANES; i++) ((uint8_t *)value)[i] = planes[i % 4][index[i / 4]];
 }
 
 INLINE Floats load_f16(const void *from) {

@@ -4,13 +4,27 @@
 #include "piece.h"
 
 typedef enum {
-    ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM, SQUARED_DIFF, POWER, PRELU,
-    EQUAL, NOT_EQUAL, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL, NO_OPERATION,
+    ADD,
+    SUB,
+    MUL,
+    DIV,
+    MINIMUM,
+    MAXIMUM,
+    SQUARED_DIFF,
+    POWER,
+    PRELU,
+    EQUAL,
+    NOT_EQUAL,
+    GREATER,
+    GREATER_EQUAL,
+    LESS,
+    LESS_EQUAL,
+    NO_OPERATION,
 } Operation;
 
 static const char *const OPERATIONS[] = {
-    "add",   "sub",       "mul",     "div",           "min",  "max", "squared_diff", "power", "prelu",
-    "equal", "not_equal", "greater", "greater_equal", "less", "less_equal",
+    "add",   "sub",   "mul",       "div",     "min",           "max",  "squared_diff", "power",
+    "prelu", "equal", "not_equal", "greater", "greater_equal", "less", "less_equal",
 };
 
 typedef struct {
@@ -34,7 +48,8 @@ static void take_source(Call *call, Source *source) {
     take_piece(call, a);
     take_piece(call, b);
     source->count = a->count == 1 ? b->count : a->count;
-    if (!require(call, b->count == source->count || b->count == 1, "the operands differ in size")) return;
+    if (!require(call, b->count == source->count || b->count == 1, "the operands differ in size"))
+        return;
     for (int side = 0; side < 2; side++) {
         if (source->pieces[side].count == source->count) continue;
         Strip *strip = &source->strips[side];
@@ -43,7 +58,9 @@ static void take_source(Call *call, Source *source) {
 }
 
 /* NaN wins, and -0 is below +0. */
-INLINE Floats minimum(Floats a, Floats b) { return (Floats)((Ints)lesser(a, b) | (Ints)lesser(b, a)); }
+INLINE Floats minimum(Floats a, Floats b) {
+    return (Floats)((Ints)lesser(a, b) | (Ints)lesser(b, a));
+}
 INLINE Floats truth(Ints mask) { return keep(mask, splat(1)); }
 
 static void combine(Operation operation, const Loose *a, const Loose *b, size_t count, float *to) {

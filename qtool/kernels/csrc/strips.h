@@ -20,7 +20,8 @@ typedef float Loose __attribute__((aligned(1), may_alias));
 INLINE size_t padded(size_t count) { return (count + CHUNK - 1) / CHUNK * CHUNK; }
 
 /* `from`, or for a short strip a copy that is padded with zeros. */
-static const uint8_t *padded_input(const uint8_t *from, size_t count, size_t item_size, Strip *spare) {
+static const uint8_t *padded_input(const uint8_t *from, size_t count, size_t item_size,
+                                   Strip *spare) {
     if (count % CHUNK == 0) return from;
     memcpy(spare, from, count * item_size);
     memset((uint8_t *)spare + count * item_size, 0, (padded(count) - count) * item_size);
@@ -55,7 +56,8 @@ typedef struct {
 
 static bool any_far(const uint8_t *zero_points, size_t count) {
     uint32_t high_bits = 0;
-    for (size_t i = 0; i < count; i++) high_bits |= (uint32_t)load_int(zero_points + 4 * i) + (1 << 20);
+    for (size_t i = 0; i < count; i++)
+        high_bits |= (uint32_t)load_int(zero_points + 4 * i) + (1 << 20);
     return high_bits >> 21;
 }
 
@@ -82,7 +84,8 @@ INLINE const float *parameter(const Scaling *scaling, int which) {
 
 INLINE void fill_blocks(float *to, const float *end, const uint8_t *from, size_t block) {
 #pragma GCC unroll 2
-    for (; end - to >= (ptrdiff_t)block; to += block, from += 4) fill(to, block <= LANES ? LANES : block, load_int(from));
+    for (; end - to >= (ptrdiff_t)block; to += block, from += 4)
+        fill(to, block <= LANES ? LANES : block, load_int(from));
     if (to < end) fill(to, (size_t)(end - to), load_int(from));
 }
 
@@ -116,7 +119,8 @@ static void next_parameters(Scaling *scaling, size_t count) {
         for (int p = 0; p < PARAMETERS; p++) {
             if (!scaling->arrays[p]) continue;
             float *to = scaling->strips[p].at + done;
-            spread_stretch(to, scaling->arrays[p] + 4 * stretch.entry, stretch, scaling->grid.axes[0].block);
+            spread_stretch(to, scaling->arrays[p] + 4 * stretch.entry, stretch,
+                           scaling->grid.axes[0].block);
             repeat(to, stretch.length, rows * stretch.length);
         }
         done += rows * stretch.length;

@@ -61,12 +61,14 @@ static Errors errors_of(const Loose *a, const Loose *b, size_t count) {
     }
     Errors errors = {0};
     for (int s = 0; s < SUMS; s++) errors.sums[s] = total_doubles(sums[s]);
-    for (int i = 0; i < LANES / 2; i++) errors.max_d = max_d[i] > errors.max_d ? max_d[i] : errors.max_d;
+    for (int i = 0; i < LANES / 2; i++)
+        errors.max_d = max_d[i] > errors.max_d ? max_d[i] : errors.max_d;
     return errors;
 }
 
 /* Copy the pairs that are finite, count the others, and count those of them that differ. */
-static int32_t keep_finite(const Loose *a, const Loose *b, size_t count, Strip kept[2], int64_t *mismatched) {
+static int32_t keep_finite(const Loose *a, const Loose *b, size_t count, Strip kept[2],
+                           int64_t *mismatched) {
     Ints others = {0}, different = {0};
     for (size_t i = 0; i < count; i += LANES) {
         Floats x = load_floats(a + i), y = load_floats(b + i);
@@ -80,7 +82,8 @@ static int32_t keep_finite(const Loose *a, const Loose *b, size_t count, Strip k
     return total(others);
 }
 
-static int64_t count_beyond(const Loose *a, const Loose *b, size_t count, double atol, double rtol) {
+static int64_t count_beyond(const Loose *a, const Loose *b, size_t count, double atol,
+                            double rtol) {
     Longs tally = {0};
     for (size_t i = 0; i < count; i += LANES / 2) {
         Doubles x = load_doubles(a + i);

@@ -15,16 +15,23 @@ typedef uint8_t Row __attribute__((vector_size(WIDTH)));
 #endif
 
 /* Interleave the items of one half of `a` with those of the same half of `b`. */
-#define ZIP_BYTE(size, half, i) ((i) / (size) % 2 * WIDTH + (half) * WIDTH / 2 + (i) / (2 * (size)) * (size) + (i) % (size))
+#define ZIP_BYTE(size, half, i) \
+    ((i) / (size) % 2 * WIDTH + (half) * WIDTH / 2 + (i) / (2 * (size)) * (size) + (i) % (size))
 #define ZIP_FOUR(size, half, i) \
-    ZIP_BYTE(size, half, i), ZIP_BYTE(size, half, i + 1), ZIP_BYTE(size, half, i + 2), ZIP_BYTE(size, half, i + 3)
+    ZIP_BYTE(size, half, i), ZIP_BYTE(size, half, i + 1), ZIP_BYTE(size, half, i + 2), \
+        ZIP_BYTE(size, half, i + 3)
 #define ZIP(a, b, size, half) \
-    SHUFFLE(a, b, ZIP_FOUR(size, half, 0), ZIP_FOUR(size, half, 4), ZIP_FOUR(size, half, 8), ZIP_FOUR(size, half, 12))
+    SHUFFLE(a, b, ZIP_FOUR(size, half, 0), ZIP_FOUR(size, half, 4), ZIP_FOUR(size, half, 8), \
+            ZIP_FOUR(size, half, 12))
 #define ZIP_ITEMS(a, b, size, half) \
-    (size == 1 ? ZIP(a, b, 1, half) : size == 2 ? ZIP(a, b, 2, half) : size == 4 ? ZIP(a, b, 4, half) : ZIP(a, b, 8, half))
+    (size == 1   ? ZIP(a, b, 1, half) \
+     : size == 2 ? ZIP(a, b, 2, half) \
+     : size == 4 ? ZIP(a, b, 4, half) \
+                 : ZIP(a, b, 8, half))
 
 /* A square of n by n items is transposed by log2(n) perfect shuffles of its rows. */
-INLINE void transpose_square(size_t size, const uint8_t *from, ptrdiff_t from_stride, uint8_t *to, size_t to_stride) {
+INLINE void transpose_square(size_t size, const uint8_t *from, ptrdiff_t from_stride, uint8_t *to,
+                             size_t to_stride) {
     size_t n = WIDTH / size;
     Row rows[WIDTH], next[WIDTH];
 #pragma GCC unroll 16
@@ -53,12 +60,14 @@ INLINE void transpose_small(size_t size, const uint8_t *from, ptrdiff_t from_str
                              to + c * to_stride + r * size, to_stride);
     for (size_t r = whole_columns == columns ? whole_rows : 0; r < rows; r++)
         for (size_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
-            memcpy(to + c * to_stride + r * size, from + (ptrdiff_t)r * from_stride + c * size, size);
+            memcpy(to + c * to_stride + r * size, from + (ptrdiff_t)r * from_stride + c * size,
+                   size);
 }
 
 /* Rows a power of two apart evict each other from the cache. So each tile is copied in and out
  * by whole cache lines, and transposed in between. */
-INLINE void transpose_tiles(size_t size, const uint8_t *from, ptrdiff_t stride, size_t rows, size_t columns, uint8_t *to) {
+INLINE void transpose_tiles(size_t size, const uint8_t *from, ptrdiff_t stride, size_t rows,
+                            size_t columns, uint8_t *to) {
     _Alignas(LINE) uint8_t before[BAND * LINE], after[BAND * LINE];
     size_t tile_rows = BAND / size, tile_columns = LINE;
     for (size_t r = 0; r < rows; r += tile_rows) {
@@ -87,7 +96,8 @@ static void transpose(Call *call) {
     const uint8_t *from;
     if (is_next(call, ROWS)) {
         const Value *matrix = take(call, ROWS);
-        require(call, (size_t)matrix->integer == rows && matrix->size == row_bytes, "an array has the wrong size");
+        require(call, (size_t)matrix->integer == rows && matrix->size == row_bytes,
+                "an array has the wrong size");
         from = matrix->data, stride = matrix->stride;
     } else {
         from = take_input(call, rows, row_bytes);

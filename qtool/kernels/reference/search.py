@@ -36,11 +36,13 @@ def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> No
 def _covering_scale(settings: Search, least: Data, most: Data, zero: Data) -> Data:
     """The scale of least magnitude that clips nothing."""
     if settings.fit_zero_point:
-        return (most - least) / np.float32(settings.high - settings.low)
+        spanning: Data = (most - least) / np.float32(settings.high - settings.low)
+        return spanning
     above, below = np.maximum(settings.high - zero, _HALF), np.maximum(zero - settings.low, _HALF)
     upright = np.maximum(most / above, -least / below)
     mirrored = np.maximum(-least / above, most / below)
-    return np.where(settings.negative & (mirrored < upright), -mirrored, upright)
+    covering: Data = np.where(settings.negative & (mirrored < upright), -mirrored, upright)
+    return covering
 
 
 def _explore(units: Data, settings: Search, unit: Data, given_zero: Data) -> tuple[Data, Data]:
