@@ -18,9 +18,8 @@ Summary = TypeVar("Summary")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
-def real_array(tensor: Tensor) -> Array:
-    """The tensor's values. A complex one gains a last axis for its two parts."""
-    data = tensor.data
+def real_array(data: Array) -> Array:
+    """A complex array gains a last axis for its two parts. Any other is as it was."""
     if data.dtype in _PARTS:
         return reinterpret(reshape(data, (*data.shape, 1)), _PARTS[data.dtype])
     return data
@@ -55,7 +54,7 @@ class Scan(Generic[Summary]):
     def tasks(self) -> Iterator[Task]:
         if self.problem:
             return
-        array, nbytes = real_array(self.tensor), self.tensor.nbytes
+        array, nbytes = real_array(self.tensor.data), self.tensor.nbytes
         for box in array.pieces():
             size = prod(extent(box))
             work = partial(self._attempt, array, box)

@@ -44,7 +44,7 @@ def show(
         tensor = _chosen(run.open(src, params), include, exclude)
         require_readable([tensor])
         with blame(tensor.place):
-            shape = real_array(tensor).shape
+            shape = real_array(tensor.data).shape
             selection = slices.corner(shape) if slice is None else slices.parse_slice(slice, shape)
             part = _part(tensor, selection)
         statistics = _outcome(run, statistics_scan(tensor))
@@ -78,7 +78,7 @@ def _part(tensor: Tensor, selection: Selection) -> dict[str, Any]:
     singly = (1,) * len(selection)
     part = dict.fromkeys(("slice", "codes", *_PARAMETERS), None) | {
         "slice": slices.spelled(selection),
-        "values": _listed(real_array(tensor), selection, singly),
+        "values": _listed(real_array(tensor.data), selection, singly),
     }
     if scaled := tensor.scaled:
         part["codes"] = _listed(scaled.codes, selection, singly, raw=True)
