@@ -1,6 +1,6 @@
 """Lazy views that read the same bytes another way: as another dtype, or as narrow fields."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from qtool import kernels
 from qtool.arrays.base import Array, View
 from qtool.arrays.boxes import Box, replace_axis
 from qtool.arrays.stored import Stored
-from qtool.arrays.views import reshape
+from qtool.arrays.views import Gathered, Generated, reshape
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Data
@@ -25,7 +25,7 @@ def reinterpret(array: Array, dtype: str) -> Array:
         if spare:
             raise QtoolError("shape", f"{array.dtype} {list(shape)} cannot be read as {dtype}")
         shape = (*shape[:-1], count)
-    if isinstance(array, Stored):
+    if type(array) is Stored:
         return Stored(array.file, array.offset, shape, dtype)
     return _Reinterpreted(array, shape, dtype)
 
@@ -46,7 +46,44 @@ def unpack(
         raise QtoolError(
             "shape", f"{array.dtype} {list(array.shape)} has no room for {count} {bits}-bit codes"
         )
+    if bits == 8 and count == data.shape[-1]:
+        return reinterpret(data, "int8" if signed else "uint8")
     return _Unpacked(data, bits, count, signed, high_first)
+
+
+def pick_fields(
+    data: Array, bits: int, axis: int, count: int, place: Callable[[Data], tuple[Data, Data]]
+) -> Array:
+    """Codes that share their bytes with neighbours along an axis other than the last.
+
+    `place(positions)` gives, for each of `count` positions along `axis`, the position of its
+    bytes and the number of its field within them, counted from the low end.
+    """
+    homes = Generated((count,), "int64", lambda positions: place(positions)[0])
+    return _Picked(Gathered(data, axis, homes), bits, place)
+
+
+class _Picked(View):
+    __slots__ = ("axis", "bits", "place")
+
+    def __init__(
+        self, source: Gathered, bits: int, place: Callable[[Data], tuple[Data, Data]]
+    ) -> None:
+        super().__init__(source, source.shape, "uint8")
+        self.axis = source.axis
+        self.bits = bits
+        self.place = place
+
+    def read(self, box: Box) -> Data:
+        fields = self.place(np.arange(box[self.axis].start, box[self.axis].stop))[1]
+        shifts = (fields * self.bits).reshape(-1, *[1] * (len(box) - self.axis - 1))
+        codes = self.source.read(box)  # a fresh copy, as all that is gathered is
+        # Whole words shift faster, and the mask removes what crosses from byte to byte.
+        wide = codes.flags.c_contiguous and not codes.shape[-1] % 8
+        words = codes.view(np.uint64) if wide else codes
+        words >>= shifts.astype(words.dtype)
+        codes &= (1 << self.bits) - 1
+        return codes
 
 
 class _Reinterpreted(View):
@@ -111,6 +148,10 @@ class Packed(View):
         words = -(-codes.shape[-1] * self.bits // word_bits)
         data = kernels.pack(codes, self.bits, words * self.itemsize)
         return data.view(CARRIERS[self.dtype])[..., skip : skip + stop - start]
+
+    @property
+    def values_per_element(self) -> int:
+        return -(-8 * self.itemsize // self.bits)
 
     def pieces(self) -> Iterator[Box]:
         """The source's own pieces, so that codes made on demand are made once."""

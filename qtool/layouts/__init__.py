@@ -1,11 +1,10 @@
 """Conventions: which stored arrays belong together, and what they mean."""
 
 import importlib
-from dataclasses import replace
 from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
-from qtool.layouts import guards
+from qtool.layouts import guards, leftovers
 from qtool.layouts.pool import Pool
 from qtool.schemes.tensor import Tensor
 
@@ -18,25 +17,75 @@ class Layout(NamedTuple):
     side_files: tuple[str, ...] = ()  # files that describe it, so are left behind with it
     metadata: tuple[str, ...] = ()  # header entries that describe it
     containers: tuple[str, ...] = ("safetensors", "npz")
+    #: How the names of its stored arrays end. If it has any, it is not even imported unless one
+    #: of these, of its methods or of its header entries is there.
+    endings: tuple[str, ...] = ()
 
 
 #: In the order in which they may claim arrays.
 LAYOUTS = (
     Layout("qtool", ("qtool",), metadata=("qtool",)),
+    Layout(
+        "comfyui",
+        metadata=("_quantization_metadata",),
+        endings=("comfy_quant", "scale_weight", "scaled_fp8"),
+    ),
+    Layout(
+        "modelopt",
+        ("modelopt",),
+        ("hf_quant_config.json",),
+        endings=("weight_scale", "weight_scale_2"),
+    ),
+    Layout(
+        "compressed_tensors",
+        ("compressed-tensors", "compressed_tensors"),
+        ("recipe.yaml",),
+        containers=("safetensors",),
+        endings=("weight_packed", "weight_shape", "weight_scale", "bitmask"),
+    ),
+    Layout("fp8", ("fp8",), endings=("_scale_inv", "weight_scale", ".scale")),
+    Layout(
+        "gptq",
+        ("gptq", "auto-round"),
+        ("quantize_config.json", "quantization_config.json", "quant_log.csv"),
+        endings=("qweight", "qzeros"),
+    ),
+    Layout("awq", ("awq",), ("quant_config.json",), endings=("qweight", "qzeros")),
+    Layout(
+        "bitsandbytes",
+        ("bitsandbytes",),
+        endings=("__nf4", "__fp4", "quant_map", "absmax", "SCB"),
+    ),
+    Layout("gpt_oss", ("mxfp4",), endings=("_blocks",)),
+    Layout("mlx", endings=("scales", "biases")),
+    Layout("quanto", ("quanto",), ("quanto_qmap.json",), endings=("._data", "._scale", "._shift")),
+    Layout("torchao", ("torchao",), metadata=("tensor_names",), endings=("_qdata",)),
     Layout("handmade", containers=("safetensors", "npz", "npy", "raw")),
     Layout("gguf", containers=("gguf",)),
     Layout("onnx", containers=("onnx",)),
     Layout("tflite", containers=("tflite",)),
 )
 
+LAYOUT_FILES = {name for layout in LAYOUTS for name in layout.side_files}
+LAYOUT_METADATA = {key for layout in LAYOUTS for key in layout.metadata}
+
+
+def without_layout(metadata: dict[str, str]) -> dict[str, str]:
+    """The header entries that stay true when the tensors are stored in another way."""
+    return {
+        key: value
+        for key, value in metadata.items()
+        if key not in LAYOUT_METADATA
+        and (key, value) != ("format", "mlx")
+        and not ("tensor_names" in metadata and '"_type"' in value)  # torchao's, one per tensor
+    }
+
 
 def resolve(pool: Pool) -> dict[str, Tensor]:
     """Let each layout claim its arrays, and list the logical tensors in the files' order."""
-    containers = {contents.container for contents in pool.files}
-    for layout in LAYOUTS:
-        if not containers.isdisjoint(layout.containers):
-            importlib.import_module(f"{__name__}.{layout.module}").claim(pool)
+    _claim_all(pool)
     guards.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
+    leftovers.settle(pool)
     guards.refuse_unexplained(pool)
 
     plain = [Tensor.plain(n, array, pool.origin[n].file.label) for n, array in pool.arrays.items()]
@@ -52,10 +101,36 @@ def resolve(pool: Pool) -> dict[str, Tensor]:
     return tensors
 
 
+def _claim_all(pool: Pool) -> None:
+    containers = {contents.container for contents in pool.files}
+    entries = {key for contents in pool.files for key in contents.metadata}
+    endings = tuple({ending for row in LAYOUTS for ending in row.endings})
+    telling = {name[-20:] for name in pool.arrays if name.endswith(endings)}
+    with pool.tolerating():
+        described = telling and "qtool" not in entries
+        pool.read_description(sorted(n for n in LAYOUT_FILES if described and n.endswith(".json")))
+    for row in LAYOUTS:
+        if containers.isdisjoint(row.containers):
+            continue
+        if not row.endings:
+            _claim(pool, row)
+        elif (
+            pool.method in row.methods
+            or not entries.isdisjoint(row.metadata)
+            or any(name.endswith(row.endings) for name in telling)
+        ):
+            with pool.tolerating():
+                _claim(pool, row)
+
+
+def _claim(pool: Pool, layout: Layout) -> None:
+    importlib.import_module(f"{__name__}.{layout.module}").claim(pool)
+
+
 def _permuted(pool: Pool, tensor: Tensor) -> Tensor:
     axes = pool.params.get(tensor.name).permute
     if axes is None or tensor.problem:
         return tensor
     with blame(tensor.place):
-        # Its stored arrays now differ from its values, as those of any described tensor do.
-        return replace(tensor.permuted(axes), layout="params" if tensor.quantized else None)
+        pool.consulted.add(tensor.name)
+        return tensor.permuted(axes)

@@ -35,6 +35,13 @@ def quantization_of(config: Json) -> Json:
     return {}
 
 
+def side_quantization(document: Json) -> Json:
+    """The description in a quantizer's own file; empty if the file is about something else."""
+    nested = document.get("quantization")
+    found = nested if isinstance(nested, dict) else document
+    return found if found.keys() & {"quant_method", "quant_algo", "bits", "w_bit"} else {}
+
+
 def dtype_of(config: Json) -> str | None:
     """The float dtype in which the model is meant to be loaded."""
     names = (section.get(key) for section in _sections(config) for key in _DTYPE_KEYS)

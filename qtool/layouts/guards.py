@@ -20,33 +20,52 @@ def refuse_unknown_method(pool: Pool, known: list[str]) -> None:
     if pool.method and pool.method not in known:
         pool.refuse(
             "unsupported",
-            f"config.json has quant_method '{pool.method}', which qtool does not read; "
+            f"{pool.declarer} has quant_method {pool.method!r:.60}, which qtool does not read; "
             f"it reads {', '.join(sorted(set(known)))}",
         )
 
 
 def refuse_unexplained(pool: Pool) -> None:
     """Packed codes that nobody claimed, and FP8 weights whose scales have gone missing."""
-    strays = [name for name in (*pool.arrays, *pool.absent) if _is_stray_scale(pool, name)]
+    strays = dict.fromkeys(n for n in (*pool.arrays, *pool.absent) if _is_stray_scale(pool, n))
     stray_of = {_module(name): name for name in strays}
+    declarer = pool.declarer if pool.quantization else ""
     for name, array in list(pool.arrays.items()):
         if array.dtype in FLOAT8 and name not in strays:
             stray = stray_of.get(_module(name)) or next(iter(strays), None)
-            if (stray or pool.quantization) and pool.params.get(name).scale is None:
-                implied = f"the scale tensor '{stray}'" if stray else "config.json"
+            implied = f"the scale tensor '{stray}'" if stray else declarer or pool.implies_scales
+            if implied and pool.params.get(name).scale is None:
                 _refuse(pool, name, "missing_scale", _NO_SCALE.format(implied=implied, name=name))
         elif array.dtype not in FLOATS and _PACKED_NAME.search(name):
             _refuse(pool, name, "unsupported", _PACKED)
+        elif declarer and pool.method != "qtool" and _holds_codes(pool, name):
+            _refuse(pool, name, "missing_scale", _SCALE_GONE.format(array.dtype, declarer))
 
 
 _NO_SCALE = (
     "it is FP8 with no scale, though {implied} implies that it has one; find the file or shard "
     """with its scale, or say that it has none: --params '{{"{name}": {{"scale": 1}}}}'"""
 )
+_SCALE_GONE = (
+    "it is {}, and {} says that the model is quantized, but its scale is missing; "
+    "find the file or shard that has it"
+)
 _PACKED = (
     "it holds packed codes, and nothing here says how to read them: the layout is unknown, or "
     "the header, config or scale that described them was lost; go back to the original files"
 )
+
+
+def _holds_codes(pool: Pool, name: str) -> bool:
+    """A weight that is not real numbers. bitsandbytes may label a column of bytes as floats."""
+    array = pool.arrays[name]
+    if name.rpartition(".")[2] != "weight" or len(array.shape) < 2:
+        return False
+    if array.dtype in FLOATS:
+        return array.shape[1:] == (1,) and (
+            pool.quantization.get("bnb_4bit_quant_storage") == array.dtype
+        )
+    return array.dtype in ("int8", "uint8", "uint32")
 
 
 def _is_stray_scale(pool: Pool, name: str) -> bool:

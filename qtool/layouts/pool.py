@@ -1,6 +1,7 @@
 """The stored arrays of a checkpoint, while layouts gather them into logical tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from qtool.errors import Finding, QtoolError, Severity
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
 from qtool.kernels.operands import Rounding, Shape
-from qtool.layouts.config import quantization_of
+from qtool.layouts.config import quantization_of, side_quantization
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Activation, Tensor
@@ -41,7 +42,6 @@ class Pool:
     def __post_init__(self) -> None:
         self.arrays = {name: a for contents in self.files for name, a in contents.arrays.items()}
         self.origin = {name: contents for contents in self.files for name in contents.arrays}
-        self.quantization = quantization_of(self.config)
         self.tensors: list[Tensor] = []
         self.activations: list[Activation] = []
         self.dropped: list[str] = []
@@ -49,6 +49,11 @@ class Pool:
         self.problems: list[QtoolError] = []
         self.findings: list[Finding] = []
         self.consulted: set[str] = set()
+        #: The description of the quantization, and the file that has it.
+        self.quantization: Json = {}
+        self.declarer = "config.json"
+        #: What, besides a config or a stray scale, says that FP8 weights have scales.
+        self.implies_scales = ""
 
     @property
     def method(self) -> str:
@@ -69,6 +74,13 @@ class Pool:
         if self.folder is None or not (self.folder / name).is_file():
             return None
         return read_object(self.folder / name)
+
+    def read_description(self, side_files: Iterable[str]) -> None:
+        """Find how the model is quantized: in its config, else in one of these files."""
+        self.quantization = quantization_of(self.config)
+        for name in side_files:
+            if not self.quantization and (found := side_quantization(self.side_file(name) or {})):
+                self.quantization, self.declarer = found, name
 
     def facts(self, name: str) -> Settings:
         """What `--params` says about a logical tensor."""
@@ -116,6 +128,15 @@ class Pool:
     def refuse(self, code: str, message: str) -> None:
         """Stop every command that would read values."""
         self.problems.append(QtoolError(code, message))
+
+    @contextmanager
+    def tolerating(self) -> Iterator[None]:
+        """`refuse` with any QtoolError that escapes, so that the tensors can still be listed."""
+        try:
+            yield
+        except QtoolError as error:
+            if all(error.message != known.message for known in self.problems):
+                self.problems.append(error)
 
     def report(self, code: str, severity: Severity, message: str) -> None:
         """Tell the user and go on. Only `check` treats an `error` as more than a warning."""

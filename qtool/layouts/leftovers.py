@@ -1,0 +1,82 @@
+"""What lies beside a quantized weight once it is claimed: harmless, or a sign of a misreading."""
+
+from dataclasses import replace
+
+from qtool.arrays import Unreadable
+from qtool.errors import QtoolError, listing
+from qtool.kernels.dtypes import FLOATS
+from qtool.layouts.pool import Pool
+
+#: These describe a layer's input or output, so mean nothing once its weight is decoded.
+_ACTIVATIONS = (
+    *(f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")),
+    "input_global_scale",
+    "activation_scale",
+    "scale_input",
+)
+#: These hang on a projection, or on the attention block above it.
+_CACHES = (
+    *(f"{kind}_{part}" for kind in "qkv" for part in ("scale", "zero_point")),
+    "kv_scale",
+    "prob_scale",
+)
+#: In some layout, each of these changes the values of the weight beside it.
+_FACTORS = (
+    *(f"weight_{part}" for part in ("scale", "scale_2", "scale_inv", "global_scale", "g_idx")),
+    "weight_zero_point",
+    "weight_tensor_scale",
+    "scale_weight",
+    "pre_quant_scale",
+    "global_scale",
+    "g_idx",
+)
+_PARTS = frozenset((*_ACTIVATIONS, *_CACHES, *_FACTORS))
+#: The layouts whose files may hold anything beside a weight, which is then the user's own.
+_SELF_DESCRIBED = ("qtool", "gguf", "onnx", "tflite")
+
+
+def settle(pool: Pool) -> None:
+    """Drop the scales of activations and caches, and refuse weights with a factor left over."""
+    found = [name for name in pool.arrays if name.rpartition(".")[2] in _PARTS]
+    if not found:
+        return
+    weights = {
+        tensor.name.removesuffix(".weight"): position
+        for position, tensor in enumerate(pool.tensors)
+        if tensor.quantized and tensor.layout not in _SELF_DESCRIBED
+    }
+    blocks = {layer.rpartition(".")[0] for layer in weights}
+    declares_cache = any(pool.quantization.get(f"kv_cache_{k}") for k in ("scheme", "quant_algo"))
+    unapplied = []
+    for name in found:
+        layer, _, part = name.rpartition(".")
+        if part in _CACHES:
+            # Some models have a real `k_scale`, with a value for each channel.
+            beside = (layer in weights or layer in blocks) and pool.arrays[name].size == 1
+            if beside or (declares_cache and layer.endswith(("attn", "attention", "_proj"))):
+                pool.drop(name)
+        elif layer in weights and part in _ACTIVATIONS:
+            pool.drop(name)
+        elif layer in weights:
+            _refuse(pool, weights[layer], part)
+        elif part.startswith("weight_scale") and _lacks_codes(pool, layer):
+            unapplied.append(name)
+    if unapplied and pool.quantization:
+        message = f"{listing(unapplied)} has no quantized weight beside it, so scales nothing"
+        pool.report("unused_scale", "warning", message)
+
+
+def _lacks_codes(pool: Pool, layer: str) -> bool:
+    weight = pool.arrays.get(f"{layer}.weight")
+    return weight is None or weight.dtype in FLOATS
+
+
+def _refuse(pool: Pool, position: int, part: str) -> None:
+    tensor = pool.tensors[position]
+    if not tensor.problem:
+        error = QtoolError(
+            "unsupported",
+            f"it has a '{part}' beside it, which qtool cannot apply to such a weight; "
+            "without it the model would be wrong",
+        )
+        pool.tensors[position] = replace(tensor, data=Unreadable(tensor.shape, tensor.type, error))

@@ -1,0 +1,36 @@
+"""NVIDIA ModelOpt's exports: NVFP4, and FP8 with one scale per tensor."""
+
+from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.layouts import recipes
+from qtool.layouts.declared import Declared
+from qtool.layouts.modules import Module, modules_with
+from qtool.layouts.pool import Decoded, Pool
+from qtool.schemes.scaled import Scaled, one_block
+
+_ALGORITHMS = ("nvfp4", "fp8", "mixed_precision")
+
+
+def claim(pool: Pool) -> None:
+    declared = pool.method == "modelopt" or (not pool.method and "quant_algo" in pool.quantization)
+    config = Declared(pool.quantization if declared else {}, pool.declarer)
+    if config.word("quant_algo") not in ("", *_ALGORITHMS):
+        raise config.unsupported("quant_algo", "NVFP4 and FP8, with no pre_quant_scale")
+    for module in modules_with(pool, "weight_scale_2", *(["weight_scale"] if declared else [])):
+        if module.dtype("weight") in ("uint8", *FLOAT8):
+            module.claim("modelopt", ("weight", "weight_scale", "weight_scale_2"), _build, config)
+
+
+def _build(module: Module, config: Declared) -> Decoded:
+    is_fp4 = module.dtype("weight") == "uint8" or module.has("weight_scale_2")
+    algorithm = config.word("quant_algo")
+    if algorithm == ("fp8" if is_fp4 else "nvfp4"):
+        found = f"it is stored as {'NVFP4' if is_fp4 else 'FP8'}"
+        raise module.disagrees(f"quant_algo {algorithm.upper()}", found)
+    if not is_fp4:
+        codes, scale = module.need("weight", FLOAT8), module.need("weight_scale", FLOATS, ())
+        return Decoded(Scaled(codes, codes.dtype, scale, one_block(codes.shape)), codes.dtype)
+    if (size := config.count("group_size")) not in (None, 16):
+        raise module.disagrees(f"group_size {size}", "NVFP4 has groups of 16")
+    codes = recipes.fp4_codes(module.need("weight", ("uint8",)))
+    grid = (*codes.shape[:-1], -(-codes.shape[-1] // 16))
+    return recipes.nvidia_fp4(module, codes, module.need("weight_scale", (recipes.E4M3,), grid))

@@ -1,0 +1,103 @@
+"""The stored arrays of one layer of a model, found by name and checked as they are taken."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from qtool.arrays import Array
+from qtool.errors import QtoolError
+from qtool.jsontext import Json, parse_object
+from qtool.kernels.operands import Data, Shape
+from qtool.layouts.pool import Decoded, Pool
+from qtool.schemes.settings import Settings
+
+_MAX_MARKER_BYTES = 1 << 16
+
+
+class Module(NamedTuple):
+    """The arrays whose names are `prefix` and a part, such as `mlp.up_proj.` and `qweight`."""
+
+    pool: Pool
+    prefix: str
+    weight: str = "weight"  # the part that names the logical tensor
+
+    @property
+    def name(self) -> str:
+        """What configs call the layer."""
+        return self.prefix.removesuffix(".")
+
+    def get(self, part: str) -> Array | None:
+        """A part that nobody has claimed."""
+        return self.pool.arrays.get(self.prefix + part)
+
+    def has(self, *parts: str) -> bool:
+        return any(self.prefix + part in self.pool.arrays for part in parts)
+
+    def dtype(self, part: str) -> str | None:
+        array = self.get(part)
+        return array and array.dtype
+
+    def need(
+        self, part: str, dtypes: Collection[str], shape: Shape | None = None, rank: int = -1
+    ) -> Array:
+        """A part that must be there, and of this kind. Any shape of one element equals `()`."""
+        array = self.pool.stored(self.prefix + part)
+        if array.dtype not in dtypes:
+            wanted = " or ".join(dtypes)
+        elif shape is not None and array.shape != shape and (shape or array.size != 1):
+            wanted = f"shape {list(shape)}" if shape else "a single value"
+        elif rank >= 0 and len(array.shape) != rank:
+            wanted = f"rank {rank}"
+        elif not array.size:
+            wanted = "some values"
+        else:
+            return array
+        found = f"{array.dtype} {list(array.shape)}"
+        raise QtoolError("undecodable", f"its '{part}' is {found}, where the layout has {wanted}")
+
+    def load(self, part: str, dtypes: Collection[str], shape: Shape) -> Data:
+        """The few values of a part."""
+        return self.need(part, dtypes, shape).load()
+
+    def marker(self, part: str) -> Json:
+        """The JSON object whose text is a part's bytes."""
+        text = self.need(part, ("uint8",))
+        if text.size > _MAX_MARKER_BYTES:
+            raise QtoolError("damaged", f"its '{part}' has {text.size:,} bytes, too many for JSON")
+        return parse_object(text.load().tobytes(), f"its '{part}'")
+
+    def facts(self) -> Settings:
+        """What `--params` says about the tensor. Ask only for what the files do not tell."""
+        return self.pool.facts(self.prefix + self.weight)
+
+    def lacks(self, reason: str, glob: str | None = None, **example: Any) -> QtoolError:
+        """The error for a fact that only the user can supply."""
+        params = json.dumps({glob or self.prefix + self.weight: example})
+        return QtoolError("needs_params", f"{reason}; say so as in --params '{params}'")
+
+    def disagrees(self, declared: str, found: str) -> QtoolError:
+        """The error for a config that does not describe these tensors."""
+        return QtoolError(
+            "config_mismatch",
+            f"{self.pool.declarer} says {declared}, but {found}; "
+            "are the config and the weights from the same model?",
+        )
+
+    def claim(
+        self, layout: str, parts: Collection[str], build: Callable[..., Decoded], *arguments: Any
+    ) -> None:
+        """Make the tensor with `build(self, *arguments)`, from those `parts` that exist."""
+        stored = [self.prefix + part for part in parts if self.has(part)]
+        self.pool.claim(self.prefix + self.weight, layout, stored, lambda: build(self, *arguments))
+
+
+def modules_with(pool: Pool, *parts: str) -> list[Module]:
+    """The layers that have any of these parts unclaimed."""
+    candidates = [name for name in pool.arrays if name.endswith(parts)]
+    prefixes = (
+        name.removesuffix(part)
+        for name in candidates
+        for part in parts
+        if name == part or name.endswith("." + part)
+    )
+    return [Module(pool, prefix) for prefix in dict.fromkeys(prefixes)]
