@@ -88,9 +88,8 @@ def _scheme(weights: Declared) -> Scheme:
     if strategy == "block":
         structure = weights.values.get("block_structure")
         if isinstance(structure, str) and re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}", structure):
-            weights = weights._replace(
-                values=weights.values | {"block_structure": list(map(int, structure.split("x")))}
-            )
+            listed = {"block_structure": [int(size) for size in structure.split("x")]}
+            weights = Declared(weights.values | listed, weights.source)
         tile = weights.counts("block_structure", 2)
     elif size and strategy not in ("tensor", "channel"):
         tile = (1, size)

@@ -167,7 +167,7 @@ def _blocks(module: Module, scheme: Scheme, shape: Shape, scale: Array) -> Shape
         return in_groups(shape, shape[-1] // scale.shape[-1])
     else:
         return recipes.asked_blocks(module, shape, scale)
-    if not recipes.fits(shape, blocks, scale) and blocks != recipes.evident_blocks(shape, scale):
+    if not recipes.fits(shape, blocks, scale):
         found = f"shape {list(shape)} has scales of shape {list(scale.shape)}"
         raise module.disagrees(_describe(scheme), found)
     return blocks

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from qtool.arrays.boxes import MAX_RANK, MAX_VALUES
 from qtool.errors import QtoolError
@@ -11,10 +12,11 @@ from qtool.kernels.operands import Shape
 
 Value = TypeVar("Value")
 
-_KINDS = {bool: "true or false", str: "text", dict: "an object", list: "a list", float: "a number"}
+_KINDS = {bool: "true or false", str: "text", dict: "an object", list: "a list"}
 
 
-class Declared(NamedTuple):
+@dataclass(frozen=True)
+class Declared:
     """A JSON object, and what errors call it. A key that is null counts as missing."""
 
     values: Json

@@ -59,6 +59,7 @@ class _Reader:
         self.settings = qweight.Settings(config)
         self.version = version
         self.act_order = config.get("desc_act", bool) and not config.get("static_groups", bool)
+        self.symmetric = config.get("sym", bool) is not False
         self.contradicted = ""
 
     def build(self, module: Module) -> Decoded:
@@ -88,7 +89,7 @@ class _Reader:
     def zero_points(self, module: Module, words: Array, bits: int, count: int) -> Array:
         stored = unpack(words, bits, count)
         evident = _evident_version(stored, bits)
-        if self.version and evident not in (None, self.version):
+        if self.version and self.symmetric and evident not in (None, self.version):
             self.contradicted = self.contradicted or module.name
         if (self.version or evident or _given_version(module)) == "gptq_v2":
             return stored

@@ -23,7 +23,7 @@ def grouped(
 
 def first_group_size(index: Array) -> int:
     """How many columns are in group 0, which is never the short one."""
-    return sum(np.count_nonzero(index.read(box) == 0) for box in index.pieces())
+    return sum(int((index.read(box) == 0).sum()) for box in index.pieces())
 
 
 def _is_plain(index: Array, size: int, groups: int) -> bool:

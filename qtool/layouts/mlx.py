@@ -2,13 +2,14 @@
 
 from qtool.arrays import Array, unpack
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import FLOATS, integer_bits
+from qtool.kernels.dtypes import FLOATS
 from qtool.layouts import recipes
 from qtool.layouts.declared import Declared
 from qtool.layouts.modules import Module, modules_with
 from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.blocking import in_groups
 from qtool.schemes.scaled import Scaled
+from qtool.schemes.types import TYPES
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 #: The bits and the group size of each mode besides `affine`.
@@ -73,10 +74,7 @@ def _affine_bits(module: Module, settings: Declared, group_bits: int) -> int:
             raise settings.unsupported("bits", "MLX of 2 to 6 bits, and of 8")
     else:
         facts = module.facts()
-        bits, size = (
-            integer_bits(facts.type if "int" in (facts.type or "") else ""),
-            facts.group_size,
-        )
+        bits, size = TYPES[facts.type].bits if facts.type in TYPES else None, facts.group_size
     options = {b: group_bits // b for b in _WIDTHS if not group_bits % b}
     fitting = [b for b, g in options.items() if (bits or b) == b and (size or g) == g]
     if (bits or size) and fitting:

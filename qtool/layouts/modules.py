@@ -35,7 +35,7 @@ class Module(NamedTuple):
 
     def dtype(self, part: str) -> str | None:
         array = self.get(part)
-        return array and array.dtype
+        return array.dtype if array else None
 
     def need(
         self, part: str, dtypes: Collection[str], shape: Shape | None = None, rank: int = -1

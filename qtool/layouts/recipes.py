@@ -64,9 +64,9 @@ def evident_blocks(shape: Shape, scale: Array) -> Shape | None:
 
 
 def fits(shape: Shape, blocks: Shape, scale: Array) -> bool:
-    """Whether there is exactly one scale for each block."""
+    """Whether there is exactly one scale for each block. Last axes of 1 may be left out."""
     grid = grid_shape(shape, blocks)
-    return scale.shape == grid or scale.size == prod(grid) == 1
+    return scale.size == prod(grid) and (scale.size == 1 or scale.shape == grid[: len(scale.shape)])
 
 
 def asked_blocks(module: Module, shape: Shape, scale: Array) -> Shape:

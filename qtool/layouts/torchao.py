@@ -47,9 +47,8 @@ def _build(module: Module, text: str | None) -> Decoded:
     data = entry.section("_data")
     blocks = data.counts("block_size", len(codes.shape))
     if blocks is None or not recipes.fits(codes.shape, blocks, scale):
-        if blocks is None or blocks != recipes.evident_blocks(codes.shape, scale):
-            shapes = f"shape {list(codes.shape)} and scales of shape {list(scale.shape)}"
-            raise data.wrong("block_size", f"the tile that fits {shapes}")
+        shapes = f"shape {list(codes.shape)} and scales of shape {list(scale.shape)}"
+        raise data.wrong("block_size", f"the tile that fits {shapes}")
     zero_point = None
     if module.has(zero_part) or "zero_point" in names:
         zero_point = module.need(zero_part, ("int8", "int32", *FLOATS), scale.shape)
