@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from qtool.ops.result import Record, Result
     from qtool.ops.slices import Selection
 
+_PARAMETERS = ("scale", "zero_point", "bias")
 _HEIGHT = 6
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _ASCII_EIGHTHS = " ....::##"
@@ -48,17 +50,20 @@ def render(result: "Result", out: Printer) -> None:
     [tensor] = result.tensors
     out.line(Styled(tensor.name, "bold"))
     out.line(Styled(tensor.type, "cyan"), ", ", ", ".join(_facts(tensor)))
+    if tensor.block_shape is not None and tensor.codes is None:
+        out.line(
+            Styled("This type packs its codes and scales together, so only values follow.", "dim")
+        )
     shape = (*tensor.shape, 2) if tensor.type.startswith("complex") else tuple(tensor.shape)
     selection, singly = parse_slice(tensor.slice, shape), [1] * len(shape)
-    sections = [
+    sections: list[tuple[str, list[int], Callable[[Any], str]]] = [
         ("codes", singly, "{:#04x}".format if "f" in tensor.type else str),
-        ("scale", tensor.block_shape, lambda n: words.value(n, 7)),
-        ("zero_point", tensor.block_shape, lambda n: words.value(n, 7)),
-        ("bias", tensor.block_shape, lambda n: words.value(n, 7)),
+        *((key, tensor.scale_block_shape, partial(words.value, digits=7)) for key in _PARAMETERS),
         ("values", singly, words.value),
     ]
     for key, block_shape, spell in sections:
-        if tensor[key] is not None or key == "values":
+        is_nan = key == "values" or (key == "scale" and block_shape is not None)
+        if tensor[key] is not None or is_nan:
             out.line()
             grid = _Grid(selection, shape, block_shape, spell)
             grid.print(out, key.replace("_", " "), tensor[key])

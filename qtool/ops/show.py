@@ -15,7 +15,7 @@ from qtool.ops import slices
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, require_readable, select
-from qtool.ops.scan import Scan, Summary, complete, numbers, real_array
+from qtool.ops.scan import Scan, Summary, codes_of, complete, numbers, real_array
 from qtool.ops.slices import Selection
 from qtool.ops.statistics import Statistics, bin_counts, statistics_scan
 from qtool.schemes.settings import JsonSource
@@ -38,7 +38,8 @@ def show(
     """A part of the tensor `SRC::NAME`, with statistics and a histogram of the whole.
 
     `slice` is in Python's notation, as in "0:4,-8:". The scale and the zero point have an entry
-    for each block that it touches. In all of these NaN is None, and infinities are text.
+    for each block of `scale_block_shape` that it touches: that is `block_shape`, unless the blocks
+    are scattered or run across rows. In all of these NaN is None, and infinities are text.
     """
     with Run(threads) as run:
         tensor = _chosen(run.open(src, params), include, exclude)
@@ -76,11 +77,12 @@ def _part(tensor: Tensor, selection: Selection) -> dict[str, Any]:
             "narrow --slice, or write them all with: qtool dequantize SRC::NAME values.npy",
         )
     singly = (1,) * len(selection)
-    part = dict.fromkeys(("slice", "codes", *_PARAMETERS), None) | {
+    part = dict.fromkeys(("slice", "codes", *_PARAMETERS, "scale_block_shape"), None) | {
         "slice": slices.spelled(selection),
         "values": _listed(real_array(tensor.data), selection, singly),
     }
-    if scaled := tensor.scaled:
+    if scaled := codes_of(tensor.data):
+        part["scale_block_shape"] = list(scaled.block_shape)
         part["codes"] = _listed(scaled.codes, selection, singly, raw=True)
         for role in _PARAMETERS:
             if parameter := getattr(scaled, role):

@@ -67,6 +67,8 @@ def _open(run: Run, src: PathName, params: Rules) -> Checkpoint:
 
 def _entry(scan: Scan[values.Health], checkpoint: Checkpoint) -> Record:
     found: Iterable[Finding]
+    if scan.problem and scan.problem.code == "missing_package":
+        raise scan.problem
     if scan.problem:
         found = [Finding(scan.problem.code, "error", reason_of(scan.problem))]
     else:

@@ -11,7 +11,7 @@ from qtool.arrays import Box
 from qtool.arrays.boxes import touched
 from qtool.errors import Finding
 from qtool.kernels.dtypes import NF4, integer_bits, integer_range
-from qtool.kernels.operands import Blocking, Data, Piece, Scaling
+from qtool.kernels.operands import Blocking, Data, Piece, Scaling, Shape
 from qtool.schemes.scaled import Scaled, one_block
 
 _SAMPLE = 1 << 16  # codes of a piece that are enough to tell what share lies at a limit
@@ -60,7 +60,7 @@ def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
         zero = [0] if len(parts) == 1 else []
         extremes = [*zero, *(end.item() for part in parts for end in (part.min(), part.max()))]
     else:
-        ranges = whole_range(piece._replace(scaling=None))
+        ranges = _whole_range(piece._replace(scaling=None))
         extremes = [ranges.low.item(), ranges.high.item()]
         sample = table.take(sample.view(np.uint8), mode="clip")
     ends = tuple(int(np.count_nonzero(sample == levels[at])) for at in (0, 1, 2, -1, -2, -3))
@@ -69,7 +69,7 @@ def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
     )
 
 
-def whole_range(piece: Piece) -> kernels.Ranges:
+def _whole_range(piece: Piece) -> kernels.Ranges:
     shape = piece.data.shape
     return kernels.ranges(piece, Blocking(one_block(shape), (0,) * len(shape)))
 
@@ -95,8 +95,9 @@ def _scale_faults(scaled: Scaled, box: Box, piece: Piece, scaling: Scaling) -> U
         if not where.any():
             return ""
         at = np.unravel_index(where.argmax(), where.shape)
-        block = [int(index + start) for index, start in zip(at, origin, strict=True)]
-        name = "its scale" if scaled.scale.size == 1 else f"the scale of block {block}"
+        steps = zip(at, origin, scaled.block_shape, strict=True)
+        corner = [int(index + start) * size for index, start, size in steps]
+        name = "its scale" if scaled.scale.size == 1 else f"the scale of the block at {corner}"
         return f"{name} is {scale[at]:g}"
 
     found = Usage(not_finite=first(~np.isfinite(scale)))
@@ -109,7 +110,7 @@ def _scale_faults(scaled: Scaled, box: Box, piece: Piece, scaling: Scaling) -> U
     return found._replace(dead=first(ranges.low != ranges.high))
 
 
-def findings(scaled: Scaled, found: Usage) -> Iterator[Finding]:
+def findings(scaled: Scaled, block_shape: Shape, found: Usage) -> Iterator[Finding]:
     if found.not_finite:
         yield Finding("bad_scale", "error", f"{found.not_finite}; a scale must be finite")
     if found.dead:
@@ -117,13 +118,13 @@ def findings(scaled: Scaled, found: Usage) -> Iterator[Finding]:
         yield Finding("zero_scale", "error", message)
     if found.sampled < _FEW or not found.live:
         return
-    if share := _saturated_share(scaled, found):
+    levels = np.asarray(_levels(scaled))
+    if share := _saturated_share(block_shape, len(levels), found):
         message = (
             f"{share:.0%} of its values sit at the limits of {scaled.element}, so they were "
             "probably clipped; is the scale too small?"
         )
         yield Finding("saturated", "warning", message)
-    levels = np.asarray(_levels(scaled))
     used = int(np.count_nonzero((levels >= found.low) & (levels <= found.high)))
     if used * _UNUSED < len(levels):
         message = (
@@ -133,18 +134,19 @@ def findings(scaled: Scaled, found: Usage) -> Iterator[Finding]:
         yield Finding("unused_range", "warning", message)
 
 
-def _saturated_share(scaled: Scaled, found: Usage) -> float:
+def _saturated_share(block_shape: Shape, levels: int, found: Usage) -> float:
     """The share of values at the limits, if they pile up there as only clipping makes them.
 
     Fitting puts one value of each block at a limit, and narrow types have many there anyway. So
     what counts is the excess over the former, where it dwarfs the neighbouring code.
     """
-    fitted = found.sampled / math.prod(scaled.block_shape)
+    fitted = found.sampled / math.prod(block_shape)
     lower, upper = found.ends[:3], found.ends[3:]
     if not lower[0]:  # symmetric encoders leave the lowest integer unused
         lower = lower[1:]
     piles = [limit for limit, inner, *_ in (lower, upper) if limit - fitted > _PILE * inner]
-    constant = len(scaled.shape) < 2 and found.live in piles  # as a norm's weights may be
-    if constant or sum(piles) - fitted * len(piles) <= _SATURATED * found.sampled:
+    # A norm's weights are nearly equal, so they may all round to the code of the largest.
+    alike = len(block_shape) < 2 and (levels < 128 or found.live in piles)
+    if alike or sum(piles) - fitted * len(piles) <= _SATURATED * found.sampled:
         return 0.0
     return sum(piles) / found.sampled

@@ -10,8 +10,7 @@ from qtool.arrays import Array, Box
 from qtool.errors import Finding
 from qtool.kernels.operands import Data
 from qtool.ops.check import codes
-from qtool.ops.scan import Scan, numbers
-from qtool.schemes.scaled import Scaled
+from qtool.ops.scan import Scan, codes_of, numbers
 from qtool.schemes.tensor import Tensor
 
 _FLOAT16_OVERFLOW = 65520.0  # the least that rounds to infinity
@@ -43,10 +42,10 @@ def health_scan(tensor: Tensor) -> Scan[Health]:
 
 
 def _of_piece(array: Array, box: Box) -> Health:
-    if isinstance(array, Scaled):
-        piece = array.operand(box)
+    if scaled := codes_of(array):
+        piece = scaled.operand(box)
         values = kernels.decode(piece)[0]
-        return _of_values(values, box)._replace(usage=codes.usage(array, box, piece, values))
+        return _of_values(values, box)._replace(usage=codes.usage(scaled, box, piece, values))
     return _of_values(numbers(array, box), box)
 
 
@@ -68,12 +67,12 @@ def findings(tensor: Tensor, health: Health) -> Iterator[Finding]:
     def these(count: int) -> str:
         return f"{count:,} of its {tensor.size:,} values {'is' if count == 1 else 'are'}"
 
-    if tensor.scaled:
-        yield from codes.findings(tensor.scaled, health.usage)
+    if scaled := codes_of(tensor.data):
+        yield from codes.findings(scaled, tensor.block_shape or (), health.usage)
     if health.nans:
         where = f", the first at {health.first_nan}" if health.first_nan else ""
         yield Finding("nan", "error", f"{these(health.nans)} NaN{where}")
-    if health.infinities and tensor.quantized and not tensor.scaled:
+    if health.infinities and tensor.quantized and not scaled:
         message = f"{these(health.infinities)} infinite, so a block's scale is not finite"
         yield Finding("bad_scale", "error", message)
     elif health.infinities:

@@ -59,7 +59,7 @@ class ErrorMap:
             error[(a == b) | ((a != a) & (b != b))] = 0
         squares = np.square(error, out=error).reshape(-1, error.shape[-1])
         origin = divmod(flat_start(box, self.a.shape), self.matrix[1])
-        cells = []
+        cells: list[Data] = []
         for axis in (1, 0):
             start, cell = origin[axis], self.cell[axis]
             edges = np.arange(start - start % cell, start + squares.shape[axis], cell)
