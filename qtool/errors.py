@@ -60,7 +60,7 @@ def blame(place: str) -> Iterator[None]:
 
 def from_os_error(error: OSError, place: str = "") -> QtoolError:
     """What the system refused, as an expected failure."""
-    code = "not_found" if isinstance(error, FileNotFoundError) else "io"
+    code = {FileNotFoundError: "not_found", BrokenPipeError: "closed_pipe"}.get(type(error), "io")
     return QtoolError(code, error.strerror or str(error), place or str(error.filename or ""))
 
 

@@ -81,6 +81,11 @@ class Array:
         """Whether reading must wait until all the tasks queued before it are done."""
         return False
 
+    @property
+    def values_per_element(self) -> int:
+        """How many values are in memory, in the making, for each element that is read."""
+        return 1
+
 
 class View(Array):
     """An array computed from another."""

@@ -31,7 +31,7 @@ def reshape(array: Array, shape: Shape) -> Array:
         raise QtoolError("shape", f"shape {list(array.shape)} cannot be read as {list(shape)}")
     if shape == array.shape:
         return array
-    if isinstance(array, Stored):
+    if type(array) is Stored:
         return Stored(array.file, array.offset, shape, array.dtype)
     if isinstance(array, InMemory) and array.data.flags.c_contiguous:
         return InMemory(array.data.reshape(shape), array.dtype)
@@ -172,21 +172,20 @@ class Mapped(View):
 class Cast(View):
     """The source's real values, rounded once to a float dtype, or as booleans."""
 
-    __slots__ = ("overflow",)
+    __slots__ = ("advice", "overflow")
 
-    def __init__(self, source: Array, dtype: str = "float32", overflow: Overflow = "error") -> None:
+    def __init__(
+        self, source: Array, dtype: str = "float32", overflow: Overflow = "error", advice: str = ""
+    ) -> None:
         super().__init__(source, source.shape, dtype)
+        self.advice = advice
         self.overflow = overflow
 
     def read(self, box: Box, out: Data | None = None) -> Data:
         data, overflowed = self.source.decode(box, self.dtype, self.overflow, out)
         if overflowed and self.overflow == "error":
-            wider = "a wider --dtype, " if self.dtype != "float32" else ""
-            raise QtoolError(
-                "overflow",
-                f"values overflow {self.dtype}, which ends at {kernels.largest(self.dtype):.6g}; "
-                f"choose {wider}--overflow saturate or --overflow inf",
-            )
+            limit = f"values overflow {self.dtype}, which ends at {kernels.largest(self.dtype):.6g}"
+            raise QtoolError("overflow", f"{limit}; {self.advice}" if self.advice else limit)
         return data
 
     def fill(self, box: Box, out: Data) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from qtool.arrays import DataFile
@@ -10,7 +11,8 @@ from qtool.errors import Finding, QtoolError
 from qtool.formats.base import Contents
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
-from qtool.layouts.config import dtype_of
+from qtool.layouts import LAYOUT_FILES, LAYOUT_METADATA
+from qtool.layouts.config import dtype_of, quantization_of
 from qtool.schemes.tensor import Activation, Tensor
 
 
@@ -29,6 +31,8 @@ class Checkpoint:
     activations: list[Activation] = field(default_factory=list)
     #: Stored arrays that belong to no logical tensor: markers, and the scales of activations.
     dropped: dict[str, Tensor] = field(default_factory=dict)
+    #: Tensors that are read as they are only because of `--params`.
+    described: set[str] = field(default_factory=set)
     #: Files that could not be opened. Only `check` is given a checkpoint that has any.
     damage: list[QtoolError] = field(default_factory=list)
     #: Why no tensor can be trusted. Only `inspect` and `check` go on.
@@ -44,6 +48,24 @@ class Checkpoint:
     @property
     def metadata(self) -> dict[str, str]:
         return {key: value for contents in self.files for key, value in contents.metadata.items()}
+
+    @property
+    def holds_named_arrays(self) -> bool:
+        """Whether its files are of the kinds that qtool writes, so stored arrays can be copied."""
+        return all(contents.container in ("safetensors", "npz") for contents in self.files)
+
+    @cached_property
+    def has_description_beside(self) -> bool:
+        """Whether a config or side file has a say in what the stored arrays mean."""
+        method = quantization_of(self.config)
+        in_files = self.folder and any((self.folder / name).exists() for name in LAYOUT_FILES)
+        return bool(in_files or (method and method.get("quant_method") != "qtool"))
+
+    @cached_property
+    def describes_itself(self) -> bool:
+        """Whether each tensor's own stored arrays are enough to say what it is."""
+        marked = self.dropped or self.metadata.keys() & LAYOUT_METADATA - {"qtool"}
+        return self.holds_named_arrays and not marked and not self.has_description_beside
 
     def float_dtype(self) -> str:
         """The dtype of the model's floats: the config's, else the one that most of them have."""

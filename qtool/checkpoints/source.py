@@ -57,7 +57,7 @@ def only(checkpoint: Checkpoint, name: str) -> Checkpoint:
         hint = f" (that is a part of '{owner}')" if owner else suggest(name, checkpoint.tensors)
         raise QtoolError("no_match", f"there is no tensor '{name}'{hint}", checkpoint.label)
     tensors = {name: _with_dtype(checkpoint.tensors[name], checkpoint.float_dtype())}
-    return replace(checkpoint, tensors=tensors, single=True, is_folder=False, dropped={})
+    return replace(checkpoint, tensors=tensors, single=True, is_folder=False)
 
 
 def _with_dtype(tensor: Tensor, dtype: str) -> Tensor:
@@ -159,6 +159,7 @@ def _resolve(
         if (label := pool.origin[name].file.label) in own:
             checkpoint.dropped[name] = Tensor.plain(name, pool.stored(name), label)
     checkpoint.single = not checkpoint.is_folder and checkpoint.container in ("npy", "raw")
+    checkpoint.described = {name for name in pool.consulted if params.glob_for(name) is not None}
     checkpoint.activations = pool.activations
     checkpoint.problems += [located(problem, checkpoint.label) for problem in pool.problems]
     if not checkpoint.damage:

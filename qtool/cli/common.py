@@ -8,6 +8,7 @@ import click
 
 from qtool.cli import output, progress
 from qtool.cli.output import Printer
+from qtool.errors import QtoolError
 
 if TYPE_CHECKING:
     from qtool.ops.result import Result
@@ -67,9 +68,10 @@ def perform(
     token = run.progress.set(progress.bar if sys.stderr.isatty() and not quiet else run.no_progress)
     try:
         result = function(**{key: value for key, value in options.items() if value is not None})
-    except BrokenPipeError:  # the reader of DST has gone, and needs no telling
-        output.silence(sys.stdout)
-        return 2
+    except QtoolError as error:
+        if error.code != "closed_pipe" or not output.stdout_is_data:
+            raise
+        return 2  # the reader has gone, as `head` does, and needs no telling
     finally:
         run.progress.reset(token)
     if as_json:

@@ -29,6 +29,8 @@ class Contents:
 class Sink:
     """One file to write: a header, then the bytes of `arrays`, in that order and nothing else."""
 
+    has_members = False  # whether it needs `begin` to be called
+
     def __init__(self, header: bytes, arrays: dict[str, Array]) -> None:
         self.header = header
         self.arrays = arrays

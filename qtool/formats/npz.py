@@ -174,6 +174,8 @@ class _Member:
 class NpzSink(Sink):
     """Writes members uncompressed and with a fixed date, so that the bytes depend on the data."""
 
+    has_members = True
+
     def __init__(self, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
         for name in arrays:
             if (

@@ -3,13 +3,12 @@
 from collections.abc import Container
 from functools import partial
 
-from qtool.arrays import Array, Unreadable, reinterpret
+from qtool.arrays import Array, Unreadable
 from qtool.errors import QtoolError, listing, suggest
-from qtool.kernels.dtypes import E8M0, FLOAT8, FLOATS, INTEGERS, integer_bits
+from qtool.kernels.dtypes import FLOAT8, INTEGERS, integer_bits
 from qtool.layouts.described import can_hold, described
 from qtool.layouts.pool import Decoded, Pool
-from qtool.schemes.blocking import blocks_for, default_blocks, on_grid
-from qtool.schemes.scaled import Scaled, given_zero_point
+from qtool.schemes.given import with_parameters
 from qtool.schemes.settings import NO_SETTINGS, Settings
 from qtool.schemes.types import TYPES, QType
 
@@ -92,8 +91,11 @@ class _Reader:
 
     def claim(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> None:
         stored = [name, *(part for names in parts.values() for part in names)]
-        layout = "params" if _says_something(facts) else "handmade"
-        self.pool.claim(name, layout, stored, partial(self.build, name, facts, parts))
+        lacks_it = not parts.get("scale") or name in self.pool.params.entries
+        overridden = facts.scale is not None and not isinstance(facts.scale, str) and not lacks_it
+        if _says_something(facts) and not overridden:
+            self.pool.consulted.add(name)
+        self.pool.claim(name, "handmade", stored, partial(self.build, name, facts, parts))
 
     def build(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> Decoded:
         codes = described(self.pool.stored(name), facts)
@@ -109,19 +111,7 @@ class _Reader:
                 "usage", f"it is {type}, and only integers and small floats take a scale"
             )
         qtype = TYPES.get(type) or QType(type, type, "tensor")
-        scale = _usable_scale(scale, qtype)
-        if qtype.scale_format and not facts.has_blocks:
-            blocks = default_blocks(codes.shape, qtype)
-        else:
-            blocks = blocks_for(codes.shape, facts, [scale, *filter(None, [zero_point])])
-        zero_point = given_zero_point(zero_point, qtype)
-        scaled = Scaled(
-            codes,
-            qtype.element,
-            on_grid(scale, codes.shape, blocks),
-            blocks,
-            zero_point and on_grid(zero_point, codes.shape, blocks),
-        )
+        scaled = with_parameters(codes, qtype, scale, zero_point, facts)
         return Decoded(scaled, type, rounding=facts.rounding)
 
     def parameter(
@@ -130,7 +120,6 @@ class _Reader:
         """The file's own, unless the user gave one for this very tensor."""
         given, names = getattr(facts, role), parts.get(role, [])
         if isinstance(given, Array) and (not names or name in self.pool.params.entries):
-            self.pool.consulted.add(name)
             return given
         if len(names) > 1:
             raise QtoolError(
@@ -141,8 +130,6 @@ class _Reader:
             if part not in self.pool.origin:
                 hint = suggest(part, self.pool.origin)
                 raise QtoolError("usage", f"its {role} '{part}' is not a stored tensor{hint}")
-            if isinstance(given, str):
-                self.pool.consulted.add(name)
             array = self.pool.stored(part)
             return described(array, self.facts(part)) if isinstance(array, Unreadable) else array
         return None
@@ -159,15 +146,3 @@ def _needs_scale(qtype: QType) -> bool:
 
 def _says_something(facts: Settings) -> bool:
     return bool(facts.said().keys() - {"permute"})
-
-
-def _usable_scale(scale: Array, qtype: QType) -> Array:
-    if qtype.scale_format and scale.dtype == "uint8":
-        return reinterpret(scale, qtype.scale_format)
-    if scale.dtype not in (*FLOATS, *FLOAT8, E8M0):
-        raise QtoolError(
-            "bad_scale",
-            f"its scale is stored as {scale.dtype}, which could be a number or an exponent; "
-            "store it as a float, or name the `type` in --params if it is mxfp4 or mxfp8",
-        )
-    return scale

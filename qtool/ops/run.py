@@ -1,19 +1,23 @@
 """What every command does around its own work: opening, selecting, running, reporting."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
 
+from qtool.arrays import DataFile
 from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.like import resolve_like
 from qtool.checkpoints.source import PathName, open_source, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
 from qtool.ops.result import Record, Result, records
-from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, matching
+from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
+from qtool.version import VERSION
 
 #: A path, or a checkpoint that the Python API made of tensors in memory.
 Source = PathName | Checkpoint
@@ -41,6 +45,8 @@ class Run:
         self.sources: list[Checkpoint] = []
         self._by_path: dict[str, Checkpoint] = {}
         self._read_stdin = False
+        self._borrowed: list[Checkpoint] = []  # open already, and not ours to close
+        self._options: list[Any] = []
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +56,7 @@ class Run:
     ) -> None:
         for checkpoint in self.sources:
             checkpoint.close()
-        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+        if isinstance(error, OSError):
             raise from_os_error(error) from error
         if isinstance(error, MemoryError):
             raise QtoolError("memory", "out of memory; try --threads 1") from error
@@ -59,11 +65,16 @@ class Run:
         return source if isinstance(source, Rules) else self.rules(source, option, SOURCE_KEYS)
 
     def rules(self, source: JsonSource | None, option: str, keys: tuple[str, ...]) -> Rules:
-        entries = Rules.parse(source, option, keys).entries
-        return Rules({glob: self.resolved(entry) for glob, entry in entries.items()}, option)
+        document = load_json(source, option)
+        self.remember(option, document)
+        entries = Rules.parse(document, option, keys).entries
+        return Rules({glob: self._resolved(entry) for glob, entry in entries.items()}, option)
 
-    def resolved(self, settings: Settings) -> Settings:
-        """The settings with any `like` looked up."""
+    def settings(self, options: Mapping[str, Any], keys: tuple[str, ...]) -> Settings:
+        self.remember(options)
+        return self._resolved(Settings.parse(options, keys))
+
+    def _resolved(self, settings: Settings) -> Settings:
         return resolve_like(settings, self._open_once)
 
     def _open_once(self, path: str) -> Checkpoint:
@@ -76,6 +87,7 @@ class Run:
     ) -> Checkpoint:
         """Open a source whatever its problems, as `inspect` and `check` do."""
         if isinstance(source, Checkpoint):
+            self._borrowed.append(source)
             return source
         rules = self.params(params)
         if split_source(source)[0] == "-":
@@ -101,10 +113,51 @@ class Run:
         for code, severity, message in findings:
             self.note(code, "note" if severity == "note" else "warning", message)
 
+    @contextmanager
+    def executing(self, total: int) -> Iterator[Callable[[Iterable[Task]], None]]:
+        """A function that runs tasks, under one progress bar of `total` bytes."""
+        with progress.get()(total) as advance:
+            yield lambda tasks: run_tasks(tasks, self.threads, advance)
+
     def execute(self, tasks: Iterable[Task], total: int = 0) -> None:
         """Run tasks whose `nbytes` add up to `total`."""
-        with progress.get()(total) as advance:
-            run_tasks(tasks, self.threads, advance)
+        with self.executing(total) as execute:
+            execute(tasks)
+
+    @property
+    def files(self) -> list[DataFile]:
+        """Every file that the command reads."""
+        return [file for source in (*self.sources, *self._borrowed) for file in source.opened]
+
+    def verify_sources(self) -> None:
+        """Refuse to vouch for output if a source has changed since it was opened."""
+        for file in self.files:
+            file.verify()
+
+    def remember(self, *options: Any) -> None:
+        """Note options on which the written bytes depend."""
+        self._options.append(options)
+
+    def fingerprint(self, headers: Iterable[bytes]) -> str:
+        """Equal for two runs only if they write the same bytes. Tensors in memory never match."""
+        import hashlib
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+        paths = [file.path for file in self.files]
+        folders = [source.folder for source in self.sources if source.folder]
+        paths += [path for folder in folders for path in sorted(folder.glob("*.json"))]
+        states = [
+            (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()
+        ]
+        unique = os.urandom(16).hex() if self._borrowed else ""
+        digest = hashlib.sha256(
+            json.dumps([VERSION, unique, states, self._options], default=plain).encode()
+        )
+        for header in headers:
+            digest.update(header)
+        return digest.hexdigest()
 
     def result(
         self, summary: Mapping[str, Any], tensors: Iterable[Record], ok: bool = True, **more: Any

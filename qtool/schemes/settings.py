@@ -98,9 +98,9 @@ class Rules:
         self._patterns = [glob for glob in self.entries if is_pattern(glob)]
 
     @classmethod
-    def parse(cls, source: JsonSource | None, option: str, keys: tuple[str, ...]) -> "Rules":
+    def parse(cls, document: Mapping[str, Any], option: str, keys: tuple[str, ...]) -> "Rules":
         entries = {}
-        for glob, options in _load(source, option).items():
+        for glob, options in document.items():
             with blame(f"{option}, at '{glob}'"):
                 if not isinstance(glob, str) or not isinstance(options, Mapping):
                     example = '{"*.weight": {"type": "int8"}}'
@@ -159,7 +159,7 @@ def choice(key: str, value: object, choices: Iterable[Choice]) -> Choice:
     return spellings[text]
 
 
-def _load(source: JsonSource | None, option: str) -> Mapping[str, Any]:
+def load_json(source: JsonSource | None, option: str) -> Mapping[str, Any]:
     if source is None or isinstance(source, Mapping):
         return source or {}
     if isinstance(source, str) and source.lstrip()[:1] in "{[" and not os.path.exists(source):
@@ -192,6 +192,9 @@ def _numbers(key: str, value: Any, may_name: bool) -> Array | str:
         )
     if key == "zero_point":
         return InMemory(numbers)
+    # Fitted scales can be negative, so arrays of them pass. A typed minus is a slip.
+    if not isinstance(value, np.ndarray) and not may_name and (numbers < 0).any():
+        raise QtoolError("bad_scale", f"a scale must be positive, not {numbers.min():g}")
     with np.errstate(over="ignore", under="ignore"):
         scale = numbers.astype(np.float32)
     if (unusable := ~np.isfinite(scale) | ((scale == 0) & (numbers != 0))).any():

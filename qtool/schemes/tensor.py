@@ -57,6 +57,12 @@ class Tensor:
         return self.quantized or self.data.dtype in FLOATS or self.data.dtype in FLOAT8
 
     @property
+    def original_dtype(self) -> str | None:
+        """The dtype to record when it is quantized, and so to restore when it is decoded."""
+        plain = "float32" if self.type == "float64" else self.type
+        return self.dtype or (plain if plain in FLOATS else None)
+
+    @property
     def scaled(self) -> Scaled | None:
         return self.data if isinstance(self.data, Scaled) else None
 

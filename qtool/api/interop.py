@@ -1,0 +1,62 @@
+"""Between callers' arrays (NumPy, ml_dtypes, torch) and the carriers that qtool works in."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from qtool.arrays import Array, InMemory
+from qtool.arrays.boxes import checked_shape
+from qtool.arrays.pipeline import run_tasks
+from qtool.checkpoints.job import materialize
+from qtool.errors import QtoolError
+from qtool.kernels.dtypes import CARRIERS, integer_bits
+from qtool.kernels.operands import Data
+
+
+def as_array(value: Any) -> InMemory:
+    """Any array-like of numbers, without a copy where that can be helped."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _from_torch(torch, value)
+    try:
+        data = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise QtoolError("usage", f"expected an array of numbers: {error}") from None
+    name = data.dtype.name
+    if name not in CARRIERS:
+        found = (
+            f"an array of {data.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        )
+        raise QtoolError("usage", f"expected an array of numbers, not {found}")
+    checked_shape(data.shape)
+    if integer_bits(name) or not data.dtype.isnative:  # ml_dtypes' int4 is not sign-extended
+        return InMemory(data.astype(CARRIERS[name], copy=False))
+    return InMemory(data.view(CARRIERS[name]), name)
+
+
+def _from_torch(torch: Any, tensor: Any) -> InMemory:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.device.type != "cpu":
+        raise QtoolError("usage", f"the torch tensor is on {tensor.device}; call .cpu() first")
+    if name not in CARRIERS or tensor.layout != torch.strided:
+        raise QtoolError("usage", f"torch tensors of {name}, {tensor.layout} are not supported")
+    tensor, carrier = tensor.detach().resolve_conj().resolve_neg(), CARRIERS[name]
+    if carrier.name != name:
+        tensor = tensor.view(getattr(torch, f"int{8 * carrier.itemsize}"))
+    return InMemory(tensor.numpy().view(carrier), name)
+
+
+def computed(array: Array, threads: int | None = None) -> Data:
+    """A lazy array's elements in new memory, in the carrier dtype."""
+    return materialize(array, lambda tasks: run_tasks(tasks, threads))
+
+
+def as_numpy(array: Array, threads: int | None = None) -> Data:
+    """A lazy array's elements as callers see them: bfloat16 and FP8 in ml_dtypes' types."""
+    data = computed(array, threads)
+    if data.dtype.name == array.dtype:
+        return data
+    import ml_dtypes
+
+    return data.view(np.dtype(getattr(ml_dtypes, array.dtype)))

@@ -1,0 +1,105 @@
+"""What the commands that write have in common: their options, and their closing line."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import common, output, words
+from qtool.cli.output import Column, Printer, Styled
+from qtool.errors import counted
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Result
+
+destination_options = common.together(
+    click.option("--max-shard-size", metavar="SIZE", help="Split a folder's weights, as in 5GB."),
+    click.option("--dry-run", is_flag=True, help="Check and report, but write nothing."),
+)
+
+layout_option = click.option(
+    "--layout",
+    metavar="NAME",
+    help="How codes are stored: qtool, compressed-tensors, block-fp8 or comfyui.",
+)
+
+
+def code_options(type_help: str) -> common.Decorator[Any]:
+    """The options that say what codes mean, whether they describe a source or an output."""
+    return common.together(
+        click.option("--type", metavar="T", help=type_help),
+        click.option("--per-tensor", is_flag=True, default=None, help="One scale for the tensor."),
+        click.option("--axis", metavar="N", type=int, help="One scale per index of this axis."),
+        click.option(
+            "--group-size",
+            metavar="G",
+            type=int,
+            help="One scale per G values along --axis, by default the last.",
+        ),
+        click.option("--block-shape", metavar="R,C", help="One scale per tile."),
+        click.option("--scale", metavar="S", help="The scale, or a list with commas."),
+        click.option("--zero-point", metavar="Z", help="The zero point, or a list with commas."),
+    )
+
+
+fitting_options = common.together(
+    click.option("--symmetric", is_flag=True, default=None, help="Fit no zero point."),
+    click.option("--asymmetric", is_flag=True, default=None, help="Fit a zero point."),
+    click.option("--rounding", metavar="MODE", help="half_even, half_away or to_zero."),
+    click.option(
+        "--method",
+        metavar="NAME",
+        help="How scales are fitted: minmax or mse.  [default: mse for integers below 8 bits]",
+    ),
+    click.option(
+        "--scale-dtype",
+        metavar="D",
+        help="How fitted scales are stored.  [default: bfloat16 below 8 bits, else float32]",
+    ),
+    click.option(
+        "--like", metavar="SRC::NAME", help="Take type and parameters from a tensor or activation."
+    ),
+)
+
+
+def perform(
+    function: Callable[..., "Result"],
+    headline: Callable[["Result"], str],
+    options: dict[str, Any],
+    table: Callable[["Result", Printer], None] | None = None,
+) -> int:
+    """Run a command that writes. Without a `table` of its own, it lists tensors on a dry run."""
+    from qtool.checkpoints.destination import is_stdout
+
+    output.stdout_is_data = is_stdout(options["dst"])
+    name = "stdout" if output.stdout_is_data else options["dst"]
+
+    def render(result: "Result", out: Printer) -> None:
+        summary = result.summary
+        if table or summary.dry_run:
+            (table or _list_tensors)(result, out)
+        shards = f" in {counted(summary.files, 'shard')}" if summary.files > 1 else ""
+        out.line(
+            Styled("Would write " if summary.dry_run else "Wrote ", "bold"),
+            f"{name}: {words.size(summary.bytes)}{shards}, {headline(result)}",
+        )
+
+    return common.perform(function, render, options)
+
+
+TENSOR_COLUMNS = (
+    Column("name", wrap=True),
+    Column("type"),
+    Column("shape"),
+    Column("blocks"),
+    Column("size", right=True),
+)
+
+
+def tensor_cells(entry: Any) -> list[str]:
+    shapes = [words.shape(entry.shape), words.shape(entry.block_shape)]
+    return [entry.name, entry.type, *shapes, words.size(entry.bytes)]
+
+
+def _list_tensors(result: "Result", out: Printer) -> None:
+    out.table(TENSOR_COLUMNS, map(tensor_cells, result.tensors))

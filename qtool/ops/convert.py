@@ -1,0 +1,73 @@
+"""`convert`: the same values in another container, layout or shard size."""
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.destination import Destination, parse_destination
+from qtool.checkpoints.source import PathName
+from qtool.errors import QtoolError, blame, listing
+from qtool.ops.output import Output
+from qtool.ops.result import Record, Result
+from qtool.ops.run import Globs, Run, require_readable, select
+from qtool.schemes.settings import JsonSource
+from qtool.schemes.tensor import Tensor
+
+#: A tensor may grow by this factor, and by a few bytes, and still be "about the same size".
+_GROWTH, _SLACK_BYTES = 1.5, 64
+
+
+def convert(
+    src: PathName,
+    dst: PathName,
+    *,
+    layout: str | None = None,
+    params: JsonSource | None = None,
+    max_shard_size: int | str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dry_run: bool = False,
+    threads: int | None = None,
+) -> Result:
+    """Write `src` again with no value changed, or refuse."""
+    with Run(threads) as run:
+        parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
+        source = run.open(src, params)
+        destination = parse_destination(dst, source.is_folder, max_shard_size)
+        selected = set(select(source.tensors, include, exclude))
+        require_readable(tensor for tensor in source.tensors.values() if tensor.name in selected)
+        output = Output(run, source, destination, layout or "qtool")
+        keeps = output.plan.keeps_layout = layout is None and _travels_whole(source, destination)
+        for tensor in source.tensors.values():
+            with blame(tensor.place):
+                if not tensor.quantized or (keeps and tensor.layout != "qtool"):
+                    output.add_verbatim(tensor)
+                elif tensor.name not in selected:
+                    output.add_unchanged(tensor)
+                else:
+                    _require_same_size(tensor, output.add_stored(tensor))
+        if keeps and not source.single:
+            output.plan.tensors += source.dropped.values()
+        elif source.dropped and not source.single:
+            message = f"only weights are carried over, not {listing(source.dropped)}"
+            run.note("dropped", "warning", message)
+        return run.result(output.write(dry_run), output.entries)
+
+
+def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
+    """Whether all that describes the source's layout can go along to the destination."""
+    if source.described or not source.holds_named_arrays:
+        return False
+    whole_model = source.is_folder or (
+        source.config and len(source.opened) == 1 and not source.single
+    )
+    if whole_model and destination.kind == "folder":
+        return True
+    # A selected tensor or a lone shard leaves behind what its layout keeps elsewhere.
+    return not source.has_description_beside and (not source.single or source.describes_itself)
+
+
+def _require_same_size(tensor: Tensor, entry: Record) -> None:
+    if entry.bytes > _GROWTH * tensor.nbytes + _SLACK_BYTES:
+        raise QtoolError(
+            "inexact",
+            f"layout {entry.layout} would need {entry.bytes:,} bytes to hold its "
+            f"{tensor.nbytes:,} exactly; dequantize it, or quantize it anew",
+        )

@@ -1,0 +1,109 @@
+"""`dequantize`: every quantized tensor as floats."""
+
+from collections import Counter
+from typing import Any, get_args
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.destination import parse_destination
+from qtool.checkpoints.source import PathName
+from qtool.errors import QtoolError, listing
+from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
+from qtool.kernels.operands import Overflow
+from qtool.ops.output import Output, is_bare
+from qtool.ops.result import Result
+from qtool.ops.run import Globs, Run, require_readable, select
+from qtool.schemes.settings import CODE_KEYS, JsonSource, Rules, choice
+from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import type_name
+
+_ADVICE = "choose a wider --dtype, --overflow saturate or --overflow inf"
+
+_CASTS = {"floats": FLOATS, "all": (*FLOATS, *INTEGERS, "bool")}
+
+
+def dequantize(
+    src: PathName,
+    dst: PathName,
+    *,
+    dtype: str = "auto",
+    cast: str | None = None,
+    overflow: str = "error",
+    params: JsonSource | None = None,
+    max_shard_size: int | str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dry_run: bool = False,
+    threads: int | None = None,
+    **described: Any,
+) -> Result:
+    """Decode the quantized tensors of `src` and copy the others.
+
+    The further keywords `type`, `scale`, `zero_point`, `per_tensor`, `axis`, `group_size` and
+    `block_shape` describe the tensors whose file lacks those facts.
+    """
+    with Run(threads) as run:
+        dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
+        policy = choice("--overflow", overflow, get_args(Overflow))
+        cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()
+        flags, rules = run.settings(described, CODE_KEYS), run.params(params)
+        if flags.said():
+            entries = {glob: entry.over(flags) for glob, entry in rules.entries.items()}
+            rules = Rules(entries | {"*": entries.get("*", flags)}, rules.option)
+        parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
+        source = run.open(src, rules)
+        output = Output(run, source, parse_destination(dst, source.is_folder, max_shard_size))
+        selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
+        require_readable(selected)
+        decoded = {t.name for t in selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
+        _vet_bare_codes(output, selected, decoded, given_parameters=bool(rules.entries))
+        run.remember(dtype, policy, sorted(decoded))
+        dtypes: Counter[str] = Counter()
+        for tensor in source.tensors.values():
+            if tensor.name in decoded:
+                target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
+                dtypes[target] += tensor.size
+                entry = output.add_cast(tensor, target, policy, _ADVICE)
+            else:
+                _require_describable(output, source, tensor)
+                entry = output.add_unchanged(tensor)
+            entry["source_type"] = tensor.type
+        if decoded:
+            output.plan.config_dtype = dtypes.most_common(1)[0][0]
+        elif not any(tensor.quantized for tensor in source.tensors.values()):
+            run.note("nothing_quantized", "note", _nothing_quantized(source, dtype))
+        return run.result(output.write(dry_run) | {"decoded": len(decoded)}, output.entries)
+
+
+def _nothing_quantized(source: Checkpoint, dtype: str) -> str:
+    hint = "" if dtype == "auto" else f"; to make its floats {dtype}, add --cast floats"
+    return f"nothing in {source.label} is quantized, so it is copied{hint}"
+
+
+def _vet_bare_codes(
+    output: Output, selected: list[Tensor], decoded: set[str], given_parameters: bool
+) -> None:
+    """Narrow integers with no parameters are most likely codes that the user wants decoded."""
+    bare = [tensor for tensor in selected if is_bare(tensor) and tensor.name not in decoded]
+    decodes_codes = any(tensor.quantized or tensor.type in FLOAT8 for tensor in selected)
+    if bare and (given_parameters or not decodes_codes):
+        others = f" (nor for {listing(t.name for t in bare[1:])})" if bare[1:] else ""
+        raise QtoolError(
+            "missing_scale",
+            f"it is {bare[0].type}, and no scale is stored or given for it{others}; give --scale "
+            "or --params; for plain integers, --exclude copies them and --cast all converts them",
+            bare[0].place,
+        )
+    output.warn_of_bare_codes(bare)
+
+
+def _require_describable(output: Output, source: Checkpoint, tensor: Tensor) -> None:
+    """A published layout's config is not carried over, and loaders know no other way to read it."""
+    ours = tensor.layout == "qtool" or not source.holds_named_arrays
+    ours = ours or (tensor.layout == "handmade" and not source.has_description_beside)
+    if not ours and not output.can_copy(tensor):
+        raise QtoolError(
+            "partial",
+            "it would stay quantized, but the written config and header would not describe it; "
+            "dequantize every quantized tensor, or take out one with SRC::NAME",
+            tensor.place,
+        )

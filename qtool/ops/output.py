@@ -1,0 +1,123 @@
+"""Choosing how each tensor goes into an output. Nothing is read or written until the end."""
+
+from dataclasses import replace
+from typing import Any
+
+from qtool.arrays import Array, Cast, Packed
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.destination import Destination
+from qtool.errors import QtoolError, listing
+from qtool.kernels.dtypes import integer_bits
+from qtool.kernels.operands import Overflow
+from qtool.layouts.writers import Model, writer_for
+from qtool.ops.inspect import describe
+from qtool.ops.result import Record
+from qtool.ops.run import Run
+from qtool.ops.writing import Plan, write
+from qtool.schemes.encoding import Tally, encode
+from qtool.schemes.recipe import Recipe
+from qtool.schemes.tensor import Tensor
+
+
+class Output:
+    """Each `add_` method takes one tensor and returns its entry in the result."""
+
+    def __init__(
+        self, run: Run, source: Checkpoint, destination: Destination, layout: str = "qtool"
+    ) -> None:
+        self.run = run
+        self.source = source
+        self.destination = destination
+        self.float_dtype = source.float_dtype()
+        is_folder = destination.kind == "folder"
+        model = Model(
+            source.tensors, source.config, self.float_dtype, destination.container, is_folder
+        )
+        self.writer = writer_for(layout, model)
+        self.plan = Plan(source, destination, self.writer)
+        self.entries: list[Record] = []
+
+    def add_plain(self, tensor: Tensor, data: Array) -> Record:
+        return self._add(Tensor.plain(tensor.name, data, tensor.file))
+
+    def add_cast(self, tensor: Tensor, dtype: str, overflow: Overflow, advice: str) -> Record:
+        """The real values as a float dtype. `advice` is the way out if they overflow it."""
+        same = not tensor.quantized and tensor.type == dtype and overflow != "saturate"
+        data = tensor.data if same else Cast(tensor.data, dtype, overflow, advice)
+        return self.add_plain(tensor, data)
+
+    def add_encoded(self, tensor: Tensor, recipe: Recipe, measure: bool = True) -> Record:
+        """The real values, quantized. What that loses is noted in `plan.tallies` as they are."""
+        tally = self.plan.tallies[tensor.name] = Tally()
+        scaled = encode(tensor.data, recipe, tally, measure)
+        dtype = tensor.original_dtype or self.float_dtype
+        made = Tensor(
+            tensor.name,
+            scaled,
+            recipe.qtype.name,
+            scaled.block_shape,
+            dtype=dtype,
+            file=tensor.file,
+        )
+        if not self.destination.holds_one_array:
+            return self.add_stored(made)
+        container, bits = self.destination.container, recipe.qtype.bits
+        if recipe.scale is None:
+            raise QtoolError(
+                "usage",
+                f"a .{container} file has no place for fitted scales; give --scale or --like, "
+                "or write .safetensors or .npz",
+                self.destination.label,
+            )
+        codes = Packed(scaled.codes, bits) if container == "raw" and bits < 8 else scaled.codes
+        return self._add(replace(made, stored={tensor.name: codes}))
+
+    def add_stored(self, tensor: Tensor) -> Record:
+        """A quantized tensor, with the same codes and parameters, in the writer's layout."""
+        tensor = replace(tensor, dtype=tensor.original_dtype or self.float_dtype)
+        return self._add(replace(tensor, layout=self.writer.name, stored=self.writer.store(tensor)))
+
+    def add_verbatim(self, tensor: Tensor) -> Record:
+        """A tensor's stored arrays as they are."""
+        return self._add(tensor) if tensor.quantized else self.add_plain(tensor, tensor.data)
+
+    def add_unchanged(self, tensor: Tensor) -> Record:
+        """A tensor that the command leaves alone, in a form that the output still describes."""
+        return self.add_verbatim(tensor) if self.can_copy(tensor) else self.add_stored(tensor)
+
+    def can_copy(self, tensor: Tensor) -> bool:
+        """Whether its stored arrays will mean the same with no config, header or option."""
+        if not tensor.quantized:
+            return True
+        rewritten = self.writer.name != "qtool" or tensor.layout == "qtool"
+        described = tensor.name in self.source.described and not tensor.problem
+        return self.source.describes_itself and not rewritten and not described
+
+    def warn_of_bare_codes(self, tensors: list[Tensor]) -> None:
+        if names := [tensor.name for tensor in tensors if is_bare(tensor)]:
+            message = (
+                f"8- or 16-bit integers with no scale are copied as they are: {listing(names)}"
+            )
+            self.run.note("no_parameters", "warning", message)
+
+    def _add(self, tensor: Tensor) -> Record:
+        self.plan.tensors.append(tensor)
+        self.entries.append(describe(tensor))
+        return self.entries[-1]
+
+    def write(self, dry_run: bool) -> dict[str, Any]:
+        """Check all that can be checked, write unless `dry_run`, and give the shared summary."""
+        sizes = write(self.run, self.plan, dry_run)
+        self.run.relay(self.writer.findings)
+        return {
+            "tensors": len(self.entries),
+            "source_bytes": sum(tensor.nbytes for tensor in self.source.tensors.values()),
+            "bytes": sum(sizes),
+            "files": len(sizes),
+            "dry_run": bool(dry_run),
+        }
+
+
+def is_bare(tensor: Tensor) -> bool:
+    """Whether it looks like codes that have lost their parameters."""
+    return not tensor.quantized and not tensor.problem and 0 < integer_bits(tensor.type) <= 16

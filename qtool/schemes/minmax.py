@@ -1,0 +1,60 @@
+"""Parameters from each block's range. This method's results are fixed for good."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import kernels
+from qtool.kernels.dtypes import E8M0, integer_range
+from qtool.kernels.operands import Data
+from qtool.schemes.parameters import E4M3, narrowed, widened
+from qtool.schemes.recipe import Recipe
+
+_ONE = np.float32(1)
+
+
+class Fit(NamedTuple):
+    scale: Data  # float32 values that the recipe's scale dtype holds exactly
+    zero_point: Data | None = None  # int32, where it is fitted
+
+
+def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ONE) -> Fit:
+    """Fit blocks whose finite values, and 0, lie from `low` to `high`. All steps are float32."""
+    with np.errstate(all="ignore"):
+        if recipe.fits_zero_point:
+            return _asymmetric(low, high, recipe)
+        peak, top = np.maximum(-low, high), _top(recipe)
+        if recipe.scale_dtype == E8M0:
+            # OCP MX: the peak's power of two, over the element format's largest power of two.
+            exponent = np.maximum(np.frexp(peak)[1] - np.frexp(top)[1], -127)
+            scale = np.ldexp(_ONE, exponent)
+        elif recipe.scale_dtype == E4M3:
+            nearest = widened(narrowed(np.asarray(peak / (top * tensor_scale)), E4M3), E4M3)
+            scale = np.maximum(nearest, kernels.code_values(E4M3)[1])
+        else:
+            scale = kernels.round_scale(np.asarray(peak / top), recipe.scale_dtype)
+        return Fit(np.where(peak == 0, _ONE, scale))
+
+
+def nvfp4_tensor_scale(peak: float) -> np.float32:
+    """The factor that brings the largest block scale to 448. No product with it is 0."""
+    with np.errstate(under="ignore"):
+        factor = np.float32(peak) / np.float32(6 * 448)
+    return max(factor, np.float32(2.0**-126)) if peak else _ONE
+
+
+def _top(recipe: Recipe) -> np.float32:
+    """The largest positive value of a code, less the midpoint if the type is unsigned."""
+    qtype = recipe.qtype
+    return np.float32(
+        (1 << qtype.bits - 1) - 1 if qtype.is_integer else kernels.largest(qtype.element)
+    )
+
+
+def _asymmetric(low: Data, high: Data, recipe: Recipe) -> Fit:
+    lowest, highest = integer_range(recipe.qtype.element)
+    steps, span = np.float32(highest - lowest), high - low
+    scale = np.where(np.isinf(span), high / steps - low / steps, span / steps)
+    scale = np.where(span == 0, _ONE, kernels.round_scale(scale, recipe.scale_dtype))
+    zero_point = np.rint(np.float32(lowest) - low / scale).astype(np.float64)
+    return Fit(scale, np.asarray(np.clip(zero_point, lowest, highest), np.int32))
