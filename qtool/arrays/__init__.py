@@ -1,7 +1,7 @@
 """Lazy arrays, of which any box can be read, and the loop that streams them."""
 
 from qtool.arrays.base import Array, InMemory, Unreadable, View
-from qtool.arrays.bits import Packed, as_bytes, pick_fields, reinterpret, unpack
+from qtool.arrays.bits import Packed, as_bytes, reinterpret, unpack, unpack_along
 from qtool.arrays.boxes import Box, extent, grid_shape, pieces, whole
 from qtool.arrays.datafile import DataFile
 from qtool.arrays.stored import Stored
@@ -34,11 +34,11 @@ __all__ = [
     "crop",
     "extent",
     "grid_shape",
-    "pick_fields",
     "pieces",
     "reinterpret",
     "reshape",
     "transpose",
     "unpack",
+    "unpack_along",
     "whole",
 ]

@@ -1,6 +1,7 @@
 """Lazy views that read the same bytes another way: as another dtype, or as narrow fields."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from math import gcd, prod
 
 import numpy as np
 
@@ -8,10 +9,10 @@ from qtool import kernels
 from qtool.arrays.base import Array, View
 from qtool.arrays.boxes import Box, replace_axis
 from qtool.arrays.stored import Stored
-from qtool.arrays.views import Gathered, Generated, reshape
+from qtool.arrays.views import reshape
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS
-from qtool.kernels.operands import Data
+from qtool.kernels.operands import Data, Shape
 
 
 def reinterpret(array: Array, dtype: str) -> Array:
@@ -51,39 +52,13 @@ def unpack(
     return _Unpacked(data, bits, count, signed, high_first)
 
 
-def pick_fields(
-    data: Array, bits: int, axis: int, count: int, place: Callable[[Data], tuple[Data, Data]]
-) -> Array:
-    """Codes that share their bytes with neighbours along an axis other than the last.
+def unpack_along(data: Array, bits: int, axis: int, order: Shape = ()) -> Array:
+    """Bytes as fields of 2 or 4 bits, lowest first, laid out along an axis other than the last.
 
-    `place(positions)` gives, for each of `count` positions along `axis`, the position of its
-    bytes and the number of its field within them, counted from the low end.
+    With an `order`, each run of that many fields is rearranged: its code `j` is field `order[j]`.
+    This lets a transposed layout move bytes, which are fewer than its codes.
     """
-    homes = Generated((count,), "int64", lambda positions: place(positions)[0])
-    return _Picked(Gathered(data, axis, homes), bits, place)
-
-
-class _Picked(View):
-    __slots__ = ("axis", "bits", "place")
-
-    def __init__(
-        self, source: Gathered, bits: int, place: Callable[[Data], tuple[Data, Data]]
-    ) -> None:
-        super().__init__(source, source.shape, "uint8")
-        self.axis = source.axis
-        self.bits = bits
-        self.place = place
-
-    def read(self, box: Box) -> Data:
-        fields = self.place(np.arange(box[self.axis].start, box[self.axis].stop))[1]
-        shifts = (fields * self.bits).reshape(-1, *[1] * (len(box) - self.axis - 1))
-        codes = self.source.read(box)  # a fresh copy, as all that is gathered is
-        # Whole words shift faster, and the mask removes what crosses from byte to byte.
-        wide = codes.flags.c_contiguous and not codes.shape[-1] % 8
-        words = codes.view(np.uint64) if wide else codes
-        words >>= shifts.astype(words.dtype)
-        codes &= (1 << self.bits) - 1
-        return codes
+    return _UnpackedAlong(data, bits, axis, order or tuple(range(8 // bits)))
 
 
 class _Reinterpreted(View):
@@ -125,6 +100,33 @@ class _Unpacked(View):
         return codes[..., skip:]
 
 
+class _UnpackedAlong(View):
+    __slots__ = ("axis", "bits", "order")
+
+    def __init__(self, data: Array, bits: int, axis: int, order: Shape) -> None:
+        shape = (*data.shape[:axis], data.shape[axis] * 8 // bits, *data.shape[axis + 1 :])
+        super().__init__(data, shape, "uint8")
+        self.bits = bits
+        self.axis = axis
+        self.order = order
+
+    def read(self, box: Box) -> Data:
+        axis, run, wanted = self.axis, len(self.order), box[self.axis]
+        first, last, run_bytes = wanted.start // run, -(-wanted.stop // run), run * self.bits // 8
+        data = self.source.read(replace_axis(box, axis, first * run_bytes, last * run_bytes))
+        runs = np.ascontiguousarray(data).reshape(-1, run_bytes, prod(data.shape[axis + 1 :]))
+        # Whole words shift faster, and the mask removes what crosses from byte to byte.
+        words = runs.view(f"u{gcd(runs.shape[-1], 8)}")
+        shifted = np.empty((len(words), run, words.shape[-1]), words.dtype)
+        for code, field in enumerate(self.order):
+            byte, shift = divmod(field * self.bits, 8)
+            np.right_shift(words[:, byte], words.dtype.type(shift), out=shifted[:, code])
+        codes = shifted.view(np.uint8).reshape(*data.shape[:axis], -1, *data.shape[axis + 1 :])
+        codes &= (1 << self.bits) - 1
+        skip = first * run
+        return codes[(slice(None),) * axis + (slice(wanted.start - skip, wanted.stop - skip),)]
+
+
 class Packed(View):
     """The low `bits` of each one-byte code as a bit stream per row, padded to whole words."""
 
@@ -147,7 +149,7 @@ class Packed(View):
             codes = self.source.read(()).reshape(1)
         words = -(-codes.shape[-1] * self.bits // word_bits)
         data = kernels.pack(codes, self.bits, words * self.itemsize)
-        return data.view(CARRIERS[self.dtype])[..., skip : skip + stop - start]
+        return data.view(CARRIERS[self.dtype])[..., skip : stop - start]
 
     @property
     def values_per_element(self) -> int:

@@ -1,10 +1,7 @@
 """AWQ's GEMM packing: 4-bit codes, interleaved along the output axis."""
 
-import numpy as np
-
-from qtool.arrays import Array, as_bytes, pick_fields, transpose
+from qtool.arrays import Array, as_bytes, transpose, unpack_along
 from qtool.kernels.dtypes import FLOATS
-from qtool.kernels.operands import Data
 from qtool.layouts import qweight
 from qtool.layouts.declared import Declared
 from qtool.layouts.modules import Module
@@ -12,7 +9,7 @@ from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.scaled import Scaled
 
 #: The nibble of a word that holds each of its eight outputs.
-_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
+_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def claim(pool: Pool) -> None:
@@ -42,8 +39,4 @@ def _build(module: Module, settings: qweight.Settings) -> Decoded:
 
 def _rows(words: Array) -> Array:
     """Words `[n, O/8]` as codes `[O, n]`, transposed while they are still packed."""
-    return pick_fields(transpose(as_bytes(words)), 4, 0, 8 * words.shape[1], _place)
-
-
-def _place(row: Data) -> tuple[Data, Data]:
-    return np.divmod((row & ~7) + _NIBBLES[row & 7], 2)
+    return unpack_along(transpose(as_bytes(words)), 4, 0, _NIBBLES)

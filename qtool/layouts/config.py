@@ -48,6 +48,11 @@ def dtype_of(config: Json) -> str | None:
     return next(filter(None, map(float_name, names)), None)
 
 
+def values_of(config: Json, key: str) -> list[object]:
+    """What the config, and the config of each part of the model, says under `key`."""
+    return [section[key] for section in _sections(config) if key in section]
+
+
 def rewritten(config: Json, quantization: Json | None, dtype: str | None = None) -> Json:
     """A copy with `quantization` in place of the old description, and a new dtype if given."""
     config = copy.deepcopy(config)

@@ -1,8 +1,6 @@
 """The MXFP4 experts of gpt-oss, which transformers wants transposed and with no `.weight`."""
 
-import numpy as np
-
-from qtool.arrays import pick_fields, reshape, transpose
+from qtool.arrays import reshape, transpose, unpack_along
 from qtool.kernels.dtypes import FLOAT4
 from qtool.layouts import recipes
 from qtool.layouts.modules import Module
@@ -24,6 +22,6 @@ def _build(module: Module) -> Decoded:
     blocks = module.need("_blocks", ("uint8",), (experts, rows, groups, 16))
     scales = module.need("_scales", recipes.EXPONENTS, (experts, rows, groups))
     packed = transpose(reshape(blocks, (experts, rows, groups * 16)), (0, 2, 1))
-    codes = pick_fields(packed, 4, 1, groups * 32, lambda column: np.divmod(column, 2))
+    codes = unpack_along(packed, 4, 1)
     scale = transpose(recipes.real_scale(scales), (0, 2, 1))
     return Decoded(Scaled(codes, FLOAT4, scale, (1, 32, 1)), "mxfp4")

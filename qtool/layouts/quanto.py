@@ -2,11 +2,11 @@
 
 import re
 from functools import partial
-from math import isqrt, prod
+from math import gcd, isqrt, prod
 
 import numpy as np
 
-from qtool.arrays import Cast, Mapped, pick_fields, reshape
+from qtool.arrays import Cast, Mapped, crop, reshape, unpack_along, whole
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.kernels.operands import Shape
@@ -55,7 +55,8 @@ def _narrow(module: Module, declared: str) -> Decoded:
         raise QtoolError("undecodable", f"it has {found}, which is neither 4 nor 2 bits")
     bits = 2 if declared == "qint2" and 2 in widths else widths[0]
     shape = _shape(module, groups * size)
-    rows = pick_fields(packed, bits, 0, groups, lambda row: np.divmod(row, height)[::-1])
+    planes = unpack_along(reshape(packed, (1, height, size)), bits, 0)
+    rows = crop(reshape(planes, (height * 8 // bits, size)), whole((groups, size)))
     scale, blocks = recipes.flat_blocks(scale, shape, size)
     shift = recipes.flat_blocks(shift, shape, size)[0]
     build = partial(Scaled, reshape(rows, shape), f"uint{bits}", scale, blocks)
@@ -74,7 +75,7 @@ def _shape(module: Module, count: int) -> Shape:
         return shape
     bias = module.get("bias")
     rows = bias.size if bias and bias.size else 1 << (isqrt(count).bit_length() - 1)
-    rows = int(np.gcd(rows, count))
+    rows = gcd(rows, count)
     reason = f"quanto does not record the shape of its {count:,} values; find it and"
     raise module.lacks(reason, shape=[rows, count // rows])
 

@@ -6,12 +6,12 @@ from qtool.arrays import (
     Array,
     Gathered,
     Generated,
+    as_bytes,
     grid_shape,
     reinterpret,
     reshape,
     unpack,
 )
-from qtool.arrays.bits import as_bytes
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E8M0, FLOATS
 from qtool.kernels.operands import Data, Shape
