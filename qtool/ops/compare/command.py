@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.source import PathName
 from qtool.errors import Finding, QtoolError, Severity, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.ops.compare import entries
+from qtool.ops.compare.diagnosis import find_causes
 from qtool.ops.compare.gates import LEAST_SQNR, Gates
 from qtool.ops.compare.measure import Measurement, Method
 from qtool.ops.compare.pairing import Pair, Renames, narrowed, pair_up, parse_renames
@@ -62,7 +64,7 @@ def compare(
 
         tasks = (task for measurement in measured.values() for task in measurement.tasks())
         run.execute(tasks, sum(measurement.a.nbytes for measurement in measured.values()))
-        causes: dict[str, Finding] = {}
+        causes = find_causes(run, pairs, measured, _is_awq(first) != _is_awq(second))
 
         tensors = []
         for pair in pairs:
@@ -84,6 +86,10 @@ def compare(
             arrays = {name: (m.a, m.b) for name, m in measured.items()}
             report.write_report(run, html, result, arrays, (first.label, second.label))
         return result
+
+
+def _is_awq(checkpoint: Checkpoint) -> bool:
+    return any(tensor.layout == "awq" for tensor in checkpoint.tensors.values())
 
 
 def _require_codes(run: Run, gates: Gates, measured: Mapping[str, Measurement]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from qtool.errors import Finding
@@ -68,14 +68,16 @@ def kinds(entries: list[Record], measured: Mapping[str, Measurement]) -> list[Re
             kind=kind,
             tensors=len(members),
             failed=sum(not member["ok"] for member in members),
-            sqnr_db=_overall(measured[member["name"]] for member in members),
+            sqnr_db=_overall([measured[member["name"]] for member in members]),
             min_sqnr_db=min(member["sqnr_db"] for member in members),
         )
         for kind, members in groups.items()
     ]
 
 
-def _overall(measurements: Iterable[Measurement]) -> float:
-    """Equal integer tensors add no signal: one large counter would drown all the weights."""
-    counted = [m.sums for m in measurements if m.sums.dd or not m.integers]
+def _overall(measurements: Collection[Measurement]) -> float:
+    """One large counter would drown all the weights, so integers count only as a last resort."""
+    counted = [m.sums for m in measurements if not m.integers]
+    if not any(sums.dd for sums in counted):
+        counted += [m.sums for m in measurements if m.sums.dd]
     return sqnr_db(sum(sums.aa for sums in counted), sum(sums.dd for sums in counted))

@@ -11,12 +11,13 @@ from qtool.arrays.pipeline import Task
 from qtool.errors import QtoolError, located
 from qtool.kernels.operands import Data, ErrorSums, Operand, Piece, Shape
 from qtool.ops.compare import steps
-from qtool.ops.compare.sums import NOTHING, WHOLE, added, needs_width, wide_sums
+from qtool.ops.compare.causes.screen import is_suspect
+from qtool.ops.compare.sums import COMPLEX, NOTHING, WHOLE, added, needs_width, wide_sums
 from qtool.ops.result import sqnr_db
 from qtool.schemes.tensor import Tensor
 
 #: NumPy's temporaries take this many times the memory that the kernels do.
-NUMPY_COST = 4
+_NUMPY_COST = 4
 
 
 class Method(NamedTuple):
@@ -31,7 +32,7 @@ class Method(NamedTuple):
 class _Part(NamedTuple):
     box: Box
     sums: ErrorSums
-    operands: tuple[Operand, Operand] | None
+    operands: tuple[Operand, Operand]
     farthest: tuple[int, Shape] | None = None
 
 
@@ -45,7 +46,7 @@ class Measurement:
 
     def __init__(self, a: Tensor, b: Tensor, method: Method) -> None:
         self.tensors = a, b
-        self.a, self.b = rounded(a, method.round_to), rounded(b, method.round_to)
+        self.a, self.b = _rounded(a, method.round_to), _rounded(b, method.round_to)
         self.sums = NOTHING
         self.worst: Shape | None = None  # where the largest error is, if there is an error
         self.worst_steps: float | None = None  # that error, in B's steps there
@@ -66,10 +67,10 @@ class Measurement:
 
     def tasks(self) -> Iterator[Task]:
         wide = needs_width(self.a.dtype, self.b.dtype)
-        cost = NUMPY_COST if wide or self.max_steps is not None else 1
+        cost = _NUMPY_COST if wide or self.max_steps is not None else 1
         work = self._measure_wide if wide else self._measure
         left = self.a.size
-        for box in pieces(self.a.shape, size=piece_size(cost)):
+        for box in pieces(self.a.shape, size=boxes.PIECE // cost):
             size = prod(extent(box))
             left -= size
             done = self._add if left else self._add_last
@@ -104,8 +105,9 @@ class Measurement:
                 return piece.data
             return kernels.decode(piece)[0]
 
-        sums = wide_sums(numbers(0), numbers(1), self._method.atol, self._method.rtol)
-        return _Part(box, sums, None)
+        a, b = numbers(0), numbers(1)
+        operands = Piece(a, a.dtype.name), Piece(b, b.dtype.name)
+        return _Part(box, wide_sums(a, b, self._method.atol, self._method.rtol), operands)
 
     def _add(self, part: _Part) -> None:
         if part.sums.max_d > self.sums.max_d:
@@ -126,15 +128,15 @@ class Measurement:
             self.worst_steps = self.sums.max_d
             if self.max_steps is not None:
                 self.max_steps, self.farthest = int(self.sums.max_d), self.worst
-        elif held.operands and (step := steps.step_at(held.operands[1], index)):
+        elif step := steps.step_at(held.operands[1], index):
             self.worst_steps = self.sums.max_d / step
+        a, b = held.operands
+        if index and isinstance(a, Piece) and isinstance(b, Piece):
+            is_real = COMPLEX.isdisjoint((a.dtype, b.dtype))
+            self.suspect = is_real and is_suspect(self.sums, self.worst_steps, a, b, index)
 
 
-def piece_size(cost: int) -> int:
-    return max(1, boxes.PIECE // cost)
-
-
-def rounded(tensor: Tensor, dtype: str | None) -> Array:
+def _rounded(tensor: Tensor, dtype: str | None) -> Array:
     """The values to compare. Integers are never rounded."""
     if dtype is None or not tensor.real:
         return tensor.data

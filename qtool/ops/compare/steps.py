@@ -22,6 +22,11 @@ def codes_of(tensor: Tensor) -> Scaled | None:
     return tensor.scaled
 
 
+def has_even_steps(codes: Scaled | None) -> bool:
+    """Whether the scale is also the distance between any two neighbouring codes."""
+    return codes is not None and integer_bits(codes.element) > 0 and codes.table is None
+
+
 def rounding_of(tensor: Tensor) -> Rounding:
     return tensor.rounding or (TYPES[tensor.type].rounding if tensor.type in TYPES else "half_even")
 

@@ -1,0 +1,119 @@
+"""The wrong orders that values end up in, each as a view of B that would undo it."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from itertools import islice, permutations
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.arrays import Array, Gathered, Generated, reshape, transpose
+from qtool.kernels.operands import Data, Shape
+
+
+class Order(NamedTuple):
+    code: str
+    view: Array  # B in A's order
+    message: str
+
+
+_AWQ = (0, 2, 4, 6, 1, 3, 5, 7)
+_HALVES = tuple(i // 2 + i % 2 * 16 for i in range(32))
+
+#: For each place in a run of B, the place in A that its value belongs to.
+_NIBBLE_ORDERS = {
+    "neighbours are swapped along axis {}, as when the high nibble of a byte is read first": (1, 0),
+    "each 8 values along axis {} are in AWQ's packing order, 0 2 4 6 1 3 5 7": _AWQ,
+    "each 8 values along axis {} were unpacked in AWQ's order, but were not packed in it": (
+        tuple(np.argsort(_AWQ))
+    ),
+    "each 8 values along axis {} are reversed, as when a word is read from its top": (
+        tuple(range(8))[::-1]
+    ),
+    "each 32 values along axis {} are in GGUF's packing order, 0 16 1 17 and so on": _HALVES,
+    "each 32 values along axis {} were unpacked in GGUF's order, but were not packed in it": (
+        tuple(np.argsort(_HALVES))
+    ),
+}
+
+_IMAGE_ORDERS = {(0, 3, 1, 2): "NHWC where A is NCHW", (0, 2, 3, 1): "NCHW where A is NHWC"}
+_MOST_PERMUTATIONS = 24
+_MOST_AXES = 6
+
+
+def orders(b: Array, shape: Shape, name: str) -> Iterator[Order]:
+    """Views of `b`, the tensor `name`, that have A's `shape`."""
+    if b.shape == shape:
+        yield from _hidden_transpositions(b, name)
+        yield from _nibble_orders(b)
+    elif b.size == prod(shape):
+        yield from islice(_transpositions(b, shape, name), _MOST_PERMUTATIONS)
+        yield Order("shape", reshape(b, shape), "B has A's values in A's order, in another shape")
+
+
+def _transpositions(b: Array, shape: Shape, name: str) -> Iterator[Order]:
+    if len(b.shape) == len(shape) <= _MOST_AXES:
+        for axes in dict.fromkeys([*_usual_axes(len(shape)), *permutations(range(len(shape)))]):
+            if tuple(b.shape[axis] for axis in axes) == shape:
+                yield Order("transposed", transpose(b, axes), _advice(axes, name))
+
+
+def _usual_axes(rank: int) -> list[Shape]:
+    """Channels moved between first and last, with a batch axis or without, and swapped ends."""
+    same = tuple(range(rank))
+    usual = [
+        (*same[:1], *same[-1:], *same[1:-1]),
+        (*same[:1], *same[2:], *same[1:2]),
+        (*same[:-2], *same[-2:][::-1]),
+        (*same[:2][::-1], *same[2:]),
+        (*same[-1:], *same[:-1]),
+        (*same[1:], *same[:1]),
+    ]
+    return [axes for axes in dict.fromkeys(usual) if len(axes) == rank and axes != same]
+
+
+def _hidden_transpositions(b: Array, name: str) -> Iterator[Order]:
+    """The shapes agree because the axes are equally long, or because B was given A's shape."""
+    for axes in _usual_axes(len(b.shape)):
+        moving = [axis for axis in axes if b.shape[axis] > 1]
+        if moving == sorted(moving):
+            continue
+        true_shape = tuple(b.shape[axes.index(axis)] for axis in range(len(axes)))
+        view = transpose(reshape(b, true_shape), axes)
+        if true_shape == b.shape:
+            yield Order("transposed", view, _advice(axes, name))
+            continue
+        message = f"{_what(axes)}: its data is in the order of shape {list(true_shape)}"
+        yield Order("transposed", view, f"{message}, and needs permute {list(axes)}")
+        message = f"B is A's data read as shape {list(transpose(b, axes).shape)} and transposed"
+        yield Order("transposed", reshape(transpose(b, axes), b.shape), message)
+
+
+def _what(axes: Shape) -> str:
+    return f"B is {_IMAGE_ORDERS.get(axes, 'A transposed')}"
+
+
+def _advice(axes: Shape, name: str) -> str:
+    params = json.dumps({name or "*": {"permute": axes}}, ensure_ascii=False)
+    return f"{_what(axes)}; if that is meant, add --params-b {shlex.quote(params)}"
+
+
+def _nibble_orders(b: Array) -> Iterator[Order]:
+    rank = len(b.shape)
+    for axis in dict.fromkeys([rank - 1, max(rank - 2, 0), 0]) if b.size >= 8 else ():
+        for message, order in _NIBBLE_ORDERS.items():
+            if b.shape[axis] >= len(order):
+                view = Gathered(b, axis, _undoing(order, b.shape[axis]))
+                yield Order("nibble_order", view, message.format(axis))
+
+
+def _undoing(order: Shape, length: int) -> Array:
+    inverse, period = np.argsort(order), len(order)
+
+    def source(index: Data) -> Data:
+        within = index % period
+        return np.where(index < length - length % period, index - within + inverse[within], index)
+
+    return Generated((length,), "int64", source)

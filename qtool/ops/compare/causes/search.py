@@ -1,0 +1,149 @@
+"""Finding the likeliest explanations of an error in a window, and checking them on the whole."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf, prod
+
+import numpy as np
+
+from qtool.arrays import Array, Box, extent
+from qtool.arrays.pipeline import Task
+from qtool.kernels.operands import Shape
+from qtool.ops.compare.causes import evidence
+from qtool.ops.compare.causes.blocks import Blocks, Sample
+from qtool.ops.compare.causes.faults import CODES_MOVED, FAULTS, MOVED
+from qtool.ops.compare.causes.geometry import granularities, tile_at, tiles
+from qtool.ops.compare.causes.orders import orders
+from qtool.ops.compare.causes.trial import Tally, Trial
+from qtool.ops.run import Run
+from qtool.schemes.tensor import Tensor
+
+WINDOW = 1 << 15
+TILE = 1 << 17
+
+#: What a value costs here, against one that the kernels handle.
+_COST = 12
+
+#: A window can mislead, as when it lies within the only rows that are wrong.
+_MOST_TRIALS = 3
+
+
+@dataclass
+class Case:
+    """A pair of tensors under suspicion. Their shapes may differ."""
+
+    a: Array
+    b: Array
+    tensors: tuple[Tensor, Tensor]
+    worst: Shape
+    error: float = inf
+    untried: list[Trial] = field(default_factory=list)
+    verdict: tuple[Trial, Tally] | None = None
+
+    def sample(self, box: Box, view: Array | None = None) -> Sample:
+        if view:
+            return Sample(self.a, view, box)
+        return Sample(self.a, self.b, box, self.tensors[1].scaled)
+
+
+def diagnose(run: Run, cases: Mapping[str, Case]) -> None:
+    """Give a `verdict` to each case that has a cause."""
+    run.execute(map(_identification, cases.values()), sum(map(_window_bytes, cases.values())))
+    while pending := [case for case in cases.values() if case.untried and not case.verdict]:
+        tasks = (task for case in pending for task in _verification(case))
+        run.execute(tasks, sum(case.a.nbytes for case in pending))
+
+
+def _window_bytes(case: Case) -> int:
+    return min(case.a.size, WINDOW) * case.a.itemsize
+
+
+def _identification(case: Case) -> Task:
+    size = min(case.a.size, WINDOW) * _COST
+    return Task(partial(_identify, case), None, size, _place(case), _window_bytes(case))
+
+
+def _place(case: Case) -> str:
+    return case.tensors[1].place
+
+
+@np.errstate(all="ignore")
+def _identify(case: Case) -> None:
+    box = tile_at(case.a.shape, case.worst, WINDOW)
+    blocks = granularities(case.a.shape, (tensor.block_shape for tensor in case.tensors[::-1]))
+    found: list[tuple[Trial, Tally]] = []
+    error, agreement = inf, -1.0
+    if case.a.shape == case.b.shape:
+        sample = case.sample(box)
+        found += _in_place(case, [Blocks(sample, shape) for shape in blocks])
+        error, agreement = sample.terms[7].sum(), _agreement(sample)
+    is_settled = any(tally.after < 0.05 * tally.variation for _, tally in found)
+    if agreement < 0.6 and not is_settled:
+        found += _reordered(case, box, blocks, error, agreement)
+    ranked = _ranked(found)
+    if extent(box) == case.a.shape:
+        case.verdict = next(iter(ranked), None)
+    else:
+        case.untried = [trial for trial, _ in ranked[:_MOST_TRIALS]]
+
+
+def _in_place(case: Case, divisions: list[Blocks]) -> Iterator[tuple[Trial, Tally]]:
+    for fault in FAULTS:
+        for blocks in divisions:
+            worst = blocks.holding(case.worst) or ()
+            if not fault.is_possible(blocks, worst) or not (fit := fault.fit(blocks)).chosen.any():
+                continue
+            trial, tally = Trial(fault, blocks.block_shape), Tally.of(blocks, fit, case.worst)
+            if trial.explains(tally, tally.before) and fault.is_credible(blocks, fit):
+                yield trial._replace(hint=evidence.hint(fault, blocks, fit)), tally
+
+
+def _agreement(sample: Sample) -> float:
+    """The correlation of the signs, which differences of scale between blocks do not disturb."""
+    a, b = np.sign(sample.a - np.median(sample.a)), np.sign(sample.b - np.median(sample.b))
+    return float((a * b).sum() / max(1, np.count_nonzero(a * b)))
+
+
+def _reordered(
+    case: Case, box: Box, granularity: list[Shape], error: float, agreement: float
+) -> Iterator[tuple[Trial, Tally]]:
+    for order in orders(case.b, case.a.shape, case.tensors[1].name):
+        sample = case.sample(box, order.view)
+        if sample.d.any() and _agreement(sample) < max(0.3, agreement + 0.15):
+            continue
+        for blocks in (Blocks(sample, shape) for shape in granularity):
+            for fault in (MOVED, CODES_MOVED) if blocks.is_whole else (CODES_MOVED,):
+                trial = Trial(fault, blocks.block_shape, order)
+                tally = Tally.of(blocks, fault.fit(blocks), case.worst)
+                if trial.explains(tally, error):
+                    yield trial, tally
+
+
+def _ranked(found: list[tuple[Trial, Tally]]) -> list[tuple[Trial, Tally]]:
+    """Those that leave about the least error, simplest first; and then the others."""
+    if not found:
+        return []
+    best = min((tally for _, tally in found), key=lambda tally: tally.after)
+    enough = best.after + 0.5 * best.faulty_after + 1e-12 * best.signal
+    return sorted(found, key=lambda entry: max(entry[1].after, enough))
+
+
+def _verification(case: Case) -> Iterator[Task]:
+    trial, total = case.untried.pop(0), Tally()
+
+    @np.errstate(all="ignore")
+    def work(box: Box) -> Tally:
+        blocks = Blocks(case.sample(box, trial.order and trial.order.view), trial.block_shape)
+        return Tally.of(blocks, trial.fault.fit(blocks), case.worst)
+
+    def conclude(_: None) -> None:
+        if trial.explains(total, case.error):
+            case.verdict = trial, total
+
+    for box in tiles(case.a.shape, TILE):
+        size = prod(extent(box))
+        yield Task(
+            partial(work, box), total.add, size * _COST, _place(case), size * case.a.itemsize
+        )
+    yield Task(lambda: None, conclude)

@@ -1,0 +1,89 @@
+"""One explanation of an error, and the account of what undoing it achieves."""
+
+from dataclasses import dataclass, fields
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.kernels.operands import Shape
+from qtool.ops.compare.causes.blocks import Blocks
+from qtool.ops.compare.causes.faults import ZEROS, Fault
+from qtool.ops.compare.causes.fits import Fit
+from qtool.ops.compare.causes.orders import Order
+
+#: A fault in a few blocks counts if their mean squared error is this many times that of the rest.
+_STANDS_OUT = 5.0
+
+
+@dataclass
+class Tally:
+    """Sums over the blocks seen so far. Those named `faulty` cover only the blocks chosen."""
+
+    values: float = 0.0
+    signal: float = 0.0
+    variation: float = 0.0  # the signal about its mean
+    before: float = 0.0
+    after: float = 0.0
+    faulty_values: float = 0.0
+    faulty_before: float = 0.0
+    faulty_after: float = 0.0
+    misfit: float = 0.0
+    evidence: float = 0.0
+    amounts: float = 0.0  # each block's amount times its values
+    has_worst: float = 0.0
+    low: float = inf  # of the amounts
+    high: float = -inf
+
+    @classmethod
+    def of(cls, blocks: Blocks, fit: Fit, worst: Shape) -> "Tally":
+        chosen, holder = fit.chosen, blocks.holding(worst)
+        values, signal = blocks.count.sum(), blocks.aa.sum()
+        return cls(
+            values=values,
+            signal=signal,
+            variation=signal - blocks.a.sum() ** 2 / max(values, 1),
+            before=blocks.dd.sum(),
+            after=np.where(chosen, fit.residual, blocks.dd).sum(),
+            faulty_values=blocks.count[chosen].sum(),
+            faulty_before=blocks.dd[chosen].sum(),
+            faulty_after=fit.residual[chosen].sum(),
+            misfit=fit.misfit[chosen].sum(),
+            evidence=fit.evidence[chosen].sum(),
+            amounts=(fit.amount * blocks.count)[chosen].sum(),
+            has_worst=holder is not None and chosen[holder],
+            low=np.fmin.reduce(fit.amount[chosen], initial=inf),
+            high=np.fmax.reduce(fit.amount[chosen], initial=-inf),
+        )
+
+    def add(self, other: "Tally") -> None:
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        for field in fields(self)[:-2]:
+            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+        self.low, self.high = low, high
+
+
+class Trial(NamedTuple):
+    """A fault at one granularity, perhaps after putting B in another order."""
+
+    fault: Fault
+    block_shape: Shape
+    order: Order | None = None
+    hint: str = ""  # what the window showed of how the fault came about
+
+    def explains(self, tally: Tally, error: float) -> bool:
+        """Whether undoing it removes the error; `error` is that of B as it stands."""
+        if not tally.evidence > self.fault.least_evidence:
+            return False
+        if self.order:
+            return tally.after <= max(0.0, min(0.45 * tally.variation, 0.35 * error))
+        if not tally.misfit <= self.fault.limit * tally.faulty_before:
+            return False
+        others = tally.values - tally.faulty_values
+        rest = tally.before - tally.faulty_before
+        if self.fault is not ZEROS and rest < 0.3 * tally.before:
+            return tally.after < 0.5 * tally.signal
+        if self.fault is ZEROS and 0 < others < 0.02 * tally.values:
+            return False  # a few outliers may have taken the whole range
+        stands_out = tally.faulty_before * others >= _STANDS_OUT * rest * tally.faulty_values
+        return bool(tally.has_worst) and stands_out and tally.after < 0.2 * tally.signal
