@@ -102,7 +102,8 @@ def _signed_values(dtype: str) -> Data:
 def nf4_thresholds() -> Data:
     """The 15 midpoints between nf4's values. A code is the number of these that lie below."""
     values = code_values(NF4)
-    return (values[:-1] + values[1:]) / np.float32(2)
+    midpoints: Data = (values[:-1] + values[1:]) / np.float32(2)
+    return midpoints
 
 
 @cache

@@ -37,7 +37,8 @@ INLINE Ints encode_as(Rule rule, size_t item_size, Encoder encoder, const Loose 
     return peak;
 }
 
-/* Encode as if no quotient were NaN or huge, and say whether that was so. */
+/* Encode as if no quotient were NaN or huge, and say whether that was so. If it was not, the
+ * codes are arbitrary and must be written again. */
 static bool encode_ordinary(size_t item_size, const Encoder *encoder, const Loose *values,
                             const float *scale, const float *zero, size_t count, uint8_t *to) {
 #define AS(rule, size, zero) encode_as(rule, size, *encoder, values, scale, zero, count, to)
@@ -84,8 +85,8 @@ static int32_t encode_strip(size_t item_size, const Encoder *encoder, const Loos
     Strip tamed, ones;
     Ints nans = {0};
     for (size_t i = 0; i < count; i += LANES) {
-        Floats quotient = load_floats(values + i) / load_floats(scale + i),
-               limit = splat(QUOTIENT_LIMIT);
+        Floats quotient = load_floats(values + i) / load_floats(scale + i);
+        Floats limit = splat(QUOTIENT_LIMIT);
         nans -= quotient != quotient;
         store_floats(tamed.at + i, keep(quotient == quotient, clamp(quotient, -limit, limit)));
         store_floats(ones.at + i, splat(1));

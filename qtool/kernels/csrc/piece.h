@@ -104,19 +104,21 @@ INLINE void widen_integers(Format format, const uint8_t *from, const Scaling *sc
 
 static void widen_table(const Coding *restrict coding, const uint8_t *from, const float *scale,
                         size_t count, float *to) {
+#ifdef HAVE_LOOK_UP
     uint8_t used_bits = 0;
     for (size_t i = 0; i < count; i++) used_bits |= from[i];
-    if (used_bits >= 16) {
-        for (size_t i = 0; i < count; i++) to[i] = coding->table[from[i]];
-        SCALED(load_floats(to + i));
+    if (used_bits < 16) {
+        for (size_t i = 0; i < count; i += 4 * LANES) {
+            Floats values[4];
+            look_up(coding->planes, load_bytes(from + i), values);
+            for (size_t k = 0, at = i; k < 4; k++, at += LANES)
+                store_floats(to + at, scale ? values[k] * load_floats(scale + at) : values[k]);
+        }
         return;
     }
-    for (size_t i = 0; i < count; i += 4 * LANES) {
-        Floats values[4];
-        look_up(coding->planes, load_bytes(from + i), values);
-        for (size_t k = 0, at = i; k < 4; k++, at += LANES)
-            store_floats(to + at, scale ? values[k] * load_floats(scale + at) : values[k]);
-    }
+#endif
+    for (size_t i = 0; i < count; i++) to[i] = coding->table[from[i]];
+    SCALED(load_floats(to + i));
 }
 
 /* Float8 fits inside float16, which the CPU widens, subnormals included. */

@@ -183,8 +183,10 @@ static void search(Call *call) {
     if (!ready(call)) return;
 
     size_t tile = LANES * length;
-    float *rows = aligned_alloc(sizeof(Floats), 2 * tile * sizeof(float));
-    if (!require(call, rows, "not enough memory for blocks of this length")) return;
+    /* Some systems lack aligned_alloc. */
+    uint8_t *memory = malloc((2 * length + 1) * sizeof(Floats));
+    if (!require(call, memory, "not enough memory for blocks of this length")) return;
+    float *rows = (float *)(memory + -(uintptr_t)memory % sizeof(Floats));
     for (size_t block = 0; block < blocks; block += LANES) {
         size_t count = MIN(LANES, blocks - block), values = count * length;
         for (size_t done = 0; done < values; done += STRIP) {
@@ -204,5 +206,5 @@ static void search(Call *call) {
         else WITH(TO_ZERO);
 #undef WITH
     }
-    free(rows);
+    free(memory);
 }

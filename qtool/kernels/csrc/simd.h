@@ -10,7 +10,7 @@
  *   greater_ints, _words, _doubles         the same for other lanes
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
- *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]
+ *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]; optional
  */
 #pragma once
 
@@ -33,6 +33,13 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* Lanes of `a` and then `b`, by their constant positions. */
+#ifdef __clang__
+#define SHUFFLE(Type, a, b, ...) __builtin_shufflevector((Type)(a), (Type)(b), __VA_ARGS__)
+#else
+#define SHUFFLE(Type, a, b, ...) __builtin_shuffle((Type)(a), (Type)(b), (Type){__VA_ARGS__})
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));

@@ -60,6 +60,7 @@ INLINE float highest(Floats value) {
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
+#define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     /* Unpacking works within each half of a register, so the indices are ordered to suit. */
     __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7), bytes[4];

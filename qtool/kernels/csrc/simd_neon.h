@@ -57,6 +57,7 @@ INLINE Floats nearest(Floats value) { return (Floats)vrndnq_f32((float32x4_t)val
 INLINE Ints nearest_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
 INLINE float highest(Floats value) { return vmaxvq_f32((float32x4_t)value); }
 
+#define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     uint8x16_t bytes[4];
     for (int k = 0; k < 4; k++) bytes[k] = vqtbl1q_u8(vld1q_u8(planes[k]), (uint8x16_t)index);

@@ -3,38 +3,44 @@
 
 #define INSTRUCTION_SET "portable"
 
-#define WIDENING_LOAD(name, Item, Result, count) \
-    INLINE Result load_##name(const void *from) { \
-        Item items[count]; \
-        Result value = {0}; \
-        memcpy(items, from, sizeof items); \
-        for (int i = 0; i < count; i++) value[i] = items[i]; \
-        return value; \
-    }
+/* Each item is repeated until it fills a lane, for a shift to extend. */
+INLINE Words twice_each(Words value) {
+    return SHUFFLE(Words, value, value, 0, 8, 1, 9, 2, 10, 3, 11);
+}
+INLINE Ints repeated_words(const void *from) {
+    return (Ints)twice_each((Words)(Longs){(int64_t)load_long(from)});
+}
 
-WIDENING_LOAD(i8, int8_t, Ints, LANES)
-WIDENING_LOAD(u8, uint8_t, Ints, LANES)
-WIDENING_LOAD(i16, int16_t, Ints, LANES)
-WIDENING_LOAD(u16, uint16_t, Ints, LANES)
-WIDENING_LOAD(doubles, float, Doubles, LANES / 2)
+INLINE Ints repeated_bytes(const void *from) {
+    Ints bytes = {load_int(from)};
+    return (Ints)twice_each((Words)SHUFFLE(Bytes, bytes, bytes, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20,
+                                           5, 21, 6, 22, 7, 23));
+}
 
-#define SATURATING(Result, Item, vectors, top) \
-    int32_t lanes[vectors * LANES]; \
-    Item items[vectors * LANES]; \
-    Result result; \
-    memcpy(lanes, value, sizeof lanes); \
-    for (int i = 0; i < vectors * LANES; i++) \
-        items[i] = (Item)(lanes[i] < 0 ? 0 : MIN(lanes[i], top)); \
-    memcpy(&result, items, sizeof result); \
-    return result
-
-INLINE Bytes to_bytes(const Ints value[4], uint8_t top) { SATURATING(Bytes, uint8_t, 4, top); }
-INLINE Words to_words(const Ints value[2]) { SATURATING(Words, uint16_t, 2, 65535); }
+INLINE Ints load_i8(const void *from) { return repeated_bytes(from) >> 24; }
+INLINE Ints load_u8(const void *from) { return (Ints)((Bits)repeated_bytes(from) >> 24); }
+INLINE Ints load_i16(const void *from) { return repeated_words(from) >> 16; }
+INLINE Ints load_u16(const void *from) { return (Ints)((Bits)repeated_words(from) >> 16); }
+INLINE Doubles load_doubles(const void *from) {
+    return (Doubles){load_float(from), load_float((const char *)from + 4)};
+}
 
 INLINE void split_words(const Floats value[2], Words *low, Words *high) {
-    Words a = (Words)value[0], b = (Words)value[1];
-    *low = (Words){a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};
-    *high = (Words){a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]};
+    *low = SHUFFLE(Words, value[0], value[1], 0, 2, 4, 6, 8, 10, 12, 14);
+    *high = SHUFFLE(Words, value[0], value[1], 1, 3, 5, 7, 9, 11, 13, 15);
+}
+
+INLINE Words words_up_to(const Ints value[2], int32_t top) {
+    Ints a = pick_ints(value[0] > top, splat_int(top), value[0] & (value[0] > 0));
+    Ints b = pick_ints(value[1] > top, splat_int(top), value[1] & (value[1] > 0));
+    return SHUFFLE(Words, a, b, 0, 2, 4, 6, 8, 10, 12, 14);
+}
+
+INLINE Words to_words(const Ints value[2]) { return words_up_to(value, 65535); }
+
+INLINE Bytes to_bytes(const Ints value[4], uint8_t top) {
+    return SHUFFLE(Bytes, words_up_to(value, top), words_up_to(value + 2, top), 0, 2, 4, 6, 8, 10,
+                   12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
@@ -57,10 +63,6 @@ INLINE float highest(Floats value) {
     float best = value[0];
     for (int i = 1; i < LANES; i++) best = value[i] > best ? value[i] : best;
     return best;
-}
-
-INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
-    for (int i = 0; i < 16 * LANES; i++) ((uint8_t *)value)[i] = planes[i % 4][index[i / 4]];
 }
 
 INLINE Floats load_f16(const void *from) {

@@ -8,12 +8,6 @@ enum { WIDTH = 16, LINE = 64, BAND = 256 };
 
 typedef uint8_t Row __attribute__((vector_size(WIDTH)));
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Row){__VA_ARGS__})
-#endif
-
 /* Interleave the items of one half of `a` with those of the same half of `b`. */
 #define ZIP_BYTE(size, half, i) \
     ((i) / (size) % 2 * WIDTH + (half) * WIDTH / 2 + (i) / (2 * (size)) * (size) + (i) % (size))
@@ -21,7 +15,7 @@ typedef uint8_t Row __attribute__((vector_size(WIDTH)));
     ZIP_BYTE(size, half, i), ZIP_BYTE(size, half, i + 1), ZIP_BYTE(size, half, i + 2), \
         ZIP_BYTE(size, half, i + 3)
 #define ZIP(a, b, size, half) \
-    SHUFFLE(a, b, ZIP_FOUR(size, half, 0), ZIP_FOUR(size, half, 4), ZIP_FOUR(size, half, 8), \
+    SHUFFLE(Row, a, b, ZIP_FOUR(size, half, 0), ZIP_FOUR(size, half, 4), ZIP_FOUR(size, half, 8), \
             ZIP_FOUR(size, half, 12))
 #define ZIP_ITEMS(a, b, size, half) \
     (size == 1   ? ZIP(a, b, 1, half) \

@@ -30,7 +30,9 @@ def encode(
     quotient[nan] = 0
     codes = np.atleast_1d(out)
     if integer_bits(dtype):
-        whole = round_whole(quotient, rounding).astype(np.float64)
+        whole = round_whole(quotient, rounding)
+        if scaling.zero_point is not None or dtype == "int32":
+            whole = whole.astype(np.float64)  # for digits that float32 lacks
         if scaling.zero_point is not None:
             whole += spread(np.asarray(scaling.zero_point, np.int32), out.shape, scaling.blocking)
         codes[...] = np.clip(whole, *integer_range(dtype), out=whole)
@@ -64,8 +66,8 @@ def _small_float(quotient: Data, form: FloatFormat, saturate: bool, codes: Data)
     magnitude *= np.float32(1 << form.mantissa_bits)
     # A significand that rounds up to the next power of two carries into the exponent.
     codes[...] = np.rint(magnitude, out=magnitude)
-    exponent = (base.view(np.int32) >> 23) - (127 + form.min_exponent)
-    codes += exponent.astype(np.uint8) << form.mantissa_bits
+    exponent = np.right_shift(base.view(np.int32), 23, out=np.empty_like(codes), casting="unsafe")
+    codes += (exponent - np.uint8(127 + form.min_exponent)) << form.mantissa_bits
     # ONNX adds a zero point of +0 for float4 alone, which turns a quotient of -0 into +0.
     negative = np.signbit(quotient) if form.nan_code else quotient < 0
     if form.nan_code == form.sign_bit:
