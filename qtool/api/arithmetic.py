@@ -48,7 +48,7 @@ def dequantize(
     `overflow` says what a value too large for the dtype does: "error", "saturate" or "inf".
     """
     tensor, name = _numeric(q), type_name(dtype or "auto", ("auto", *OUTPUT_FLOATS), "dtype")
-    name = (tensor.original_dtype or "float32") if name == "auto" else name
+    name = (tensor.dtype or "float32") if name == "auto" else name
     policy = choice("overflow", overflow, get_args(Overflow))
     advice = 'choose a wider dtype, overflow="saturate" or overflow="inf"'
     return as_numpy(Cast(tensor.data, name, policy, advice), threads)

@@ -50,6 +50,10 @@ class Checkpoint:
         return {key: value for contents in self.files for key, value in contents.metadata.items()}
 
     @property
+    def has_config(self) -> bool:
+        return bool(self.config or (self.folder and (self.folder / "config.json").is_file()))
+
+    @property
     def holds_named_arrays(self) -> bool:
         """Whether its files are of the kinds that qtool writes, so stored arrays can be copied."""
         return all(contents.container in ("safetensors", "npz") for contents in self.files)

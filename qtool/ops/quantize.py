@@ -68,7 +68,7 @@ def quantize(
 
 
 def _default_layout(source: Checkpoint, destination: Destination) -> str:
-    if source.config and destination.kind == "folder":
+    if source.has_config and destination.kind == "folder":
         raise QtoolError(
             "usage",
             "a model folder with a config.json needs --layout, because a loader would take codes "

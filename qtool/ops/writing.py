@@ -50,7 +50,9 @@ def write(run: Run, plan: Plan, dry_run: bool) -> list[int]:
     job = _job(plan, plan.tensors, plan.source.metadata)
     if destination.kind == "file":
         refuse_sources(destination.path, run.files)
-        require_room(Path(os.path.realpath(destination.path)), job.sink.size)
+        require_room(Path(os.path.realpath(destination.path)), job.sink.size, destination.label)
+    elif destination.label == "-":
+        refuse_sources(1, run.files, "stdout")
     if not dry_run:
         opened = replacing(destination.path) if destination.kind == "file" else _stream(destination)
         with opened as stream, run.executing(job.sink.size) as execute:
@@ -111,8 +113,11 @@ def _write_folder(run: Run, plan: Plan, dry_run: bool) -> list[int]:
     source, destination = plan.source, plan.destination
     shards = model_folder.split(plan.tensors, source, destination.max_shard_size)
     documents = model_folder.index_of(shards, source) | _config(plan)
-    left_behind = set(documents) | (set() if plan.keeps_layout else LAYOUT_FILES)
-    copies = model_folder.side_files(source, left_behind, destination.path)
+    outdated = set(documents) | (set() if plan.keeps_layout else LAYOUT_FILES)
+    copies, others = model_folder.side_files(source, outdated, destination.path)
+    if others:
+        message = f"not copied, as they are other weights or links to no file: {listing(others)}"
+        run.note("left_behind", "note", message)
     plan.tensors.clear()
     own_metadata = {contents.file.path: contents.metadata for contents in source.files}
     merged = source.metadata
@@ -124,8 +129,10 @@ def _write_folder(run: Run, plan: Plan, dry_run: bool) -> list[int]:
     }
     sizes = {name: job.sink.size for name, job in jobs.items()}
     staging = Staging(destination.path, run.fingerprint(job.sink.header for job in jobs.values()))
-    remaining = sum(size for name, size in sizes.items() if staging.finished(name) is None)
-    require_room(staging.root, remaining + sum(path.stat().st_size for path in copies.values()))
+    kept = [name for name in jobs if staging.finished(name) is not None]
+    remaining = sum(sizes.values()) - sum(sizes[name] for name in kept)
+    needed = remaining + sum(path.stat().st_size for path in copies.values())
+    require_room(staging.root, needed - staging.stale_bytes(kept), destination.label)
     if dry_run:
         return list(sizes.values())
     resumed = 0
@@ -139,7 +146,7 @@ def _write_folder(run: Run, plan: Plan, dry_run: bool) -> list[int]:
                 continue
             with staging.shard(name, losses, is_last=name == next(reversed(jobs))) as stream:
                 job.write(stream, execute)
-                run.verify_sources()
+        run.verify_sources()  # once will do: a changed source also stops shards being resumed
         for name, path in copies.items():
             shutil.copyfile(path, staging.path_for(name))
         for name, document in documents.items():
@@ -154,6 +161,7 @@ def _config(plan: Plan) -> dict[str, Json]:
     config, quantization = plan.source.config, plan.writer.quantization_config(plan.tensors)
     if plan.keeps_layout and not quantization:
         return {}
-    if not config and (plan.writer.name == "qtool" or not quantization):
+    if not plan.source.has_config and (plan.writer.name == "qtool" or not quantization):
         return {}
-    return {"config.json": rewritten(config, quantization, plan.config_dtype)}
+    dtype = plan.writer.config_dtype if quantization else None
+    return {"config.json": rewritten(config, quantization, dtype or plan.config_dtype)}
