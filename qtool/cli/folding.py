@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from qtool.ops.result import Record
 
 #: Rows that still count as one screen.
-SCREEN = 40
+_SCREEN = 40
+_FEW = 20  # tensors that read better listed than folded
 
 _INDEX = re.compile(r"(?<![^./_])([0-9]{1,18})(?![^./_])")  # `layers.7.`, but not `fc1`
 _NUMBER = re.compile(r"([0-9]{1,18})")
@@ -30,13 +31,13 @@ class _Family(NamedTuple):
 
 def fold(tensors: Sequence["Record"]) -> list[Row]:
     """At most a screenful of rows. If even folded they are too many, the largest stay."""
-    if len(tensors) <= SCREEN:
+    if len(tensors) <= _FEW:
         return [Row(tensor.name, [tensor]) for tensor in tensors]
     families = _families(tensors, _INDEX, ("type", "layout", "shape", "block_shape"))
-    if len(families) > SCREEN:
+    if len(families) > _SCREEN:
         families = _families(tensors, _NUMBER, ("type", "layout"))
     sizes = [sum(tensor.bytes for tensor in family.tensors) for family in families]
-    largest = sorted(range(len(families)), key=lambda at: -sizes[at])[:SCREEN]
+    largest = sorted(range(len(families)), key=lambda at: -sizes[at])[:_SCREEN]
     return list(_rows([families[at] for at in sorted(largest)]))
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 _FACTS = ("type", "shape", "blocks", "layout", "bits", "size")
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
-_WORDS = ("name", "type", "shape", "blocks", "layout", "problem")
+_WORDS = ("type", "shape", "blocks", "layout", "problem")
+#: The order in which columns make room in a narrow terminal; the last three only for statistics.
+_SPARE = ("bits", "layout", "size", "blocks", "shape", "type")
 _FEW_ACTIVATIONS = 6
 
 
@@ -48,7 +50,7 @@ def render(result: "Result", out: Printer, every: bool) -> None:
     tensors = result.tensors
     rows = fold(tensors) if brief else [Row(tensor.name, [tensor]) for tensor in tensors]
     if rows:
-        _print_tensors(out, rows)
+        _print_tensors(out, rows, brief)
     if hidden := len(tensors) - sum(len(row.tensors) for row in rows):
         out.line(Styled(f"and {counted(hidden, 'smaller tensor')}; --all lists them", "dim"))
     if out.is_terminal and any(tensor.findings for tensor in tensors):
@@ -62,7 +64,7 @@ def render(result: "Result", out: Printer, every: bool) -> None:
     _print_summary(out, result)
 
 
-def _print_tensors(out: Printer, rows: list[Row]) -> None:
+def _print_tensors(out: Printer, rows: list[Row], brief: bool) -> None:
     cells = [_cells(row) for row in rows]
     measured = "min" in cells[-1]
     titles = ["name", *_FACTS, *(_STATISTICS if measured else ())]
@@ -70,8 +72,11 @@ def _print_tensors(out: Printer, rows: list[Row]) -> None:
         titles = [title for title in titles if _tells_something(title, cells)]
     elif any("problem" in row for row in cells):
         titles.append("problem")
-    spare = _FACTS if measured else ("layout", "bits")
-    columns = [Column(t, t not in _WORDS, wrap=t == "name", spare=t in spare) for t in titles]
+    spare = _SPARE[: None if measured else 3][::-1]
+    columns = [Column("name", wrap=True, elide=brief)]
+    for title in titles[1:]:
+        rank = spare.index(title) + 1 if title in spare else 0
+        columns.append(Column(title, right=title not in _WORDS, spare=rank))
     out.table(columns, ([row.get(title, "") for title in titles] for row in cells))
 
 
@@ -94,12 +99,13 @@ def _cells(row: Row) -> dict[str, Cell]:
     def shared(key: str) -> str:
         return words.shape(first[key]) if all(t[key] == first[key] for t in row.tensors) else "vary"
 
+    one_scale = all(tensor.block_shape == tensor.shape for tensor in row.tensors)
     colour = "yellow" if first.findings else "cyan" if first.block_shape is not None else ""
     cells: dict[str, Cell] = {
         "name": row.label,
         "type": Styled(first.type, colour),
         "shape": shared("shape"),
-        "blocks": shared("block_shape"),
+        "blocks": "whole" if one_scale else shared("block_shape"),
         "layout": first.layout or "-",
         "bits": words.number(8 * nbytes / values if values else None, ".3g"),
         "size": words.size(nbytes),
@@ -128,7 +134,7 @@ def _print_activations(out: Printer, activations: list["Record"], most: int | No
     def parameter(values: Any) -> str:
         return f"[{len(values)}]" if isinstance(values, list) else words.value(values, 9)
 
-    columns = [Column("activation", wrap=True), Column("type"), Column("shape")]
+    columns = [Column("activation", wrap=True, elide=bool(most)), Column("type"), Column("shape")]
     columns += [Column("scale", right=True), Column("zero_point", right=True)]
     shown = activations[:most]
     rows: list[list[Cell]] = [

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "ok": "green"}
 
+_LEAST_NAME, _USUAL_NAME = 24, 50
+
 
 class Styled(NamedTuple):
     """Text with a rich style such as 'bold red', which only a terminal shows."""
@@ -31,7 +33,8 @@ class Column(NamedTuple):
     title: str
     right: bool = False  # aligned as numbers are
     wrap: bool = False  # may be folded onto more lines in a narrow terminal
-    spare: bool = False  # left out, the last first, of a table too wide for the terminal
+    spare: int = 0  # above 0: left out, the highest first, of a table too wide for the terminal
+    elide: bool = False  # loses its middle in a narrow terminal, rather than being folded
 
 
 def printable(text: str) -> str:
@@ -96,10 +99,8 @@ class Printer:
     ) -> None:
         from rich.table import Table
 
-        kept, room = list(range(len(columns))), self.width + 2
-        for at in reversed(range(len(columns))):
-            if columns[at].spare and sum(widths[each] + 2 for each in kept) > room:
-                kept.remove(at)
+        kept, excess = _fitting(columns, widths, self.width)
+        limits = {at: max(_LEAST_NAME, widths[at] - excess) for at in kept if columns[at].elide}
         table = Table(box=None, pad_edge=False, header_style="bold")
         for column, width in ((columns[at], widths[at]) for at in kept):
             table.add_column(
@@ -110,7 +111,7 @@ class Printer:
                 min_width=None if column.wrap else width,
             )
         for row in rows:
-            table.add_row(*(_rich(row[at]) for at in kept))
+            table.add_row(*(_rich(row[at], limits.get(at)) for at in kept))
         self.console.print(table)
 
     def json(self, document: Any) -> None:
@@ -140,10 +141,25 @@ def _plain(cell: Cell) -> str:
     return printable(cell if isinstance(cell, str) else cell.text)
 
 
-def _rich(cell: Cell) -> Any:
+def _fitting(columns: Sequence[Column], widths: list[int], room: int) -> tuple[list[int], int]:
+    """The columns to keep, and by how much they are still too wide."""
+    kept = list(range(len(columns)))
+    # No column gives way to a name so long that it would not fit anyway.
+    needs = [min(n, _USUAL_NAME) if c.wrap else n for c, n in zip(columns, widths, strict=True)]
+    for at in sorted(kept, key=lambda at: (-columns[at].spare, -at)):
+        if columns[at].spare and sum(needs[each] + 2 for each in kept) - 2 > room:
+            kept.remove(at)
+    return kept, sum(widths[at] + 2 for at in kept) - 2 - room
+
+
+def _rich(cell: Cell, limit: int | None = None) -> Any:
     from rich.text import Text
 
-    return Text(_plain(cell), style=cell.style if isinstance(cell, Styled) else "")
+    text = _plain(cell)
+    if limit and len(text) > limit:
+        head = limit // 3
+        text = f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - limit :]}"
+    return Text(text, style=cell.style if isinstance(cell, Styled) else "")
 
 
 #: Set once a command knows that standard output carries its data.

@@ -25,7 +25,7 @@ _ASCII_EIGHTHS = " ....::##"
 @click.command("show")
 @common.path_argument("src")
 @click.option(
-    "--slice", metavar="SLICE", help="The part to print, as in Python.  [default: 0:4,0:8]"
+    "--slice", metavar="SLICE", help="The part to print, as in Python.  [default: 0:4,0:6]"
 )
 @common.params_option()
 @common.everywhere
@@ -37,7 +37,7 @@ def command(**options: Any) -> int:
 
     \b
     Example:
-      qtool show samples/int8.safetensors::model.embed_tokens.weight --slice 0:2,-4:
+      qtool show samples/int8.safetensors::embed.weight --slice 0:2,-4:
     """
     from qtool.ops.show import show
 

@@ -10,7 +10,7 @@ Selection = list[int | range]
 
 _BOUND = r"\s*([+-]?[0-9]{1,30})?\s*"
 _PART = re.compile(rf"{_BOUND}(?:(:){_BOUND}(?::{_BOUND})?)?")
-_CORNER = (4, 8)
+_CORNER = (4, 6)
 
 
 def corner(shape: Shape) -> Selection:

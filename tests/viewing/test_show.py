@@ -63,7 +63,7 @@ def test_parameters_are_those_of_the_blocks_touched(grouped, backend, small_piec
 
 def test_the_default_is_a_corner_and_the_statistics_are_of_the_whole(grouped, small_pieces):
     entry = shown(grouped)
-    assert entry["values"] == VALUES[:1, :4, :8].tolist()
+    assert entry["values"] == VALUES[:1, :4, :6].tolist()
     assert (entry["min"], entry["max"]) == (VALUES.min(), VALUES.max())
     assert entry["histogram"]["counts"] == np.histogram(VALUES.astype(float), 64)[0].tolist()
 

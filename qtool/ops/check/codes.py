@@ -118,13 +118,13 @@ def findings(scaled: Scaled, block_shape: Shape, found: Usage) -> Iterator[Findi
         yield Finding("zero_scale", "error", message)
     if found.sampled < _FEW or not found.live:
         return
-    levels = np.asarray(_levels(scaled))
-    if share := _saturated_share(block_shape, len(levels), found):
+    if share := _saturated_share(scaled.element, block_shape, found):
         message = (
             f"{share:.0%} of its values sit at the limits of {scaled.element}, so they were "
             "probably clipped; is the scale too small?"
         )
         yield Finding("saturated", "warning", message)
+    levels = np.asarray(_levels(scaled))
     used = int(np.count_nonzero((levels >= found.low) & (levels <= found.high)))
     if used * _UNUSED < len(levels):
         message = (
@@ -134,7 +134,7 @@ def findings(scaled: Scaled, block_shape: Shape, found: Usage) -> Iterator[Findi
         yield Finding("unused_range", "warning", message)
 
 
-def _saturated_share(block_shape: Shape, levels: int, found: Usage) -> float:
+def _saturated_share(element: str, block_shape: Shape, found: Usage) -> float:
     """The share of values at the limits, if they pile up there as only clipping makes them.
 
     Fitting puts one value of each block at a limit, and narrow types have many there anyway. So
@@ -146,7 +146,7 @@ def _saturated_share(block_shape: Shape, levels: int, found: Usage) -> float:
         lower = lower[1:]
     piles = [limit for limit, inner, *_ in (lower, upper) if limit - fitted > _PILE * inner]
     # A norm's weights are nearly equal, so they may all round to the code of the largest.
-    alike = len(block_shape) < 2 and (levels < 128 or found.live in piles)
+    alike = len(block_shape) < 2 and (integer_bits(element) < 8 or found.live in piles)
     if alike or sum(piles) - fitted * len(piles) <= _SATURATED * found.sampled:
         return 0.0
     return sum(piles) / found.sampled

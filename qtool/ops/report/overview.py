@@ -45,7 +45,8 @@ def overview(entries: Sequence[Record]) -> Overview:
     shown = dict(list(by_kind.items())[:_MOST_KINDS])
     columns, column_of = _columns({layer_of(e.name) for group in shown.values() for e in group})
     kinds = []
-    for name, group in shown.items():
+    for name in sorted(shown, key=lambda name: (layer_of(shown[name][0].name) is None, name)):
+        group = shown[name]
         cells: list[Record | None] = [None] * len(columns)
         for entry in reversed(group):
             cells[column_of[layer_of(entry.name)]] = entry

@@ -21,19 +21,23 @@ function figure(value) {
 }
 
 // The colours are translucent, so one drawing suits the light page and the dark.
-function heatColour(level) {
+const COOL = [[64, 188, 216], [54, 115, 214]];
+const HOT = [[245, 184, 61], [224, 68, 53]];
+
+function heatColour(level, [from, to]) {
   if (level < 0) return "#a347e6";
   const t = level / 100;
-  return `rgb(${245 - 21 * t} ${184 - 116 * t} ${61 - 8 * t} / ${t ** 0.8})`;
+  return `rgb(${from.map((start, at) => start + (to[at] - start) * t).join(" ")} / ${t ** 0.8})`;
 }
 
 function drawHeatMap(canvas, { matrix, cell, peak, levels }) {
   canvas.height = levels.length;
   canvas.width = levels[0].length;
   const context = canvas.getContext("2d");
+  const ramp = canvas.closest(".faulty") ? HOT : COOL;
   levels.forEach((row, y) =>
     row.forEach((level, x) => {
-      context.fillStyle = heatColour(level);
+      context.fillStyle = heatColour(level, ramp);
       context.fillRect(x, y, 1, 1);
     }),
   );
