@@ -180,7 +180,29 @@ def test_an_index_that_disagrees(tmp_path, lie, evidence):
 def test_a_config_that_says_quantized_over_floats(tmp_path):
     write_safetensors(tmp_path / "model.safetensors", {"fc.weight": WEIGHT})
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "qtool"}}')
-    assert found(checked(tmp_path)) == {None: ["error config"]}
+    assert found(checked(tmp_path)) == {None: ["error config_mismatch"]}
+
+
+def test_the_scale_of_an_activation_is_no_leftover_but_must_be_finite(tmp_path):
+    for scale, expected in ((0.5, {}), (np.nan, {None: ["error bad_scale"]})):
+        tensors = {f"fc.weight{name[1:]}": array for name, array in fp8(1).items()}
+        path = tmp_path / "model.safetensors"
+        write_safetensors(path, tensors | {"fc.input_scale": np.float32(scale)})
+        (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+        assert found(checked(tmp_path)) == expected
+
+
+def test_an_infinite_scale_in_a_gguf_block(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    blocks = gguf.quantize(WEIGHT, gguf.GGMLQuantizationType.Q8_0)
+    blocks[5, :34] = [0x00, 0x7C, *[1] * 32]
+    writer = gguf.GGUFWriter(tmp_path / "t.gguf", "llama")
+    writer.add_tensor("w", blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert found(checked(tmp_path / "t.gguf")) == {"w": ["error bad_scale"]}
 
 
 def test_a_terminal_gets_a_screenful_and_a_pipe_gets_everything(tmp_path):

@@ -56,7 +56,7 @@ def _stale_config(checkpoint: Checkpoint) -> Iterator[Finding]:
             "config.json says that the model is quantized, but no tensor is; a loader would look "
             "for codes and scales: if the weights were dequantized, remove `quantization_config`"
         )
-        yield Finding("config", "error", message)
+        yield Finding("config_mismatch", "error", message)
 
 
 def activation_scales(checkpoint: Checkpoint) -> list[Tensor]:
