@@ -62,18 +62,27 @@ def refused(*arguments):
     return run(*arguments, status=2).err
 
 
+def measured(command, status=0):
+    """A command's seconds and peak resident megabytes.
+
+    It is started by a small process, since a child's peak begins at its parent's size.
+    """
+    probe = (
+        "import resource, subprocess, sys, time; start = time.perf_counter();"
+        "status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode;"
+        "usage = resource.getrusage(resource.RUSAGE_CHILDREN);"
+        "print(status, time.perf_counter() - start, usage.ru_maxrss)"
+    )
+    command = [sys.executable, "-S", "-c", probe, *map(str, command)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=ROOT)
+    code, seconds, peak = map(float, done.stdout.split())
+    assert code == status, done.stderr
+    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def peak_megabytes(*arguments, status=0):
     """The peak resident memory of the command line, in a process of its own."""
-    probe = (
-        "import resource, subprocess, sys;"
-        "status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode;"
-        "print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    command = [sys.executable, "-c", probe, *QTOOL, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
-    code, peak = map(int, done.stdout.split())
-    assert code == status, done.stderr
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return measured([*QTOOL, *arguments], status)[1]
 
 
 def write_safetensors(path, tensors, metadata=None):

@@ -84,7 +84,7 @@ class QTensor:
     @cached_property
     def scale(self) -> Data:
         """float32, with the tensor's rank and one entry per block."""
-        return _frozen(computed(Cast(self._scaled.scale)))
+        return _frozen(computed(Cast(self._scaled.scale, overflow="inf")))
 
     @cached_property
     def zero_point(self) -> Data:

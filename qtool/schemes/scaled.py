@@ -18,9 +18,12 @@ from qtool.arrays import (
 )
 from qtool.arrays.boxes import PIECE, touched, whole
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS, INTEGERS, integer_bits, integer_range
-from qtool.kernels.operands import Data, Piece, Scaling, Shape
+from qtool.kernels.dtypes import CARRIERS, E8M0, INTEGERS, integer_bits, integer_range
+from qtool.kernels.operands import Data, Overflow, Piece, Scaling, Shape
 from qtool.schemes.types import QType, element_bits
+
+#: No code is large enough to overflow float32 when multiplied by less than this.
+_HARMLESS_SCALE = 1e19
 
 
 class Scaled(Array):
@@ -99,6 +102,23 @@ class Scaled(Array):
 
     def read(self, box: Box) -> Data:
         return kernels.decode(self.operand(box))[0]
+
+    def decode(
+        self, box: Box, dtype: str, overflow: Overflow, out: Data | None = None
+    ) -> tuple[Data, int]:
+        """With `overflow="error"`, no finite code comes out as NaN or infinity unremarked."""
+        piece = self.operand(box)
+        data, overflowed = kernels.decode(piece, dtype, overflow, out)
+        assert piece.scaling
+        scale = piece.scaling.scale
+        if overflow == "error" and not max(scale.max(), -scale.min()) < _HARMLESS_SCALE:
+            if self.scale.dtype != E8M0 and not np.isfinite(scale).all():  # E8M0 defines its NaN
+                found = scale[~np.isfinite(scale)].flat[0]
+                message = f"a scale is {found}; to decode it all the same, use --overflow inf"
+                raise QtoolError("bad_scale", message)
+            unscaled = kernels.decode(piece._replace(scaling=None))[0]
+            overflowed += int((np.isinf(kernels.decode(piece)[0]) & np.isfinite(unscaled)).sum())
+        return data, overflowed
 
     def transposed(self, axes: Sequence[int]) -> "Scaled":
         """Axes in another order; the codes and the parameters move together."""

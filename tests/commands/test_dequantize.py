@@ -96,6 +96,8 @@ def test_a_vector_that_fits_two_axes_needs_axis():
         ({"w_scale": F(1), "w_zero_point": np.int32(300)}, "-128 to 127"),
         ({"w_scale": F(1), "w_zero_point": np.int32(128)}, "opposite sign: try -128"),
         ({"w_zero_point": np.int8(1)}, "no scale"),
+        ({"w_scale": F([1, 2, np.nan, 3])}, "a scale is nan"),
+        ({"w_scale": F(1e37)}, "overflow float32"),
         ({}, "--cast all"),
         ({"x": np.ones(3, F)}, "--exclude"),
     ],

@@ -1,0 +1,96 @@
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
+
+import doctest
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import QTOOL, ROOT, SAMPLES, run
+from tests.project import reference
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def pages_with(text):
+    pages = [page for page in PAGES if text in page.read_text()]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    shutil.copytree(SAMPLES, tmp_path / "samples")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pages_with("```console")
+def test_console_examples(page, checkout):
+    """A command that is meant to fail ends in `# exits 1`; `...` stands for output left out."""
+    text = page.read_text()
+    for module in ("tflite", "gguf", "onnx"):
+        if re.search(rf"^\$ .*\.{module}\b", text, re.M):
+            pytest.importorskip(module)
+    prelude = f'set -o pipefail; qtool() {{ {shlex.join(QTOOL)} "$@"; }}\n'
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    for block in re.findall(r"```console\n(.*?)```", text, re.S):
+        for example in re.split(r"^\$ ", block, flags=re.M)[1:]:
+            command, shown = re.fullmatch(r"((?:.*\\\n)*.*)\n((?s:.*))", example).groups()
+            if "| jq" in command and not shutil.which("jq"):
+                continue
+            done = subprocess.run(
+                ["bash", "-c", prelude + command],
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            status = re.search(r"# exits (\d)", command)
+            assert done.returncode == (int(status[1]) if status else 0), command + done.stdout
+            for part in re.split(r"\.\.\.|…|\n", shown):
+                assert words(part) in words(done.stdout), f"{command}\n{done.stdout}"
+
+
+@pages_with("```pycon")
+def test_python_examples(page, checkout):
+    results = doctest.testfile(str(page), module_relative=False, encoding="utf-8")
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("name", reference.COMMANDS)
+def test_examples_in_help(name, checkout):
+    examples = re.findall(r"^ +qtool (.*)$", run(name, "--help").out.replace("\\\n", ""), re.M)
+    assert examples
+    for example in examples:
+        run(*shlex.split(example))
+
+
+def test_the_reference_is_current():
+    assert words(reference.PAGE.read_text()) == words(reference.page()), reference.__doc__
+
+
+@pages_with("](")
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_shell_completion():
+    typed = {
+        "_QTOOL_COMPLETE": "bash_complete",
+        "COMP_WORDS": "qtool compare --min",
+        "COMP_CWORD": "2",
+    }
+    done = subprocess.run(QTOOL, env=os.environ | typed, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "plain,--min-sqnr\n"
