@@ -24,9 +24,9 @@ def convolve(x, weight, bias):
 
 
 def activation(name, values):
-    """An int8 tensor whose range covers the values."""
+    """An int8 tensor whose range covers the values, with a little to spare."""
     low, high = min(values.min(), 0), max(values.max(), 0)
-    scale = np.float32(f"{(high - low) / 255:.2g}")
+    scale = np.float32(f"{(high - low) / 250:.3g}")
     return Tensor(name, "INT8", values.shape, scale=scale, zero_point=round(-128 - low / scale))
 
 

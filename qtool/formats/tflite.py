@@ -19,8 +19,6 @@ from qtool.formats.graphs import Constant, Names
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
 
-MAX_NAME_BYTES = 64 << 20  # all together
-
 #: TensorType, from the schema.
 _ELEMENTS = dict(
     enumerate(
@@ -101,7 +99,7 @@ class _Reader:
         self.other_names = Names()
         self.listed: set[tuple[object, ...]] = set()
         self.tables = 0
-        self.name_bytes = 0
+        self.allowance = 4 * file.size
 
     def read(self, root: Any) -> Contents:
         if root.Version() != 3:
@@ -152,8 +150,15 @@ class _Reader:
                 arrays[parts[-1]] = getattr(quantization, role)
         return arrays
 
+    def spend(self, nbytes: int) -> None:
+        """Many tables can point to the same bytes, which would let a small file take for ever."""
+        self.allowance -= nbytes
+        if self.allowance < 0:
+            message = f"its tables describe far more than its {self.file.size} bytes can hold"
+            raise QtoolError("damaged", message)
+
     def indices(self, count: int) -> range:
-        """Tables can be shared, so the size of the file does not limit their number."""
+        self.spend(4 * count)
         self.tables += count
         require_count(self.tables // 2)  # a constant has two: its tensor and its buffer
         return range(count)
@@ -166,9 +171,7 @@ class _Reader:
 
     def text(self, table: Any, field: int) -> str:
         text = self.vector(table, field, "uint8")
-        self.name_bytes += text.size
-        if self.name_bytes > MAX_NAME_BYTES:
-            raise QtoolError("limit", f"its names are over the limit of {MAX_NAME_BYTES:,} bytes")
+        self.spend(text.size)
         return as_text(self.view[text.offset : text.offset + text.size])
 
     def buffer(self, table: Any, index: int) -> Stored:
@@ -224,6 +227,7 @@ class _Reader:
             return None
         scale = self.vector(table, _SCALE, "float32")
         zero_point = self.vector(table, _ZERO_POINT, "int64")
+        self.spend(scale.nbytes + zero_point.nbytes)
         return Quantization(scale, zero_point, table.QuantizedDimension())
 
 

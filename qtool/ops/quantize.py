@@ -96,6 +96,12 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
         raise QtoolError("usage", "quantize does not make booleans; see `qtool elementwise`")
     if given.type in OUTPUT_FLOATS:
         return _add_float(output, tensor, given.type)
+    if given.shape and _is_reordered(tensor.shape, given.shape):
+        message = (
+            f"'{tensor.name}' has shape {list(tensor.shape)}, but --like names an activation of "
+            f"{list(given.shape)}; to reorder the axes, give `permute` in --params"
+        )
+        output.run.note("shape", "warning", message)
     writer = output.writer
     recipe = recipe_for(tensor.shape, writer.settings(given))
     if reason := writer.declines(tensor, recipe):
@@ -103,6 +109,12 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
         plain = not tensor.quantized and tensor.type in OUTPUT_FLOATS
         return _add_float(output, tensor, tensor.type if plain else output.float_dtype)
     return output.add_encoded(tensor, writer.recipe(recipe))
+
+
+def _is_reordered(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """As NCHW is against NHWC. A raw file would not show the mistake."""
+    ours, theirs = ([n for n in lengths if n != 1] for lengths in (shape, wanted))
+    return ours != theirs and sorted(ours) == sorted(theirs)
 
 
 def _add_float(output: Output, tensor: Tensor, dtype: str) -> Record:

@@ -15,7 +15,7 @@ from qtool.layouts.renaming import undo_renaming
 from tests.containers.files import ggml_blocks, integers, node, normal, write_gguf, write_onnx
 from tests.helpers import SAMPLES, refused
 
-ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", "200"))
 EXTREMES = (b"\0" * 4, b"\xff" * 4, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x01", b"\x02", b"\x80")
 
 

@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import numpy as np
@@ -132,6 +133,12 @@ def test_what_cannot_be_decoded_is_listed_and_refused_by_name(write, changes, wo
 )
 def test_an_inconsistent_model_is_refused(write, tensor, words):
     assert words in refused("inspect", write([tensor]))
+
+
+def test_tables_that_share_their_bytes_cannot_multiply_the_work(write):
+    shared = {"Name": functools.cache(lambda builder: builder.CreateString("n" * 10_000))}
+    tensors = [Tensor("", "INT8", (1,), more=shared)] * 50
+    assert "far more than" in refused("inspect", write(tensors))
 
 
 def test_what_is_left_out_is_mentioned(write):
