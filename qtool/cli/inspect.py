@@ -131,8 +131,12 @@ def _statistics(row: Row, values: int) -> dict[str, Cell]:
 
 
 def _print_activations(out: Printer, activations: list["Record"], most: int | None) -> None:
-    def parameter(values: Any) -> str:
-        return f"[{len(values)}]" if isinstance(values, list) else words.value(values, 9)
+    import numpy as np
+
+    def parameter(value: Any) -> str:
+        if isinstance(value, float):
+            return str(np.float32(value))  # the fewest digits that give exactly this scale
+        return f"[{len(value)}]" if isinstance(value, list) else words.value(value)
 
     columns = [Column("activation", wrap=True, elide=bool(most)), Column("type"), Column("shape")]
     columns += [Column("scale", right=True), Column("zero_point", right=True)]

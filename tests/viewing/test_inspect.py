@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.helpers import run, write_safetensors
+from tests.helpers import SAMPLES, run, write_safetensors
 from tests.viewing.terminal import HOSTILE_NAMES, on_screen
 
 RNG = np.random.default_rng(1)
@@ -129,6 +129,14 @@ def test_tensors_that_do_not_fold_are_cut_to_the_largest(tmp_path):
     lines = on_screen("inspect", write_safetensors(tmp_path / "t.safetensors", tensors))
     assert [int(line.split()[2]) for line in lines[1:41]] == list(range(60, 100))
     assert lines[41] == "and 60 smaller tensors; --all lists them"
+
+
+def test_activations_follow_the_tensors_with_the_input_first():
+    pytest.importorskip("tflite")
+    lines = run("inspect", SAMPLES / "device" / "model.tflite").out.splitlines()
+    header, first = lines[lines.index("") + 1 :][:2]
+    assert header.split() == ["activation", "type", "shape", "scale", "zero_point"]
+    assert first.split() == ["input", "int8", "1x12x12x3", "0.00798", "-3"]
 
 
 @pytest.mark.parametrize("name", HOSTILE_NAMES)
