@@ -113,7 +113,7 @@ def _given_version(module: Module) -> str:
     if isinstance(given, str) and given in _VERSIONS:
         return given
     raise module.lacks(
-        "its zero points are asymmetric, and no config says whether they are stored less 1 "
+        "its zero points are asymmetric, and no config gives the format: they may be stored less 1 "
         "(checkpoint_format gptq, the usual) or as they are (gptq_v2); put the model's config.json "
         "or quantize_config.json beside it, or",
         "*",

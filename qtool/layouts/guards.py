@@ -14,6 +14,7 @@ from qtool.schemes.tensor import Tensor
 SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
 #: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
 _PACKED_NAME = re.compile(r"_packed(_\d+)?$|(^|\.)(qweight|W_q|q_weight|weight_compressed)$")
+_SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
 
 def refuse_unknown_method(pool: Pool, known: list[str]) -> None:
@@ -90,9 +91,25 @@ def _refuse(pool: Pool, name: str, code: str, message: str) -> None:
     pool.claim(name, None, [name], build)
 
 
+def warn_of_lone_shard(pool: Pool) -> None:
+    """With no index and no config, nothing says whether an optional part lies in another shard."""
+    if len(pool.files) > 1 or pool.absent or pool.quantization:
+        return
+    has_optional_parts = ("compressed-tensors", "gptq", "handmade")
+    is_shard = any(_SHARD_NAME.search(contents.file.label) for contents in pool.files)
+    if is_shard and any(tensor.layout in has_optional_parts for tensor in pool.tensors):
+        pool.report(
+            "lone_shard",
+            "warning",
+            "this is one shard of several, with no index or config beside it; any zero point or "
+            "g_idx in another shard is not applied, so prefer the model's folder",
+        )
+
+
 def refuse_incomplete(pool: Pool, tensors: dict[str, Tensor]) -> None:
     """Codes whose module has a part in a shard that is not here, which may be a zero point."""
-    lacking = {_module(name): name for name in pool.absent if not name.endswith(".bias")}
+    unneeded = (".bias", "_bias", ".input_scale")
+    lacking = {_module(name): name for name in pool.absent if not name.endswith(unneeded)}
     lacking.pop("", None)
     for name, tensor in tensors.items() if pool.absent else ():
         companions = (f"{name}_{part}" for part in ("scale", "zero_point"))

@@ -43,7 +43,7 @@ def settle(pool: Pool) -> None:
     weights = {
         tensor.name.removesuffix(".weight"): position
         for position, tensor in enumerate(pool.tensors)
-        if tensor.quantized and tensor.layout not in _SELF_DESCRIBED
+        if tensor.layout not in (None, *_SELF_DESCRIBED) and tensor.name.endswith(".weight")
     }
     blocks = {layer.rpartition(".")[0] for layer in weights}
     declares_cache = any(pool.quantization.get(f"kv_cache_{k}") for k in ("scheme", "quant_algo"))

@@ -71,9 +71,9 @@ class Module(NamedTuple):
         return self.pool.facts(self.prefix + self.weight)
 
     def lacks(self, reason: str, glob: str | None = None, **example: Any) -> QtoolError:
-        """The error for a fact that only the user can supply."""
+        """The error for a fact that only the user can supply. `reason` ends in "and" or "or"."""
         params = json.dumps({glob or self.prefix + self.weight: example})
-        return QtoolError("needs_params", f"{reason}; say so as in --params '{params}'")
+        return QtoolError("needs_params", f"{reason} give it as in --params '{params}'")
 
     def disagrees(self, declared: str, found: str) -> QtoolError:
         """The error for a config that does not describe these tensors."""

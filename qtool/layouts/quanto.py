@@ -77,7 +77,8 @@ def _shape(module: Module, count: int) -> Shape:
     rows = bias.size if bias and bias.size else 1 << (isqrt(count).bit_length() - 1)
     rows = gcd(rows, count)
     reason = f"quanto does not record the shape of its {count:,} values; find it and"
-    raise module.lacks(reason, shape=[rows, count // rows])
+    in_every_block = re.sub(r"\.\d+\.", ".*.", f"{module.prefix}weight", count=1)
+    raise module.lacks(reason, in_every_block, shape=[rows, count // rows])
 
 
 def _architecture_shape(module: Module) -> Shape | None:

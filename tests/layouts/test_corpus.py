@@ -56,15 +56,9 @@ def test_dequantize(case, backend, tmp_path):
     assert_conforms(case, tmp_path)
 
 
-@each_case
-def test_dequantize_in_small_pieces(case, monkeypatch, tmp_path):
-    monkeypatch.setattr("qtool.arrays.boxes.PIECE", 2500)
-    assert_conforms(case, tmp_path)
-
-
 @pytest.mark.slow
 @each_case
-def test_dequantize_in_parts_of_rows(case, small_pieces, tmp_path):
+def test_dequantize_in_small_pieces(case, small_pieces, tmp_path):
     assert_conforms(case, tmp_path)
 
 

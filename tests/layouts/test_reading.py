@@ -209,6 +209,12 @@ def test_cache_scales_go_when_the_config_declares_them(tmp_path):
     assert_values(model, tmp_path / "out")
 
 
+def test_a_scale_that_is_beside_no_quantized_weight_is_kept(tmp_path):
+    arrays = {"w": np.int8([1]), "w_scale": np.float32(2), "k_scale": np.float32(3)}
+    run("dequantize", write_safetensors(tmp_path / "in", arrays), tmp_path / "out.safetensors")
+    np.testing.assert_equal(read_safetensors(tmp_path / "out.safetensors"), {"w": 2, "k_scale": 3})
+
+
 @pytest.mark.parametrize(
     "type", ["int4", "uint4", "int8", "int32", "fp8", "nf4", "mxfp4", "mxfp8", "nvfp4"]
 )

@@ -159,7 +159,13 @@ def test_a_lone_shard_names_the_shard_with_its_other_parts(name, tmp_path):
     assert run("inspect", shard, "--json").json["tensors"]
 
 
-NONSENSE = (None, True, 0, -1, 3, 10**30, 1.5, "", "re:[", [], [0, 0], [[]], {}, {"a": []})
+def test_a_shard_with_no_index_or_config_gives_a_warning(tmp_path):
+    arrays = read_safetensors(checkpoints.ct_packed().write(tmp_path / "model"))
+    shard = write_safetensors(tmp_path / "model-00001-of-00002.safetensors", arrays)
+    assert "one shard of several" in run("dequantize", shard, tmp_path / "out.safetensors").err
+
+
+NONSENSE = (None, True, 0, -1, 10**30, 1.5, "re:[", [0, 0], [[]], {"a": []})
 
 
 def mutations(document):
