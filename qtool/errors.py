@@ -1,8 +1,6 @@
 """The one exception that qtool raises, and the findings that it reports without raising."""
 
-import difflib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, Self
 
 Severity = Literal["error", "warning", "note"]
@@ -49,13 +47,18 @@ def reason_of(error: QtoolError) -> str:
     return error._reason
 
 
-@contextmanager
-def blame(place: str) -> Iterator[None]:
-    """Name `place` in any QtoolError that escapes."""
-    try:
-        yield
-    except QtoolError as error:
-        raise located(error, place) from error.__cause__
+class blame:
+    """Name `place` in any QtoolError that escapes. A class, since it is entered per tensor."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, QtoolError):
+            raise located(error, self.place) from error.__cause__
 
 
 def from_os_error(error: OSError, place: str = "") -> QtoolError:
@@ -66,6 +69,8 @@ def from_os_error(error: OSError, place: str = "") -> QtoolError:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A ' (did you mean ...?)' to append to a message, or '' if nothing is close."""
+    import difflib
+
     close = difflib.get_close_matches(word, list(choices)[:5000], n=1)
     return f" (did you mean '{close[0]}'?)" if close else ""
 

@@ -36,7 +36,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.itemsize
+        return prod(self.shape) * CARRIERS[self.dtype].itemsize
 
     def read(self, box: Box) -> Data:
         """The elements of a non-empty box, in the carrier dtype. Do not change them."""

@@ -1,6 +1,7 @@
 """Geometry: boxes within a shape, grids of blocks, and how work is cut into pieces."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import lcm, prod
 
 from qtool.errors import QtoolError
@@ -61,6 +62,7 @@ def flat_start(box: Box, shape: Shape) -> int:
     return position
 
 
+@lru_cache(256)
 def grid_shape(shape: Shape, block_shape: Shape) -> Shape:
     """Blocks along each axis; edge blocks may be short."""
     return tuple([-(-n // b) for n, b in zip(shape, block_shape, strict=True)])
@@ -79,6 +81,7 @@ def covered(blocks: Box, block_shape: Shape, shape: Shape) -> Box:
     return tuple([slice(part.start * b, min(part.stop * b, n)) for part, b, n in triples])
 
 
+@lru_cache(256)
 def band(shape: Shape, block_shape: Shape) -> Shape:
     """The smallest unit made of whole blocks that is contiguous in C order."""
     unit = list(block_shape)

@@ -4,6 +4,7 @@ NumPy lacks bfloat16 and the small floats, and `ml_dtypes` is slow to import, so
 those as unsigned integers and passes the format's name beside the array.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,13 @@ CARRIERS: dict[str, np.dtype[Any]] = {
 }
 
 
+@cache
 def integer_bits(dtype: str) -> int:
     """The width of `int4`, `uint16` and the like; 0 for a format that is not an integer."""
     return int(dtype.partition("int")[2] or 0)
 
 
+@cache
 def integer_range(dtype: str) -> tuple[int, int]:
     """The lowest and highest value of an integer format."""
     bits = integer_bits(dtype)

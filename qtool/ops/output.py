@@ -1,6 +1,7 @@
 """Choosing how each tensor goes into an output. Nothing is read or written until the end."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from qtool.arrays import Array, Cast, Packed
@@ -15,7 +16,7 @@ from qtool.ops.result import Record
 from qtool.ops.run import Run
 from qtool.ops.writing import Plan, write
 from qtool.schemes.encoding import Tally, encode
-from qtool.schemes.recipe import Recipe
+from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.tensor import Tensor
 
 
@@ -36,6 +37,7 @@ class Output:
         self.writer = writer_for(layout, model)
         self.plan = Plan(source, destination, self.writer)
         self.entries: list[Record] = []
+        self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
 
     def add_plain(self, tensor: Tensor, data: Array) -> Record:
         return self._add(Tensor.plain(tensor.name, data, tensor.file))
@@ -74,7 +76,8 @@ class Output:
 
     def add_stored(self, tensor: Tensor) -> Record:
         """A quantized tensor, with the same codes and parameters, in the writer's layout."""
-        tensor = replace(tensor, dtype=tensor.original_dtype or self.float_dtype)
+        if tensor.dtype is None:
+            tensor = replace(tensor, dtype=self.float_dtype)
         return self._add(replace(tensor, layout=self.writer.name, stored=self.writer.store(tensor)))
 
     def add_verbatim(self, tensor: Tensor) -> Record:

@@ -13,7 +13,6 @@ from qtool.layouts.writers import WRITERS
 from qtool.ops.output import Output, is_bare
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
 from qtool.ops.run import Globs, Run, require_readable, select
-from qtool.schemes.recipe import recipe_for
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
@@ -103,7 +102,7 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
         )
         output.run.note("shape", "warning", message)
     writer = output.writer
-    recipe = recipe_for(tensor.shape, writer.settings(given))
+    recipe = output.recipe_for(tensor.shape, writer.settings(given))
     if reason := writer.declines(tensor, recipe):
         declined[reason].append(tensor.name)
         plain = not tensor.quantized and tensor.type in OUTPUT_FLOATS

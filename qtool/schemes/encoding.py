@@ -29,36 +29,33 @@ class Tally:
 def encode(source: Array, recipe: Recipe, tally: Tally | None, measure: bool = True) -> Scaled:
     """The source's real values, quantized. Read each part once, by `prepare` and `pieces`."""
     fitter = None if recipe.scale else Fitter(source, recipe)
-    scale, zero_point = fitter.parameters() if fitter else (recipe.scale, recipe.zero_point)
-    assert scale
-    element = recipe.qtype.element
-
-    def around(codes: Array) -> Scaled:
-        return Scaled(codes, element, scale, recipe.block_shape, zero_point)
-
-    parameters = around(Array(source.shape, code_dtype(element)))
-    return around(_Encoded(source, recipe, parameters, fitter, tally, measure))
+    return _Encoded(source, recipe, fitter, tally, measure).with_parameters()
 
 
 class _Encoded(Array):
-    __slots__ = ("fitter", "measure", "parameters", "recipe", "source", "tally")
+    __slots__ = ("fitter", "measure", "recipe", "source", "tally")
 
     def __init__(
         self,
         source: Array,
         recipe: Recipe,
-        parameters: Scaled,
         fitter: Fitter | None,
         tally: Tally | None,
         measure: bool,
     ) -> None:
-        super().__init__(source.shape, parameters.codes.dtype)
+        super().__init__(source.shape, code_dtype(recipe.qtype.element))
         self.source = source
         self.recipe = recipe
-        self.parameters = parameters
         self.fitter = fitter
         self.tally = tally
         self.measure = measure
+
+    def with_parameters(self) -> Scaled:
+        recipe = self.recipe
+        given = recipe.scale, recipe.zero_point
+        scale, zero_point = self.fitter.parameters() if self.fitter else given
+        assert scale
+        return Scaled(self, recipe.qtype.element, scale, recipe.block_shape, zero_point)
 
     def prepare(self) -> Iterator[Task]:
         return self.fitter.prepare(ahead_of_codes=False) if self.fitter else iter(())
@@ -78,7 +75,7 @@ class _Encoded(Array):
         if self.fitter and self.fitter.in_passing:
             scaling = self.fitter.fit(box, source)
         else:
-            scaling = self.parameters.scaling(box)
+            scaling = self.with_parameters().scaling(box)
         element = recipe.qtype.element
         codes = kernels.encode(
             source, element, scaling, recipe.rounding, recipe.saturate, self.measure, out

@@ -10,7 +10,7 @@ from qtool.arrays.boxes import PIECE, touched
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, E8M0, OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Piece, Scaling
-from qtool.schemes.scaled import Scaled, checked_zero_point, one_block
+from qtool.schemes.scaled import Scaled, checked_zero_point, code_dtype, one_block
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType
 
@@ -41,6 +41,8 @@ def narrowed(scale: Data, dtype: str) -> Data:
     """Float32 scales in the carrier of `dtype`, rounded to nearest; E8M0 takes the exponent."""
     if dtype == E8M0:
         return np.asarray(np.clip(np.frexp(scale)[1] + 126, 0, 254), np.uint8)
+    if dtype == "float32":
+        return scale
     if dtype in OUTPUT_FLOATS:
         return kernels.decode(Piece(scale, "float32"), dtype)[0]
     blocking = touched(whole(scale.shape), one_block(scale.shape))[1]
@@ -98,7 +100,7 @@ def _two_levels(scale: Array) -> tuple[Array, Array]:
 
 def stored_zero_point(scaled: Scaled) -> Array | None:
     """The zero points in the dtype of the codes."""
-    zero_point, dtype = scaled.zero_point, CARRIERS[scaled.element].name
+    zero_point = scaled.zero_point
     if zero_point is None or not TYPES[scaled.element].has_zero_point:
         return None
     if zero_point.dtype == scaled.element:
@@ -110,4 +112,4 @@ def stored_zero_point(scaled: Scaled) -> Array | None:
         checked_zero_point(data, scaled.element)
         return data
 
-    return Mapped(checked, dtype, zero_point)
+    return Mapped(checked, code_dtype(scaled.element), zero_point)

@@ -1,6 +1,7 @@
 """Codes with parameters per block: the scheme behind every type but GGUF's."""
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -48,11 +49,11 @@ class Scaled(Array):
         table: Data | None = None,
     ) -> None:
         super().__init__(codes.shape, "float32")
-        if len(block_shape) != len(codes.shape) or any(b < 1 for b in block_shape):
+        if len(block_shape) != len(codes.shape) or min(block_shape, default=1) < 1:
             raise QtoolError(
                 "bad_scale", f"blocks of {list(block_shape)} do not fit shape {list(codes.shape)}"
             )
-        if CARRIERS.get(codes.dtype, np.dtype("V")).itemsize != CARRIERS[element].itemsize:
+        if codes.dtype not in CARRIERS or codes.itemsize != CARRIERS[element].itemsize:
             raise QtoolError("undecodable", f"{codes.dtype} data cannot hold {element} codes")
         self.codes = reinterpret(codes, code_dtype(element))
         self.element = element
@@ -133,11 +134,13 @@ class Scaled(Array):
         )
 
 
+@cache
 def code_dtype(element: str) -> str:
     """The dtype of an array of such codes: int4 codes, for one, are held as int8."""
     return CARRIERS[element].name if integer_bits(element) else element
 
 
+@lru_cache(256)
 def clip_blocks(block_shape: Shape, shape: Shape) -> Shape:
     """Blocks no larger than the tensor, so that equal groupings have equal block shapes."""
     return tuple([max(1, min(b, n)) for b, n in zip(block_shape, shape, strict=True)])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -76,11 +76,12 @@ class Settings:
         return any(getattr(self, key) is not None for key in _BLOCK_KEYS)
 
     def said(self) -> dict[str, Any]:
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return {key: value for key, value in values if value is not None}
+        return {key: value for key, value in vars(self).items() if value is not None}
 
     def over(self, base: "Settings") -> "Settings":
         """These settings, with `base` filling the gaps. The block options count as one."""
+        if self is NO_SETTINGS:
+            return base
         cleared: dict[str, Any] = dict.fromkeys(_BLOCK_KEYS if self.has_blocks else ())
         return replace(base, **cleared | self.said())
 

@@ -1,6 +1,7 @@
 """The table of types that users can name."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from qtool.errors import QtoolError, suggest
@@ -20,11 +21,11 @@ class QType:
     has_zero_point: bool = True  # whether it may have one other than 0
     scale_format: str | None = None  # set where a specification fixes the scales and the blocks
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return element_bits(self.element)
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return integer_bits(self.element) > 0
 
