@@ -36,6 +36,7 @@ class DataFile:
         except OSError as error:
             raise from_os_error(error, self.label) from None
         self.size = self.stat.st_size
+        self.origin = self.stat  # of what the user named, which a spool is only a copy of
 
     @classmethod
     def spooled(cls, chunks: Iterable[bytes], label: str) -> "DataFile":

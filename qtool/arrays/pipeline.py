@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -110,9 +111,10 @@ class _Pool:
             self._wait(lambda: self._delivered == self._drawn)
         except BaseException as error:  # an interrupt, which must stop the helpers too
             self._fail(error)
+        # After a failure a helper may be stuck writing to a pipe that nobody reads.
+        deadline = time.monotonic() + 0.25
         for helper in self._helpers:
-            # After a failure a helper may be stuck writing to a pipe that nobody reads.
-            helper.join(0.25 if self._error else None)
+            helper.join(max(0, deadline - time.monotonic()) if self._error else None)
         if self._error:
             raise self._error
 

@@ -1,12 +1,14 @@
 """Writing a file so that its name only ever holds the old contents or all of the new."""
 
-import glob
 import io
 import os
+import re
 import shutil
+import stat
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,30 +19,30 @@ from qtool.errors import QtoolError, from_os_error
 _SYNC_BYTES = 64 << 20
 
 
-def refuse_sources(path: Path, sources: Iterable[DataFile]) -> None:
-    """Refuse a destination that is one of the sources, by any name or link."""
+def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "") -> None:
+    """Refuse a destination, or an open descriptor, that is a source by any name or link."""
     with suppress(OSError):
-        target = path.stat()
+        target = os.stat(path)
         for source in sources:
-            if os.path.samestat(target, source.stat):
+            if stat.S_ISREG(target.st_mode) and os.path.samestat(target, source.origin):
                 message = f"the destination is the same file as the source {source.label}"
-                raise QtoolError("same_file", f"{message}; choose another name", str(path))
+                raise QtoolError("same_file", f"{message}; choose another name", label or str(path))
 
 
-def require_room(path: Path, nbytes: int) -> None:
+def require_room(path: Path, nbytes: int, label: str = "") -> None:
     """Refuse a destination whose folder is missing, cannot be written, or is too full."""
-    folder = path.parent
+    folder, label = path.parent, label or str(path)
     if not folder.is_dir():
-        raise QtoolError("not_found", f"the folder {folder} does not exist; create it", str(path))
+        raise QtoolError("not_found", f"the folder {folder} does not exist; create it", label)
     if not os.access(folder, os.W_OK | os.X_OK):
-        raise QtoolError("io", f"the folder {folder} is read-only (permission denied)", str(path))
+        raise QtoolError("io", f"the folder {folder} is read-only (permission denied)", label)
     usage = shutil.disk_usage(folder)
-    if nbytes > usage.free and usage.total:  # some network file systems report no size at all
-        raise QtoolError(
-            "no_space",
-            f"not enough free space: the output needs {nbytes:,} bytes and {usage.free:,} are free",
-            str(path),
-        )
+    if nbytes <= usage.free or not usage.total:  # some network file systems report no size at all
+        return
+    free = usage.free + sum(partial.stat().st_size for partial in _abandoned(path))
+    if nbytes > free:
+        message = f"not enough free space: the output needs {nbytes:,} bytes and {free:,} are free"
+        raise QtoolError("no_space", message, label)
 
 
 def try_lock(descriptor: int) -> bool:
@@ -63,7 +65,8 @@ def try_lock(descriptor: int) -> bool:
 
 def hidden_name(path: Path) -> str:
     """A name for work on `path` that stays within the usual limit of 255 bytes."""
-    return f".{path.name[:50]}"
+    name = path.name
+    return f".{name}" if len(name) <= 50 else f".{name[:50]}~{zlib.crc32(os.fsencode(name)):08x}"
 
 
 class _Output(io.FileIO):
@@ -83,36 +86,50 @@ class _Output(io.FileIO):
         return count
 
 
-@contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> AbstractContextManager[IO[bytes]]:
     """A stream whose contents get the name `path` if the block succeeds, and else vanish.
 
-    The data is synced first if it replaces a file, or if `durable`. A link is written through.
+    The data is synced first if it replaces a file. A link is written through.
     """
     target = Path(os.path.realpath(path))
-    _remove_abandoned(target)
-    partial = target.with_name(f"{hidden_name(target)}.{os.urandom(4).hex()}.partial")
-    try:
-        with _Output(partial, durable or target.exists()) as raw:
-            try_lock(raw.fileno())
-            stream = io.BufferedWriter(raw, 256 << 10)
-            yield stream
-            stream.flush()
-            if raw.durable or target.exists():
-                os.fsync(raw.fileno())
-            if sys.platform == "win32":  # where an open file cannot be renamed
-                raw.close()
-            os.replace(partial, target)
-    except OSError as error:
-        raise from_os_error(error, str(path)) from error
-    finally:
+    for partial in _abandoned(target):
         with suppress(OSError):
             partial.unlink()
+    return creating(target, target.exists(), str(path))
 
 
-def _remove_abandoned(target: Path) -> None:
-    """Delete what killed runs left. A live run locks its file before it writes anything."""
-    for path in target.parent.glob(f"{glob.escape(hidden_name(target))}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError), path.open("r+b") as file:
-            if path.stat().st_size and try_lock(file.fileno()):
-                path.unlink()
+@contextmanager
+def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
+    """Write beside `target` and rename, syncing first if `durable`. Errors name `label`."""
+    partial = None
+    try:
+        while True:
+            partial = target.with_name(f"{hidden_name(target)}.{os.urandom(4).hex()}.partial")
+            with _Output(partial, durable) as raw:
+                if not try_lock(raw.fileno()) or not partial.exists():
+                    continue  # another run took it for abandoned before it could be locked
+                stream = io.BufferedWriter(raw, 256 << 10)
+                yield stream
+                stream.flush()
+                if durable or target.exists():
+                    os.fsync(raw.fileno())
+                if sys.platform == "win32":  # where an open file cannot be renamed
+                    raw.close()
+                os.replace(partial, target)
+                return
+    except OSError as error:
+        raise from_os_error(error, label) from error
+    finally:
+        if partial:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _abandoned(target: Path) -> Iterator[Path]:
+    """What killed runs left, each locked while it is yielded. A live run holds its own lock."""
+    pattern = re.compile(re.escape(hidden_name(target)) + r"\.[0-9a-f]{8}\.partial")
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(target.parent)):
+            with suppress(OSError), target.with_name(name).open("r+b") as file:
+                if try_lock(file.fileno()):
+                    yield target.with_name(name)

@@ -51,6 +51,8 @@ def parse_destination(
 
 def _classify(label: str, source_is_folder: bool) -> Destination:
     if is_stdout(label):
+        if sys.__stdout__ is None:
+            raise QtoolError("usage", "standard output is closed")
         if sys.stdout.isatty():
             raise terminal_error("stdout")
         return Destination("-", "stream")

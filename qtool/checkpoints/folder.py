@@ -25,6 +25,10 @@ class Listing:
     findings: list[Finding] = field(default_factory=list)
 
 
+def is_index(path: Path) -> bool:
+    return path.name.lower().endswith(INDEX_SUFFIX)
+
+
 def natural_key(name: str) -> list[str | int]:
     """Orders `layer2` before `layer10`."""
     parts = re.split(r"([0-9]{1,30})", name)
@@ -42,7 +46,8 @@ def list_folder(folder: Path) -> Listing:
     tensor_files = _having(files, ".safetensors")
     if indexes := _indexes(files):
         usual = folder / f"model.safetensors{INDEX_SUFFIX}"
-        return list_index(usual if usual in indexes else _only(indexes, "indexes"))
+        found = list_index(usual if usual in indexes else _only(indexes, "indexes"))
+        return _noting_others(found, tensor_files)
     if tensor_files:
         return _list_safetensors(tensor_files)
     if models := _having(files, ".gguf", ".onnx", ".tflite"):
@@ -62,6 +67,8 @@ def list_index(index: Path) -> Listing:
     weight_map, metadata = document.get("weight_map"), document.get("metadata")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise QtoolError("damaged", "it has no `weight_map` from tensors to files", str(index))
+    if not weight_map:
+        raise QtoolError("damaged", "its `weight_map` is empty", str(index))
     shards = set(weight_map.values())
     for shard in shards:
         # Links are followed, as hub caches need, but the index's own words must stay inside.
@@ -72,7 +79,8 @@ def list_index(index: Path) -> Listing:
                 f"it names '{shard}', a path outside the model's folder",
                 str(index),
             )
-    weight_map = {name: PurePosixPath(shard).as_posix() for name, shard in weight_map.items()}
+    tidy = {shard: PurePosixPath(shard).as_posix() for shard in shards}
+    weight_map = {name: tidy[shard] for name, shard in weight_map.items()}
     named = {index.parent / shard for shard in shards}
     series = {_series(path) for path in named} - {None}
     unnamed = [path for path in visible_files(index.parent) if _series(path) in series]
@@ -81,11 +89,13 @@ def list_index(index: Path) -> Listing:
 
 
 def list_around(shard: Path) -> Listing | None:
-    """The indexed checkpoint, if there is one, of which a lone file is a part."""
-    for index in _indexes(sorted(shard.parent.glob(f"*{INDEX_SUFFIX}"))):
+    """The checkpoint, indexed or numbered, of which a lone file is a part, if there is one."""
+    for index in _indexes(sorted(shard.parent.glob(f"[!.]*{INDEX_SUFFIX}"))):
         found = list_index(index)
         if shard in found.paths:
             return found
+    if series := _series(shard):
+        return Listing([path for path in visible_files(shard.parent) if _series(path) == series])
     return None
 
 
@@ -113,11 +123,15 @@ def audit_index(found: Listing, files: list[Contents]) -> tuple[list[Finding], l
 def _list_safetensors(paths: list[Path]) -> Listing:
     """With no index, the usual name or one numbered series wins over other copies."""
     series = {_series(path): path for path in paths if _series(path)}
-    chosen = [path for path in paths if path.name == "model.safetensors"]
+    chosen = [path for path in paths if path.name.lower() == "model.safetensors"]
     if not chosen and len(series) == 1:
         chosen = _whole_series(*series.values())
-    found = Listing(chosen or paths)
-    if others := [path.name for path in paths if path not in found.paths]:
+    return _noting_others(Listing(chosen or paths), paths)
+
+
+def _noting_others(found: Listing, paths: list[Path]) -> Listing:
+    read = set(found.paths)
+    if others := [path.name for path in paths if path not in read]:
         message = f"{listing(others)} in the same folder is not read as part of the model"
         found.findings.append(Finding("other_weights", "note", message))
     return found

@@ -14,8 +14,9 @@ from qtool.schemes.tensor import Tensor
 _WEIGHTS = (
     *(".safetensors", ".npz", ".npy", ".raw", ".dat", ".gguf", ".onnx", ".tflite", INDEX_SUFFIX),
     *(".bin", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".msgpack", ".ot", ".pb", ".nemo", ".mlmodel"),
-    *(".onnx_data", ".onnx.data", ".partial"),
+    *(".onnx_data", ".onnx.data", ".partial", ".keras", ".ggml", ".engine", ".distcp"),
 )
+_WEIGHTS_WITHIN = (".safetensors.", ".gguf.", ".ckpt.", ".bin.index.")
 #: A lone file may lie among anything at all, so only these are taken to belong to it.
 _MODEL_FILES = (
     *("*token*", "vocab*", "merges.txt", "*.model", "*.jinja", "*template*", "*.py"),
@@ -34,7 +35,11 @@ def split(
         groups: dict[str, list[Tensor]] = {}
         for tensor in tensors:
             groups.setdefault(tensor.file, []).append(tensor)
-        if len(source.files) > 1 and groups.keys() <= {c.file.label for c in source.files}:
+        if (
+            (len(source.files) > 1 or source.index)
+            and groups
+            and groups.keys() <= {c.file.label for c in source.files}
+        ):
             shards = {
                 Path(file).relative_to(source.folder): group for file, group in groups.items()
             }
@@ -65,13 +70,14 @@ def _stem(source: Checkpoint) -> str:
         return "model"
     named = [source.index] if source.index else [contents.file.path for contents in source.files]
     ending = rf"(-\d+-of-\d+)?(\.safetensors)?({re.escape(INDEX_SUFFIX)})?$"
-    stems = {re.sub(ending, "", path.name) for path in named}
+    stems = {re.sub(ending, "", path.name, flags=re.IGNORECASE) for path in named}
     return stems.pop() if len(stems) == 1 else "model"
 
 
 def index_of(shards: dict[str, list[Tensor]], source: Checkpoint) -> dict[str, Json]:
-    """The index file by name, or nothing for one shard that had none."""
-    if len(shards) == 1 and source.index is None:
+    """The index file by name, or nothing for one plainly named file that had none."""
+    usual = f"{_stem(source)}.safetensors"
+    if list(shards) == [usual] and source.index is None:
         return {}
     stored = [(s, n, a) for s, group in shards.items() for t in group for n, a in t.stored.items()]
     total = sum(array.nbytes for _, _, array in stored)
@@ -79,33 +85,51 @@ def index_of(shards: dict[str, list[Tensor]], source: Checkpoint) -> dict[str, J
     if "total_parameters" in metadata:
         metadata["total_parameters"] = sum(t.size for group in shards.values() for t in group)
     weight_map = dict(sorted((name, shard) for shard, name, _ in stored))
-    name = f"{_stem(source)}.safetensors{INDEX_SUFFIX}"
-    return {name: {"metadata": metadata, "weight_map": weight_map}}
+    return {usual + INDEX_SUFFIX: {"metadata": metadata, "weight_map": weight_map}}
 
 
-def side_files(source: Checkpoint, left_behind: set[str], destination: Path) -> dict[str, Path]:
-    """What else the model needs, by relative name: all but hidden files and other weights."""
+def side_files(
+    source: Checkpoint, outdated: set[str], destination: Path
+) -> tuple[dict[str, Path], list[str]]:
+    """What else the model needs, by relative name, and what is left behind that might be missed.
+
+    Hidden files and other weights are never copied.
+    """
     folder = source.folder
     if folder is None or not (source.is_folder or source.config):
-        return {}
-    opened, target = {file.path for file in source.opened}, os.path.realpath(destination)
-    found = {}
+        return {}, []
+    known = {source.index, *(file.path for file in source.opened)}
+    target = os.path.realpath(destination)
+    copies, others = {}, []
     for root, folders, names in os.walk(folder):
         here = Path(root)
-        if here != folder and (any(map(_is_weights, names)) or os.path.realpath(here) == target):
-            folders.clear()  # another export of the model, whose own side files are no use here
+        folders[:] = sorted(
+            name
+            for name in folders
+            if source.is_folder
+            and not name.startswith((".", "__"))
+            and os.path.realpath(here / name) != target
+        )
+        paths = [here / name for name in sorted(names) if not name.startswith(".")]
+        if here != folder and any(_is_weights(p.name) and p not in known for p in paths):
+            # Another export of the model, whose own side files are no use here.
+            others.append(f"{here.relative_to(folder).as_posix()}/")
+            folders.clear()
             continue
-        folders[:] = [
-            name for name in folders if source.is_folder and not name.startswith((".", "__"))
-        ]
-        for name in names:
-            path = here / name
-            wanted = source.is_folder or any(fnmatch(name, pattern) for pattern in _MODEL_FILES)
+        paths += [here / name for name in folders if (here / name).is_symlink()]
+        for path in paths:
             relative = path.relative_to(folder).as_posix()
-            if wanted and path.is_file() and path not in opened and relative not in left_behind:
-                found[relative] = path
-    return {n: p for n, p in sorted(found.items()) if not (p.name[0] == "." or _is_weights(p.name))}
+            wanted = source.is_folder or any(fnmatch(path.name, glob) for glob in _MODEL_FILES)
+            if not wanted or path in known or relative in outdated:
+                continue
+            if _is_weights(path.name) or not path.is_file():
+                others.append(relative)
+            else:
+                copies[relative] = path
+    return copies, others
 
 
 def _is_weights(name: str) -> bool:
-    return name.lower().endswith(_WEIGHTS)
+    """Also by what comes before the last suffix, as in `model.safetensors.bak`."""
+    name = name.lower()
+    return name.endswith(_WEIGHTS) or any(part in name for part in _WEIGHTS_WITHIN)

@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -12,15 +13,17 @@ from qtool import formats, layouts
 from qtool.arrays import DataFile
 from qtool.checkpoints import folder as folders
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.errors import QtoolError, blame, from_os_error, listing, located, suggest
+from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, located, suggest
 from qtool.formats import dump
 from qtool.formats.base import Contents
-from qtool.jsontext import read_object
+from qtool.jsontext import Json, read_object
 from qtool.layouts.pool import Pool
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
 
 PathName = str | os.PathLike[str]
+
+_NEVER_CODES = {"float64", "float32", "float16", "bfloat16", "int64", "bool"}
 
 
 def split_source(source: PathName) -> tuple[str, str | None]:
@@ -67,30 +70,47 @@ def _with_dtype(tensor: Tensor, dtype: str) -> Tensor:
 def _open(checkpoint: Checkpoint, params: Rules, tolerant: bool) -> None:
     path = Path(checkpoint.label)
     is_stream = checkpoint.label == "-" or not (path.is_dir() or stat.S_ISREG(path.stat().st_mode))
-    checkpoint.is_folder = not is_stream and (path.is_dir() or path.name.endswith(".index.json"))
+    checkpoint.is_folder = not is_stream and (path.is_dir() or folders.is_index(path))
     if checkpoint.is_folder:
         found = folders.list_folder(path) if path.is_dir() else folders.list_index(path)
         checkpoint.folder = path if path.is_dir() else path.parent
         files = checkpoint.files = _read_all(checkpoint, found.paths, params)
-    else:
-        file = _spool(checkpoint.label, params) if is_stream else DataFile(path)
-        files = checkpoint.files = [_read(checkpoint, file, params)]
-        found = folders.Listing([path])
-        if not is_stream and files[0].container == "safetensors":
-            checkpoint.folder = path.parent
-            found = folders.list_around(path) or found
-            # Other shards only lend their scales, so what is wrong with them does not matter.
-            files = files + _read_all(checkpoint, [p for p in found.paths if p != path], params)
-            checkpoint.damage.clear()
-    if checkpoint.damage and not tolerant:
-        raise checkpoint.damage[0]
-    if checkpoint.folder and (config := checkpoint.folder / "config.json").is_file():
-        checkpoint.config = read_object(config)
-    if checkpoint.is_folder:
+        if checkpoint.damage and not tolerant:
+            raise checkpoint.damage[0]
+        checkpoint.config = _config_in(checkpoint.folder)
         checkpoint.index, checkpoint.index_metadata = found.index, found.index_metadata
         findings, checkpoint.problems = folders.audit_index(found, files)
         checkpoint.findings += found.findings + findings
+    else:
+        file = _spool(checkpoint.label, params) if is_stream else DataFile(path)
+        checkpoint.files = [_read(checkpoint, file, params)]
+        has_neighbours = not is_stream and checkpoint.container == "safetensors"
+        found = _look_around(checkpoint, path) if has_neighbours else folders.Listing([])
+        lenders = _read_all(checkpoint, [p for p in found.paths if p != path], params)
+        files = checkpoint.files + lenders
+        checkpoint.damage.clear()  # other shards only lend their scales, and may not be needed
     _resolve(checkpoint, files, found.weight_map, params)
+
+
+def _config_in(folder: Path) -> Json:
+    path = folder / "config.json"
+    # A link to nothing is a download cut short, and not a model that has no config.
+    return read_object(path) if path.is_file() or path.is_symlink() else {}
+
+
+def _look_around(checkpoint: Checkpoint, path: Path) -> folders.Listing:
+    """Read the config and index beside a lone file. Broken ones matter only if it has codes."""
+    checkpoint.folder, found = path.parent, None
+    try:
+        checkpoint.config = _config_in(path.parent)
+        found = folders.list_around(path)
+    except QtoolError as error:
+        dtypes = {array.dtype for array in checkpoint.files[0].arrays.values()}
+        if "qtool" not in checkpoint.metadata and not dtypes <= _NEVER_CODES:
+            message = f"{error}; it may describe {path.name}, so mend it or move it away"
+            raise QtoolError(error.code, message, checkpoint.label) from None
+        checkpoint.findings.append(Finding(error.code, "warning", f"{error}; it is ignored"))
+    return found or folders.Listing([])
 
 
 def _read_all(checkpoint: Checkpoint, paths: list[Path], params: Rules) -> list[Contents]:
@@ -133,7 +153,10 @@ def _spool(name: str, params: Rules) -> DataFile:
     if name == "-":
         if sys.stdin is None:
             raise QtoolError("usage", "standard input is closed")
-        return DataFile.spooled(chunks(sys.stdin.buffer), label)
+        file = DataFile.spooled(chunks(sys.stdin.buffer), label)
+        with suppress(OSError):
+            file.origin = os.fstat(sys.stdin.fileno())
+        return file
     with open(name, "rb") as stream:
         return DataFile.spooled(chunks(stream), label)
 

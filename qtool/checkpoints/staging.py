@@ -3,19 +3,22 @@
 import json
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from qtool.checkpoints.atomic import hidden_name, replacing, try_lock
-from qtool.errors import QtoolError
+from qtool.checkpoints.atomic import creating, hidden_name, try_lock
+from qtool.errors import QtoolError, counted, from_os_error
 from qtool.jsontext import Json, read_object
 
 #: Syncing makes a job as slow as the disk, which a short one need not be. Shards written in the
 #: first seconds are left to the page cache, and so are trusted only until the machine restarts.
 _UNSYNCED_SECONDS = 30
+_ADVICE = "repeat the command to resume, or delete that folder"
 
 
 class Staging:
@@ -24,11 +27,11 @@ class Staging:
     def __init__(self, destination: Path, fingerprint: str) -> None:
         self.target = Path(os.path.realpath(destination))
         self.fingerprint = fingerprint
-        # A mount point or the working directory cannot be replaced, so it is filled from within.
+        # These folders cannot be replaced, so they are filled from within.
         self.inside = self.target.is_dir() and (
             os.path.ismount(self.target)
-            or self.target == Path.cwd()
-            or not os.access(self.target.parent, os.W_OK)
+            or self.target.samefile(os.curdir)
+            or not all(os.access(path, os.W_OK) for path in (self.target, self.target.parent))
         )
         home = self.target if self.inside else self.target.parent
         self.root = home / f"{hidden_name(self.target)}.partial"
@@ -54,37 +57,66 @@ class Staging:
                 return notes
         return None
 
+    def stale_bytes(self, kept: list[str]) -> int:
+        """The space that `building` will give back."""
+        with suppress(OSError):
+            return sum(path.stat().st_size for path in self._stale(kept))
+        return 0
+
     @contextmanager
     def building(self, shards: list[str]) -> Iterator[None]:
         """Hold the folder; on success give it its name.
 
         After an interrupt or a fault of the system, finished shards stay for the next run.
         """
-        self.root.mkdir(exist_ok=True)
-        with (self.root / "lock").open("ab") as lock:
-            if not try_lock(lock.fileno()):
-                raise QtoolError("busy", "another qtool is writing this folder", self._label)
-            keep = False
-            try:
+        try:
+            with self._locked():
                 self.require_vacant()
-                self._clear(spare=[shard for shard in shards if self.finished(shard) is not None])
+                self._clear([shard for shard in shards if self.finished(shard) is not None])
                 yield
                 self._commit()
-            except BaseException as error:
-                bad_input = isinstance(error, QtoolError) and error.code != "io"
-                keep = not bad_input and any(self.finished(s) is not None for s in shards)
+            self._abandon([])
+        except BaseException as error:
+            failure = from_os_error(error, self._label) if isinstance(error, OSError) else error
+            bad_input = isinstance(failure, QtoolError) and failure.code != "io"
+            if isinstance(failure, QtoolError) and failure.code == "busy":
                 raise
-            finally:
-                if not keep:
-                    shutil.rmtree(self.root, ignore_errors=True)
-        shutil.rmtree(self.root, ignore_errors=True)  # Windows keeps the lock file until now
+            if kept := self._abandon([] if bad_input else shards):
+                note = f"{self.root} keeps {counted(kept, 'finished shard')}; {_ADVICE}"
+                if isinstance(failure, QtoolError):
+                    raise QtoolError(failure.code, f"{failure}; {note}") from error
+                error.add_note(note)
+            raise
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.root.mkdir(exist_ok=True)
+        with (self.root / "lock").open("ab") as lock:
+            # The run before may have removed the file between our opening and locking it.
+            if not try_lock(lock.fileno()) or not os.fstat(lock.fileno()).st_nlink:
+                raise QtoolError("busy", "another qtool is writing this folder", self._label)
+            yield
+
+    def _abandon(self, shards: list[str]) -> int:
+        """Remove all but those of the shards that are finished, and count these."""
+        with suppress(OSError, QtoolError), self._locked():
+            if kept := [shard for shard in shards if self.finished(shard) is not None]:
+                self._clear(kept)
+                return len(kept)
+            for folder in (self.files, self.root):  # the lock goes last
+                shutil.rmtree(folder, ignore_errors=True)
+        if sys.platform == "win32":  # where the lock file cannot go while it is open
+            with suppress(OSError):
+                (self.root / "lock").unlink()
+                self.root.rmdir()
+        return 0
 
     @contextmanager
     def shard(self, name: str, notes: Json, is_last: bool) -> Iterator[IO[bytes]]:
         """A stream for a shard. Once it is whole, `notes` as they then are go in its receipt."""
         long_job = time.monotonic() - self._start > _UNSYNCED_SECONDS
         durable = not is_last and (long_job or not _boot())
-        with replacing(self.path_for(name), durable) as stream:
+        with creating(self.path_for(name), durable, os.path.join(self._label, name)) as stream:
             yield stream
         if durable or _boot():
             boot = "" if durable else _boot()
@@ -102,28 +134,42 @@ class Staging:
         status = (self.files / shard).stat()
         return [self.fingerprint, status.st_size, status.st_mtime_ns]
 
-    def _clear(self, spare: list[str]) -> None:
-        if not spare:
+    def _stale(self, kept: list[str]) -> list[Path]:
+        spared = {self.files / shard for shard in kept}
+        return [path for path in self.files.rglob("*") if path not in spared and not path.is_dir()]
+
+    def _clear(self, kept: list[str]) -> None:
+        if not kept:
             shutil.rmtree(self.files, ignore_errors=True)
         self.files.mkdir(exist_ok=True)
-        spared = {self.files / shard for shard in spare}
-        for path in list(self.files.rglob("*")):
-            if not path.is_dir() and path not in spared:
-                path.unlink()
+        for path in self._stale(kept):
+            path.unlink()
 
     def _commit(self) -> None:
         self.require_vacant()
         if self.inside:
-            # Loaders start from the JSON files, so those appear last.
-            for path in sorted(self.files.iterdir(), key=lambda path: path.suffix == ".json"):
-                path.rename(self.target / path.name)
+            self._move_up()
             return
         if self.target.is_dir():
             shutil.copymode(self.target, self.files)
-            self.target.rmdir()
+            if sys.platform == "win32":  # elsewhere, renaming replaces an empty folder
+                self.target.rmdir()
         self.files.rename(self.target)
 
+    def _move_up(self) -> None:
+        # Loaders start from the JSON files, so those appear last.
+        paths = sorted(self.files.iterdir(), key=lambda path: path.suffix == ".json")
+        try:
+            for path in paths:
+                path.rename(self.target / path.name)
+        except BaseException:
+            for path in paths:
+                if not path.exists():
+                    (self.target / path.name).rename(path)
+            raise
 
+
+@cache
 def _boot() -> str:
     """A name for this run of the operating system; '' where there is none to be had."""
     with suppress(OSError):

@@ -2,15 +2,14 @@
 
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
+from contextlib import suppress
 from typing import NoReturn
 
 import click
 
-from qtool.cli import output
+from qtool.cli import output, signals
 from qtool.errors import QtoolError, from_os_error, suggest
 from qtool.version import VERSION
 
@@ -99,7 +98,7 @@ def invoke(arguments: Sequence[str]) -> int:
     except QtoolError as error:
         failure = error
     except OSError as error:
-        failure = from_os_error(error)
+        failure = from_os_error(error, "" if error.filename else "stdout")
     except Exception as error:  # status 1 would tell a script that a comparison had failed
         if os.environ.get("QTOOL_TRACEBACK"):
             raise
@@ -107,31 +106,31 @@ def invoke(arguments: Sequence[str]) -> int:
             "internal",
             f"{type(error).__name__}: {error} (a bug in qtool; QTOOL_TRACEBACK=1 shows where)",
         )
-    output.print_failure(failure, as_json="--json" in arguments)
+    try:
+        output.print_failure(failure, as_json="--json" in arguments)
+    except OSError:  # stdout is full; if stderr is too, the status must do
+        with suppress(OSError):
+            output.print_failure(failure, as_json=False)
     return _FAILED
 
 
-class _Signalled(BaseException):
-    """Unwinds the stack, so that unfinished output is removed before the process ends."""
-
-
-def _on_signal(number: int, frame: FrameType | None) -> NoReturn:
-    for name in _SIGNALS:
-        signal.signal(name, signal.SIG_IGN)
-    raise _Signalled(number)
-
-
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-
-
 def run_program() -> NoReturn:
-    for name in _SIGNALS:
-        if signal.getsignal(name) != signal.SIG_IGN:
-            signal.signal(name, _on_signal)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller, who wants none of it
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    status, stopped_by = _FAILED, None
     try:
-        sys.exit(invoke(sys.argv[1:]))
-    except _Signalled as stop:
-        # Dying of the signal, and not exiting, is what makes a shell loop stop at Ctrl-C.
-        signal.signal(stop.args[0], signal.SIG_DFL)
-        signal.raise_signal(stop.args[0])
-        sys.exit(_FAILED)
+        status = invoke(sys.argv[1:])
+    except signals.Stopped as stop:
+        stopped_by = stop.args[0]
+        with suppress(OSError):
+            for note in getattr(stop, "__notes__", ()):
+                output.Printer(sys.stderr).message("note", note)
+    if stopped_by:  # only now has the traceback let go of all that has to be cleaned up
+        signals.die_of(stopped_by)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # reported already; Python would do so again, and change the status
+            output.silence(stream)
+    sys.exit(status)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from qtool.cli import output, progress
+from qtool.cli import output, progress, signals
 from qtool.cli.output import Printer
 from qtool.errors import QtoolError
 
@@ -67,7 +67,8 @@ def perform(
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
     token = run.progress.set(progress.bar if sys.stderr.isatty() and not quiet else run.no_progress)
     try:
-        result = function(**{key: value for key, value in options.items() if value is not None})
+        with signals.unwinding():
+            result = function(**{key: value for key, value in options.items() if value is not None})
     except QtoolError as error:
         if error.code != "closed_pipe" or not output.stdout_is_data:
             raise

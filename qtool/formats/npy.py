@@ -50,7 +50,8 @@ def parse_header(head: bytes, size: int) -> Header:
             parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
             shape, fortran_order, dtype = parse(stream)
     except Exception as error:  # NumPy passes on whatever Python's parser raises
-        raise QtoolError("damaged", f"the npy header is not valid: {error!s:.200}") from None
+        fault = "truncated" if str(error).startswith("EOF") else "damaged"
+        raise QtoolError(fault, f"the npy header is {fault}: {error!s:.200}") from None
     header = Header(checked_shape(shape), fortran_order, dtype, stream.tell())
     if dtype.hasobject:
         raise QtoolError(
@@ -75,6 +76,7 @@ def typed(header: Header, stored: Callable[[Shape, str], Array]) -> Array:
     dtype = header.dtype
     if dtype.kind not in "biufc" or dtype.name not in CARRIERS:
         kind = "untyped" if dtype.kind == "V" and not dtype.names else "not numeric"
+        kind = "too wide" if dtype.kind in "fc" else kind
         message = f"its dtype {dtype.str} is {kind}"
         if kind == "untyped":
             message += (

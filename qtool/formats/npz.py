@@ -29,10 +29,23 @@ from qtool.kernels.operands import Data
 _METADATA = "__metadata__"
 _DTYPES = "qtool.dtypes"
 _MAX_DEFLATION = 1040  # deflate cannot shrink data by more
+#: What zip adds for each member, besides its name, and at the end. Past 2 GiB it adds a little more.
+_ENTRY_BYTES, _END_BYTES = 76, 22
+#: What zipfile raises for bad bytes. Faults of the disk reach it as QtoolError, and pass through.
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, struct.error),
+    *(EOFError, OSError, OverflowError, RuntimeError, ValueError),
+)
 
 
 def read(file: DataFile) -> Contents:
     with _zip_errors():
+        if not zipfile.is_zipfile(_Reader(file)):
+            raise QtoolError(
+                "truncated",
+                f"the npz archive is truncated: its {file.size} bytes do not end with the list of "
+                "its members; download it again",
+            )
         archive = zipfile.ZipFile(_Reader(file))
     members = [info for info in archive.infolist() if not _is_litter(info)]
     if any(info.filename.endswith(".pkl") for info in members):
@@ -84,7 +97,10 @@ def _metadata(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> dict[str, str]
     if info.file_size > 4 * MAX_JSON_BYTES:
         raise QtoolError("limit", f"it is over the limit of {MAX_JSON_BYTES:,} characters")
     with archive.open(info) as member:
-        entries = parse_object(np.lib.format.read_array(member).item(), "it")
+        text = np.lib.format.read_array(member)
+    # NumPy would turn any 32 bits into a character, and Python write that out as invalid UTF-8.
+    encoding = {"<": "utf-32-le", ">": "utf-32-be", "|": "utf-8"}[text.dtype.str[0]]
+    entries = parse_object(text.tobytes().decode(encoding).rstrip("\0"), "it")
     return {key: v if isinstance(v, str) else json.dumps(v) for key, v in entries.items()}
 
 
@@ -107,8 +123,8 @@ def _top_halves(widened: Data) -> Data:
 def _zip_errors() -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error) as e:
-        message = f"the npz archive is damaged or truncated: {str(e) or 'its data ends early'}"
+    except _ZIP_ERRORS as error:
+        message = f"the npz archive is damaged or truncated: {str(error) or 'its data ends early'}"
         raise QtoolError("damaged", message) from None
 
 
@@ -125,7 +141,7 @@ class _Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self._file.size)[whence]
         if position < 0:
-            raise zipfile.BadZipFile("an offset lies before the start of the file")
+            raise OSError("an offset lies before the start of the file")
         self._position = position
         return position
 
@@ -188,7 +204,13 @@ class NpzSink(Sink):
         lost = {n: a.dtype for n, a in arrays.items() if a.dtype != self.arrays[n].dtype}
         entries = dict(metadata) | ({_DTYPES: json.dumps(lost)} if lost else {})
         self._metadata = np.array(json.dumps(entries))
-        self.size += self._metadata.nbytes + sum(250 + 2 * len(name) for name in (*arrays, ""))
+        text = self._metadata
+        headers = [npy.header_for(a.shape, CARRIERS[a.dtype]) for a in self.arrays.values()]
+        self.size += sum(map(len, headers)) + len(npy.header_for((), text.dtype)) + text.nbytes
+        listed = sum(
+            _ENTRY_BYTES + 2 * len(f"{name}.npy".encode()) for name in (*arrays, _METADATA)
+        )
+        self.size += listed + _END_BYTES
         self._member: IO[bytes] | None = None
 
     def open(self, stream: IO[bytes]) -> None:

@@ -1,9 +1,13 @@
 """`convert`: the same values in another container, layout or shard size."""
 
+from dataclasses import replace
+
+from qtool.arrays import Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.destination import Destination, parse_destination
 from qtool.checkpoints.source import PathName
 from qtool.errors import QtoolError, blame, listing
+from qtool.kernels.dtypes import FLOAT4
 from qtool.ops.output import Output
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, require_readable, select
@@ -35,6 +39,7 @@ def convert(
         require_readable(tensor for tensor in source.tensors.values() if tensor.name in selected)
         output = Output(run, source, destination, layout or "qtool")
         keeps = output.plan.keeps_layout = layout is None and _travels_whole(source, destination)
+        output.writer.adopt([tensor for tensor in source.tensors.values() if tensor.quantized])
         for tensor in source.tensors.values():
             with blame(tensor.place):
                 if not tensor.quantized or (keeps and tensor.layout != "qtool"):
@@ -42,7 +47,7 @@ def convert(
                 elif tensor.name not in selected:
                     output.add_unchanged(tensor)
                 else:
-                    _require_same_size(tensor, output.add_stored(tensor))
+                    _require_same_size(tensor, output.add_stored(_storable(tensor, output)))
         if keeps and not source.single:
             output.plan.tensors += source.dropped.values()
         elif source.dropped and not source.single:
@@ -62,6 +67,12 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
         return True
     # A selected tensor or a lone shard leaves behind what its layout keeps elsewhere.
     return not source.has_description_beside and (not source.single or source.describes_itself)
+
+
+def _storable(tensor: Tensor, output: Output) -> Tensor:
+    """Where nvfp4's scales are quotients, no product equals them, but float32 scales do."""
+    divides = tensor.type == "nvfp4" and tensor.scaled and isinstance(tensor.scaled.scale, Mapped)
+    return replace(tensor, type=FLOAT4) if divides and output.writer.name == "qtool" else tensor
 
 
 def _require_same_size(tensor: Tensor, entry: Record) -> None:

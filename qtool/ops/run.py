@@ -14,6 +14,7 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.like import resolve_like
 from qtool.checkpoints.source import PathName, open_source, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
+from qtool.layouts import LAYOUT_FILES
 from qtool.ops.result import Record, Result, records
 from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
@@ -145,9 +146,9 @@ class Run:
         def plain(value: Any) -> Any:
             return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-        paths = [file.path for file in self.files]
+        paths, beside = [file.path for file in self.files], sorted(LAYOUT_FILES)
         folders = [source.folder for source in self.sources if source.folder]
-        paths += [path for folder in folders for path in sorted(folder.glob("*.json"))]
+        paths += [folder / name for folder in folders for name in ("config.json", *beside)]
         states = [
             (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()
         ]

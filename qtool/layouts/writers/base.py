@@ -25,10 +25,12 @@ class Writer:
     """A layout being written. Whatever it cannot hold, it refuses before any data is written.
 
     For each tensor that `quantize` selects it calls `settings`, `declines`, `recipe` and `store`;
-    `convert` calls `store` alone.
+    `convert` calls `adopt` once, then `store` alone.
     """
 
     name: str
+    #: The dtype that `config.json` must name, where the layout depends on it.
+    config_dtype: str | None = None
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -45,6 +47,9 @@ class Writer:
     def recipe(self, recipe: Recipe) -> Recipe:
         """The recipe with whatever the layout dictates, such as the dtype of scales."""
         return recipe
+
+    def adopt(self, tensors: list[Tensor]) -> None:
+        """Settle what the whole model shares, given the quantized tensors to be kept exactly."""
 
     def store(self, tensor: Tensor) -> dict[str, Array]:
         """Lazy arrays that hold a quantized tensor exactly, codes first.
