@@ -67,7 +67,7 @@ def render(result: "Result", out: Printer) -> None:
             out.line()
             grid = _Grid(selection, shape, block_shape, spell)
             grid.print(out, key.replace("_", " "), tensor[key])
-    if tensor.histogram:
+    if tensor.min != tensor.max:
         out.line()
         _print_histogram(out, tensor.histogram)
     out.line()
@@ -149,8 +149,6 @@ class _Grid:
 def _print_histogram(out: Printer, histogram: "Record") -> None:
     """Columns of blocks. A bin that holds anything shows, however little, so outliers do."""
     counts, peak = histogram.counts, max(histogram.counts)
-    if len(counts) == 1:
-        return
     is_unicode = (out.stream.encoding or "utf").lower().startswith("utf")
     marks, thick = _EIGHTHS if is_unicode else _ASCII_EIGHTHS, min(8, 64 // len(counts))
     heights = [math.ceil(8 * _HEIGHT * count / peak) for count in counts]

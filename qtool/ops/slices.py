@@ -37,7 +37,7 @@ def _parse_part(part: str, shape: Shape, axis: int) -> int | range:
         raise QtoolError(
             "usage",
             f"--slice cannot have '{part}'; give an index or START:STOP[:STEP] for each axis, "
-            "as in 0:4,-8:",
+            "as in 0:4,0:8",
         )
     indices = range(shape[axis])
     if match[2]:
