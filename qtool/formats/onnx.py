@@ -54,7 +54,7 @@ class Graph:
 
 def read(file: DataFile) -> Contents:
     serialized = without_weights(file)
-    model = optional_package("onnx").ModelProto()
+    model = optional_package("onnx", "onnx_ml_pb2").ModelProto()  # the rest needs slow ml_dtypes
     from google.protobuf.message import DecodeError
 
     try:

@@ -10,7 +10,7 @@ from qtool.errors import QtoolError, listing
 from qtool.formats.graphs import Constant, bit_width
 from qtool.formats.onnx import Declared, Graph, Node
 from qtool.formats.onnx_data import ELEMENTS
-from qtool.kernels.dtypes import FLOAT4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.dtypes import FLOAT4, FLOAT8, OUTPUT_FLOATS, integer_bits
 from qtool.layouts.graphs import add_activation, mark_ends
 from qtool.layouts.onnx_operators import INTEGER_PRODUCTS, Use, Wiring
 from qtool.layouts.onnx_weights import SCALE_ELEMENTS, is_code, read_as
@@ -88,6 +88,8 @@ def _is_whole_or_packed(found: Constant) -> bool:
 
 def _unknown_reader(wiring: Wiring, name: str, found: Constant) -> Node | None:
     """A node that may take the constant for codes, though it is not known how."""
+    if found.element in FLOAT8:
+        return next((node for node in wiring.final_readers(name) if node.op != "Cast"), None)
     if not _is_whole_or_packed(found) or found.element == "bool" or found.size <= 1:
         return None
     narrow = bit_width(found.element) <= 16

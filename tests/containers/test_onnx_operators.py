@@ -183,6 +183,12 @@ def test_an_integer_bias_with_no_scale_is_refused(path):
     assert "tensor 'bias'" in refused("dequantize", path, path.with_suffix(".npz"))
 
 
+def test_fp8_under_an_unknown_operator_is_not_taken_for_plain_floats(path):
+    constants = {"w": normal(2, 2).astype(ml_dtypes.float8_e4m3fn), "s": np.float32(2)}
+    write_onnx(path, [node("ms:GemmFloat8", "x,w,,s,s", "y")], constants)
+    assert "GemmFloat8" in refused("dequantize", path, path.with_suffix(".npz"))
+
+
 def test_masks_and_indices_are_not_tensors(path):
     nodes = [node("Slice", "mask,ids,ids", "part"), node("Cast", "part", "y", to=9)]
     constants = {"mask": np.ones((4, 4), np.uint8), "ids": np.int32([0, 1]), "gain": normal(2)}
