@@ -6,10 +6,10 @@ from qtool.arrays import Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.destination import Destination, parse_destination
 from qtool.checkpoints.source import PathName
-from qtool.errors import QtoolError, blame, listing
+from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.kernels.dtypes import FLOAT4
 from qtool.ops.output import Output
-from qtool.ops.result import Record, Result
+from qtool.ops.result import Result
 from qtool.ops.run import Globs, Run, require_readable, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
@@ -47,12 +47,14 @@ def convert(
                 elif tensor.name not in selected:
                     output.add_unchanged(tensor)
                 else:
-                    _require_same_size(tensor, output.add_stored(_storable(tensor, output)))
+                    _store(output, tensor)
         if keeps and not source.single:
             output.plan.tensors += source.dropped.values()
         elif source.dropped and not source.single:
             message = f"only weights are carried over, not {listing(source.dropped)}"
             run.note("dropped", "warning", message)
+        if keeps and destination.kind != "folder" and not destination.holds_one_array:
+            _restore_order(output)
         return run.result(output.write(dry_run), output.entries)
 
 
@@ -69,16 +71,31 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     return not source.has_description_beside and (not source.single or source.describes_itself)
 
 
-def _storable(tensor: Tensor, output: Output) -> Tensor:
-    """Where nvfp4's scales are quotients, no product equals them, but float32 scales do."""
+def _store(output: Output, tensor: Tensor) -> None:
+    """Add a tensor in the writer's layout, unless that would change it or make it much larger."""
     divides = tensor.type == "nvfp4" and tensor.scaled and isinstance(tensor.scaled.scale, Mapped)
-    return replace(tensor, type=FLOAT4) if divides and output.writer.name == "qtool" else tensor
+    if divides and output.writer.name == "qtool":
+        tensor = replace(tensor, type=FLOAT4)  # float32 scales hold quotients that no product gives
+    try:
+        size = output.add_stored(tensor).bytes
+        if size > _GROWTH * tensor.nbytes + _SLACK_BYTES:
+            raise QtoolError(
+                "inexact",
+                f"layout {output.writer.name} would need {size:,} bytes to hold its "
+                f"{tensor.nbytes:,} exactly; dequantize it, or quantize it anew",
+            )
+    except QtoolError as error:
+        if not _travels_whole(output.source, Destination("", "folder")):
+            raise
+        advice = f"to keep layout {tensor.layout}, write a folder with no --layout"
+        raise QtoolError(error.code, f"{reason_of(error)}; {advice}") from None
 
 
-def _require_same_size(tensor: Tensor, entry: Record) -> None:
-    if entry.bytes > _GROWTH * tensor.nbytes + _SLACK_BYTES:
-        raise QtoolError(
-            "inexact",
-            f"layout {entry.layout} would need {entry.bytes:,} bytes to hold its "
-            f"{tensor.nbytes:,} exactly; dequantize it, or quantize it anew",
-        )
+def _restore_order(output: Output) -> None:
+    """List arrays as the source does, so that a file comes back from npz byte for byte."""
+    tensors = output.plan.tensors
+    names = (name for contents in output.source.files for name in contents.arrays)
+    position = {name: index for index, name in enumerate(names)}
+    if all(tensor.layout != "qtool" for tensor in tensors):
+        arrays = [Tensor.plain(n, array, t.file) for t in tensors for n, array in t.stored.items()]
+        tensors[:] = sorted(arrays, key=lambda array: position.get(array.name, len(position)))

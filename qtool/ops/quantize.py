@@ -124,10 +124,11 @@ def _add_float(output: Output, tensor: Tensor, dtype: str) -> Record:
 
 
 def _note_declined(output: Output, declined: dict[str, list[str]]) -> None:
-    for reason, names in declined.items():
+    for reason, names in sorted(declined.items(), key=lambda item: -len(item[1])):
         message = f"{counted(len(names), 'tensor')} left float, as {reason}: {listing(names)}"
         if not output.plan.tallies:
             message = f"layout {output.writer.name} can quantize nothing here; {message}"
+            message += "; layout qtool takes any tensor"
             raise QtoolError("nothing_to_do", message, output.source.label)
         output.run.note("left_float", "note", message)
 
