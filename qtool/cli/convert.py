@@ -16,7 +16,7 @@ from qtool.errors import counted
 @writing.destination_options
 @common.everywhere
 def command(**options: Any) -> int:
-    """Write the same values in another container, layout or shard size.
+    """Change the container, layout or shard size.
 
     No value ever changes: what the target cannot hold exactly, and at about the same size, is
     refused. Without --layout the layout is kept, or becomes qtool if DST cannot describe it.

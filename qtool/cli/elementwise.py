@@ -38,11 +38,12 @@ class _TakesNegativeNumbers(click.Command):
 @writing.destination_options
 @common.everywhere
 def command(**options: Any) -> int:
-    """Arithmetic or comparison on real values, with NumPy's broadcasting.
+    """Add, multiply or compare tensors, value by value.
 
     OP is add, sub, mul, div, min, max, squared_diff, power or prelu; or equal, not_equal, greater,
-    greater_equal, less or less_equal. Tensors pair by name. A side that is one tensor or a number
-    is applied to every tensor of the other. Without --scale, the result's scale is fitted.
+    greater_equal, less or less_equal. It works on real values, with NumPy's broadcasting. Tensors
+    pair by name. A side that is one tensor or a number is applied to every tensor of the other.
+    Without --scale, the result's scale is fitted.
 
     \b
     Examples:
