@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import QtoolError, from_os_error
+from qtool.errors import QtoolError, from_os_error, located
 
 Json = dict[str, Any]
 
 #: The most bytes of JSON that are read from one place; safetensors' own limit for a header.
 MAX_JSON_BYTES = 100_000_000
+#: Far deeper than any real file, and shallow enough to be copied and written out again.
+MAX_DEPTH = 64
 
 
 def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
@@ -24,13 +26,24 @@ def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
 
     try:
         value = json.loads(text, object_pairs_hook=unique)
+        too_deep = _is_too_deep(value)
     except RecursionError:
-        raise QtoolError(code, f"{what} is JSON that is nested too deeply") from None
+        too_deep = True
     except ValueError as error:
         raise QtoolError(code, f"{what} is not valid JSON: {error}") from None
+    if too_deep:
+        raise QtoolError(code, f"{what} is JSON that is nested too deeply (over {MAX_DEPTH})")
     if not isinstance(value, dict):
         raise QtoolError(code, f"{what} must be a JSON object, not {type(value).__name__}")
     return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        groups = (held.values() if isinstance(held, dict) else held for held in level)
+        level = [item for group in groups for item in group if type(item) in (dict, list)]
+    return bool(level)
 
 
 def read_object(path: Path, code: str = "damaged") -> Json:
@@ -42,4 +55,22 @@ def read_object(path: Path, code: str = "damaged") -> Json:
         raise from_os_error(error, str(path)) from None
     if len(text) > MAX_JSON_BYTES:
         raise QtoolError(code, f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes of JSON")
+    if stand_in := served_instead(text[:512]):
+        raise located(stand_in, str(path))
     return parse_object(text, str(path), code)
+
+
+def served_instead(head: bytes) -> QtoolError | None:
+    """The error for text that a download gives in place of the file that was wanted."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return QtoolError(
+            "lfs_pointer", "this is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
+        return QtoolError(
+            "web_page",
+            "this is a web page (HTML), not the data; the download may need a login, "
+            "or a link to the raw file",
+        )
+    return None

@@ -4,6 +4,7 @@ import re
 
 from qtool.arrays import DataFile
 from qtool.errors import QtoolError
+from qtool.jsontext import served_instead
 
 _READ = "safetensors, npz, npy, GGUF, ONNX and TFLite"
 
@@ -19,19 +20,10 @@ def pickle_error() -> QtoolError:
 
 def recognise(file: DataFile, head: bytes) -> QtoolError | None:
     """What a file is instead of a checkpoint, if it is one of the usual mistakes."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return QtoolError("empty", "the file is empty (0 bytes); was its download cut short?")
-    if text.startswith(b"version https://git-lfs"):
-        return QtoolError(
-            "lfs_pointer", "this is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
-        )
-    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
-        return QtoolError(
-            "web_page",
-            "this is a web page (HTML), not a checkpoint; the download may need a login, "
-            "or a link to the raw file",
-        )
+    if stand_in := served_instead(head):
+        return stand_in
     if _is_pickle(file, head):
         return pickle_error()
     for magic, packer in ((b"\x1f\x8b\x08", "gzip"), (b"\x28\xb5\x2f\xfd", "zstd")):
@@ -45,6 +37,8 @@ def unknown(head: bytes) -> QtoolError:
         found = "this is JSON, and no *.index.json"
     elif len(head) < 10:
         found = f"the file has only {len(head)} bytes, so it may be truncated"
+    elif not any(head):
+        found = "the file begins with only zeros, as a download does that is not finished"
     else:
         found = f"this is no container that qtool knows, or its header is damaged ({head[:12]!r})"
     return QtoolError(

@@ -1,10 +1,11 @@
 """Headerless dumps: the bytes of one tensor, and nothing to say what they are."""
 
+import os
 from pathlib import PurePath
 
 from qtool.arrays import DataFile, Stored, Unreadable
 from qtool.errors import QtoolError
-from qtool.formats.base import Contents
+from qtool.formats.base import Contents, as_text
 
 SUFFIXES = (".raw", ".bin", ".dat")
 
@@ -15,7 +16,7 @@ def is_dump(label: str) -> bool:
 
 def stem(label: str) -> str:
     """The name of the tensor in a file that holds one and does not name it."""
-    return PurePath(label).stem
+    return as_text(os.fsencode(PurePath(label).stem))
 
 
 def read(file: DataFile) -> Contents:

@@ -29,7 +29,7 @@ from qtool.kernels.operands import Data
 _METADATA = "__metadata__"
 _DTYPES = "qtool.dtypes"
 _MAX_DEFLATION = 1040  # deflate cannot shrink data by more
-#: What zip adds for each member, besides its name, and at the end. Past 2 GiB it adds a little more.
+#: What zip adds for each member, besides its name, and at the end; past 2 GiB, a little more.
 _ENTRY_BYTES, _END_BYTES = 76, 22
 #: What zipfile raises for bad bytes. Faults of the disk reach it as QtoolError, and pass through.
 _ZIP_ERRORS = (

@@ -6,14 +6,15 @@ library's NumPy binding cannot load FP8, cannot write in pieces, and orders meta
 
 import json
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
-from qtool.errors import QtoolError, located
+from qtool.errors import QtoolError, blame, located
 from qtool.formats.base import Contents, Sink, require_count, require_size
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
-from qtool.kernels.dtypes import INTEGERS
+from qtool.kernels.dtypes import CARRIERS, INTEGERS
 
 _DTYPES = {
     "BOOL": "bool",
@@ -45,7 +46,11 @@ def read(file: DataFile) -> Contents:
     header = parse_object(file.read(8, length), "the header")
     metadata = header.pop("__metadata__", None) or {}
     require_count(len(header))
-    _validate(file, start, header)
+    complaint = _library_complaint(file)
+    if complaint is not None:
+        _name_the_fault(file, start, header, metadata)
+    if complaint:
+        raise QtoolError("damaged", f"the safetensors header is not valid: {complaint:.300}")
     arrays = {}
     for name in list(header):
         try:
@@ -55,29 +60,58 @@ def read(file: DataFile) -> Contents:
     return Contents("safetensors", file, arrays, metadata)
 
 
-def _validate(file: DataFile, start: int, header: dict[str, Any]) -> None:
+def _library_complaint(file: DataFile) -> str | None:
+    """None for a valid file; '' if the library cannot map it, as under `ulimit -v`."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(file.path, framework="numpy"):
-            return
+            return None
     except SafetensorError as error:
-        reason = str(error).removeprefix("Error while deserializing header: ")
-    try:
-        size = start + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-    except (LookupError, TypeError):
-        size = file.size
-    require_size(file, size, "its header describes")
-    if size < file.size and "incomplete" in reason.lower():
-        reason = f"{file.size - size:,} trailing bytes follow the {size:,} that it describes"
-    raise QtoolError("damaged", f"the safetensors header is not valid: {reason:.300}")
+        return str(error).removeprefix("Error while deserializing header: ")
+    except (OSError, MemoryError):
+        return ""
+
+
+def _name_the_fault(file: DataFile, start: int, header: dict[str, Any], metadata: Any) -> None:
+    """Raise for a broken rule of the format, with the names and sizes that the library omits."""
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
+    spans = []
+    for name, entry in header.items():
+        with blame(f"{file.label}: tensor '{name}'"):
+            spans.append((*_span(entry), name))
+    size = 0
+    for begin, end, name in sorted(spans):
+        if begin != size:
+            fault = "overlaps the tensor before it" if begin < size else "leaves a gap"
+            message = f"its data starts at offset {begin}, not {size}, so it {fault}"
+            raise QtoolError("damaged", message, f"{file.label}: tensor '{name}'")
+        size = end
+    require_size(file, start + size, "its header describes")
+    if extra := file.size - start - size:
+        message = f"{extra:,} trailing bytes follow the {start + size:,} that its header describes"
+        raise QtoolError("damaged", message)
+
+
+def _span(entry: Any) -> tuple[int, int]:
+    match entry:
+        case {"dtype": str(spelling), "shape": shape, "data_offsets": [int(begin), int(end)]}:
+            count = prod(checked_shape(shape))
+        case _:
+            message = "its header entry needs a `dtype`, a `shape` and two `data_offsets`"
+            raise QtoolError("damaged", f"{message}, not {entry!r:.100}")
+    needed = count * CARRIERS[_DTYPES[spelling]].itemsize if spelling in _DTYPES else None
+    if not 0 <= begin <= end or needed not in (None, end - begin):
+        size = "" if needed is None else f", which takes {needed} bytes"
+        message = f"its data_offsets {[begin, end]} do not fit {spelling} of shape {shape}{size}"
+        raise QtoolError("damaged", message)
+    return begin, end
 
 
 def _array(file: DataFile, start: int, entry: Any) -> Array:
-    if not isinstance(entry, dict):
-        raise QtoolError("damaged", "its header entry is not a JSON object")
-    shape, spelling = checked_shape(entry["shape"]), str(entry["dtype"])
-    begin, end = entry["data_offsets"]
+    begin, end = _span(entry)
+    shape, spelling = tuple(entry["shape"]), entry["dtype"]
     if spelling in _DTYPES:
         return Stored(file, start + begin, shape, _DTYPES[spelling])
     error = QtoolError("unsupported", f"safetensors' {spelling} dtype is not supported")

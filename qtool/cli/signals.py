@@ -1,0 +1,60 @@
+"""Ending on Ctrl-C and its kin: at once, unless there may be unfinished output to remove."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+_STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+class Stopped(BaseException):
+    """A signal, on its way up the stack. Its argument is the signal's number."""
+
+
+@contextmanager
+def unwinding() -> Iterator[None]:
+    """Turn the first signal that would kill the process into `Stopped`, and ignore the rest."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [n for n in _STOPPING if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    received: list[int] = []
+    usual_hook = sys.unraisablehook
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if not received:
+            received.append(number)
+            raise Stopped(number)
+
+    def unraisable(event: Any) -> None:
+        """Python drops an exception that lands in a finalizer, so the signal is sent again."""
+        if isinstance(event.exc_value, Stopped):
+            threading.Timer(0.01, resend).start()
+        else:
+            usual_hook(event)
+
+    def resend() -> None:
+        signal.raise_signal(received.pop())
+
+    sys.unraisablehook = unraisable
+    try:
+        for number in fatal:
+            signal.signal(number, stop)
+        yield
+    except Exception:
+        if not received:  # otherwise it is only a consequence of being stopped halfway
+            raise
+    finally:
+        sys.unraisablehook = usual_hook
+        for number in () if received else fatal:
+            signal.signal(number, signal.SIG_DFL)
+    if received:
+        raise Stopped(received[0])
+
+
+def die_of(number: int) -> None:
+    """Dying of the signal, and not exiting, is what makes a shell loop stop at Ctrl-C."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
