@@ -62,6 +62,9 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     """Whether all that describes the source's layout can go along to the destination."""
     if source.described or not source.holds_named_arrays:
         return False
+    layouts = {tensor.layout for tensor in source.tensors.values()}
+    if destination.container == "npz" and "compressed-tensors" in layouts:
+        return False  # it is not looked for there, where its names could be qtool's own
     whole_model = source.is_folder or (
         source.config and len(source.opened) == 1 and not source.single
     )

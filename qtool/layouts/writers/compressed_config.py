@@ -11,28 +11,13 @@ from typing import NamedTuple
 from qtool.errors import QtoolError, listing
 from qtool.jsontext import Json
 from qtool.kernels.operands import Shape
-from qtool.layouts.config import values_of
+from qtool.layouts.writers import model_types
 from qtool.layouts.writers.layers import Layers, float_layers, is_expert, name_patterns
 from qtool.schemes.tensor import Tensor
 
 PACKED = "pack-quantized"
 #: The first release that packs 3, 5, 6 and 7 bits as a plain bit stream.
 _BIT_STREAM_VERSION = "0.18.0"
-
-#: Model types whose layers transformers 5 splits, joins, shares or retypes as it loads them.
-_REARRANGED = {
-    *("cohere_asr", "ergo", "gte", "hrm_text", "ibert", "inkling2", "inkling2_loop"),
-    *("inkling2_loop_text", "inkling2_text", "inkling_mm_model", "jina_embeddings_v3", "kimi_k25"),
-    *("lara_mini", "llama4_text", "minimax_m3_vl", "mistral_large4", "molmo2", "molmo3"),
-    *("nemo_speechlm", "nemotron_h_omni", "nomic_bert", "ovis2_5", "qianfan_ocr", "step3p7"),
-    *("unlimited_ocr", "zamba", "zamba2"),
-}
-#: Model types whose linear layers it gives other names, so that a config cannot single them out.
-_RENAMED = {
-    *("axk2", "bailing_hybrid", "cohere_asr_v2", "cosmos3_edge", "cosmos3_omni", "deepseek_v4"),
-    *("deit", "dinov2", "dory", "dots3_note", "ernie4_5_vl_moe", "glm5_next", "hy_v4", "hy_v4_vl"),
-    *("kimi_linear", "llava_onevision1_5", "minicpm5_moe", "swin", "vit"),
-}
 
 
 class Scheme(NamedTuple):
@@ -74,7 +59,7 @@ def describe(
     floats, unseen = float_layers(tensors), layers.unseen(schemes)
     _require_loadable_experts(schemes, list(floats))
     is_uniform = len(members) == 1 and all(map(layers.why_float, floats.values()))
-    _require_known_names(config, is_uniform)
+    model_types.require_describable(config, is_uniform)
 
     matrices = [layer for layer, tensor in floats.items() if len(tensor.shape) == 2]
     everything = [*schemes, *floats, *unseen]
@@ -123,16 +108,3 @@ def _require_loadable_experts(schemes: Mapping[str, Scheme], floats: list[str]) 
         f"transformers loads a mixture of experts from compressed-tensors only if {problem}; "
         "choose other settings, or another layout",
     )
-
-
-def _require_known_names(config: Json, is_uniform: bool) -> None:
-    for type in map(str, values_of(config, "model_type")):
-        if type in _REARRANGED:
-            message = f"transformers rearranges the layers of a '{type}' model as it loads them"
-            advice = "so would misread compressed-tensors; choose another layout"
-        elif type in _RENAMED and not is_uniform:
-            message = f"transformers renames the layers of a '{type}' model as it loads them"
-            advice = "so in compressed-tensors they must all be quantized, and all alike"
-        else:
-            continue
-        raise QtoolError("unsupported", f"{message}, {advice}")

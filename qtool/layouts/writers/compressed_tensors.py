@@ -10,6 +10,7 @@ from qtool.errors import QtoolError
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import Shape
+from qtool.layouts.writers import model_types
 from qtool.layouts.writers.base import Model
 from qtool.layouts.writers.compressed_config import PACKED, Scheme, describe
 from qtool.layouts.writers.layers import layer_of
@@ -124,6 +125,14 @@ class CompressedTensorsWriter(LinearWriter):
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
         if not self._schemes:
             return None
+        packed = any(PACKED in scheme.format for scheme in self._schemes.values())
+        if packed and model_types.touches_weights(self.model.config):
+            self.warn(
+                "packed_weights",
+                'for this architecture, transformers may stop at packed layers with "no attribute '
+                "'weight'\"; then load it with CompressedTensorsConfig(dequantize=True), or write "
+                "int8 or fp8, which are not packed",
+            )
         return describe(self._schemes, tensors, self.layers, self.model.config)
 
 

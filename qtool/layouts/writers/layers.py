@@ -103,14 +103,15 @@ def float_layers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     }
 
 
-def name_patterns(layers: Iterable[str], others: Iterable[str]) -> list[str]:
+def name_patterns(layers: list[str], others: Iterable[str]) -> list[str]:
     """Regular expressions that match `layers` and none of `others`, whatever prefix they get.
 
     A loader adds, drops and renames the leading parts of names, depending on its release and on
     the class that is asked for. So each layer goes by the shortest ending that tells it apart.
     """
-    taken = {ending for other in others for ending in _endings(other)}
-    endings = (next((e for e in _endings(layer) if e not in taken), None) for layer in layers)
+    free = {ending for layer in layers for ending in _endings(layer)}
+    free.difference_update(ending for other in others for ending in _endings(other))
+    endings = (next((e for e in _endings(layer) if e in free), None) for layer in layers)
     # In multimodal models, what the files call `model` is loaded as `language_model`.
     return [
         rf"(.*\.)?{'(language_)?' if ending.startswith('model.') else ''}{re.escape(ending)}$"
