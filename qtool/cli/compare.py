@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _WHOLE_LIST = 16
 _WORST = 5
 _EXPLAINED = 3
-_KINDS = 8
+_KINDS = 9
 
 _NAME = Column("name", wrap=True)
 _SQNR = Column("SQNR", right=True)
@@ -84,14 +84,18 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
 def _digest(result: "Result", out: Printer) -> None:
     """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
     paired = [tensor for tensor in result.tensors if _is_paired(tensor)]
-    if 1 < len(result.kinds) < len(paired):
-        _kinds(result.kinds, out)
-        out.line()
     notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
-    worst = _varied(sorted(notable, key=_badness))[:_WORST]
+    notable.sort(key=_badness)
+    # The worst tensor with each fault goes ahead of more tensors with the same one.
+    leaders = {t["findings"][0]["code"]: t["name"] for t in reversed(notable) if t["findings"]}
+    ahead = set(leaders.values())
+    worst = sorted(notable, key=lambda t: (t["ok"], t["name"] not in ahead))[:_WORST]
+    if worst and 1 < len(result.kinds) < len(paired):
+        _kinds(result.kinds, out, _KINDS // 2 if leaders else _KINDS)
+        out.line()
     if worst:
         _table(worst, out, wide=out.console.width >= 110, title="worst tensors")
-        _explain([tensor for tensor in worst if tensor.findings][:_EXPLAINED], out)
+        _explain([t for t in worst if t.name in ahead][:_EXPLAINED], out, most=1)
         out.line()
     failed = [tensor for tensor in paired if not tensor["ok"]]
     if len(failed) > 1:
@@ -112,16 +116,9 @@ def _badness(tensor: "Record") -> tuple[bool, bool, float]:
     return tensor["ok"], not tensor["findings"], -1000 if sqnr is None else sqnr
 
 
-def _varied(tensors: list["Record"]) -> list["Record"]:
-    """The worst tensor with each fault goes ahead of more tensors with the same one."""
-    leaders = {t["findings"][0]["code"]: t for t in reversed(tensors) if t["findings"]}
-    ahead = {tensor["name"] for tensor in leaders.values()}
-    return sorted(tensors, key=lambda t: (t["ok"], t["name"] not in ahead))
-
-
-def _kinds(kinds: list["Record"], out: Printer) -> None:
-    shown = sorted(kinds, key=lambda kind: (not kind["failed"], kind["min_sqnr_db"]))[:_KINDS]
-    title = "kind of layer" + (f" ({_KINDS} worst of {len(kinds):,})" * (len(kinds) > _KINDS))
+def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
+    shown = sorted(kinds, key=lambda kind: (not kind["failed"], kind["min_sqnr_db"]))[:most]
+    title = "kind of layer" + (f" ({most} worst of {len(kinds):,})" * (len(kinds) > most))
     counts = [Column("tensors", right=True), Column("failed", right=True)]
     out.table(
         [Column(title, wrap=True), *counts, _SQNR, Column("lowest", right=True)],
@@ -177,7 +174,7 @@ def _status(tensor: "Record", in_colour: bool) -> Cell:
     return Styled(f"ok, {code}", COLOURS["warning"]) if tensor["ok"] else Styled(code, "bold red")
 
 
-def _explain(tensors: list["Record"], out: Printer) -> None:
+def _explain(tensors: list["Record"], out: Printer, most: int | None = None) -> None:
     from textwrap import wrap
 
     width = max(40, out.console.width) - 2
@@ -185,7 +182,7 @@ def _explain(tensors: list["Record"], out: Printer) -> None:
         out.line()
     for tensor in tensors:
         out.line(Styled(tensor.name, "yellow" if tensor.ok else "red"))
-        for finding in tensor.findings:
+        for finding in tensor.findings[:most]:
             for line in wrap(finding.message, width, break_on_hyphens=False):
                 out.line("  ", line)
 

@@ -74,7 +74,7 @@ def _diagnosed(
     cases = {}
     for name, a, b in suspects:
         if m := measured.get(name):
-            cases[name] = Case(m.a, m.b, m.tensors, m.worst or (), m.sums.dd)
+            cases[name] = Case(m.a, m.b, m.tensors, m.worst or (), m.sums)
         elif a and b:
             cases[name] = Case(a.data, b.data, (a, b), tuple(n // 2 for n in a.shape))
     diagnose(run, cases)

@@ -60,18 +60,35 @@ def _candidates(ours: Names, theirs: Names) -> Iterator[Rename]:
     def key(name: str, shape: Shape) -> tuple[object, ...]:
         return *sorted(shape), None, *_INDEX.findall(name)
 
+    unpaired = {name: key(name, shape) for name, shape in theirs.items() if name not in ours}
     rivals = defaultdict(list)
-    for name, shape in theirs.items():
-        if name not in ours:
-            rivals[key(name, shape)].append(name)
-    lonely = [n for n, shape in ours.items() if n not in theirs and key(n, shape) in rivals]
-    for name in lonely[:: -(-len(lonely) // _EXAMPLES) or 1]:
+    for name, its_key in unpaired.items():
+        rivals[its_key].append(name)
+    lonely = [name for name in ours if name not in theirs]
+    # An added prefix or suffix may have a number of its own, as `:0` does.
+    for name in _examples(lonely):
+        holders = (other for other in unpaired if name in other or other in name)
+        if other := next(
+            (o for o in holders if theirs[o] == ours[name] and _is_affixed(o, name)), None
+        ):
+            yield from _rules(*sorted((name, other), key=len, reverse=True))
+    for name in _examples([name for name in lonely if key(name, ours[name]) in rivals]):
         others = rivals[key(name, ours[name])]
         by_ends = sorted(others, key=lambda other: -_shared_ends(name, other))[:_RIVALS]
         likeness, other = max((_likeness(name, other), other) for other in by_ends)
-        if likeness >= 0.4 or _shared_ends(name, other) >= min(len(name), len(other)):
+        if likeness >= 0.4:
             yield from _rules(other, name)
             yield from _rules(name, other)
+
+
+def _is_affixed(name: str, other: str) -> bool:
+    """Whether one is the other with whole parts added at one end."""
+    short, long = sorted((_TOKEN.findall(name), _TOKEN.findall(other)), key=len)
+    return short in (long[: len(short)], long[-len(short) :])
+
+
+def _examples(names: list[str]) -> list[str]:
+    return names[:: -(-len(names) // _EXAMPLES) or 1]
 
 
 def _shared(one: Sequence[str], other: Sequence[str]) -> int:

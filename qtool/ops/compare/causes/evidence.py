@@ -20,8 +20,8 @@ _SIGNEDNESS = "signed codes were read as unsigned, or the reverse"
 
 def hint(fault: Fault, blocks: Blocks, fit: Fit) -> str:
     """How the fault may have come about, judging by its largest block in the window."""
-    block = np.unravel_index(np.where(fit.chosen, blocks.dd, -1).argmax(), blocks.dd.shape)
-    block = tuple(map(int, block))
+    largest = np.where(fit.chosen, blocks.dd, -1).argmax()
+    block = tuple(int(at) for at in np.unravel_index(largest, blocks.dd.shape))
     amount, members, scales = fit.amount[block], blocks.members(block), blocks.sample.scale
     scale = blocks.gap(block) if scales is None else abs(scales[members].flat[0])
     if fault in (faults.FACTOR, faults.FACTOR_AND_OFFSET):
@@ -59,12 +59,12 @@ def finding(trial: Trial, tally: Tally, shape: Shape, worst: Shape, unit: str) -
         return Finding(code, "error", text) if code != "shape" else Finding(code, "note", message)
     if fault is faults.CLIP:
         share = 1 - tally.after / tally.before
-        limits = _range(tally.low, tally.high, tally.high)
+        limits = _range(tally.low, tally.high, tally.high, fault)
         message = f"B stops at a magnitude of {limits} where A goes further"
         return Finding(fault.code, "warning", f"{message}; that is {share:.0%} of the error")
     if fault is faults.ZEROS:
         return Finding(fault.code, "error", f"B is zero {where}, and A is not")
-    amounts = _range(tally.low, tally.high, tally.amounts / tally.faulty_values)
+    amounts = _range(tally.low, tally.high, tally.amounts / tally.faulty_values, fault)
     what = {
         faults.OFFSET: f"B is off by {amounts}{unit} {where}",
         faults.WRAP: f"A's low values wrap around its high ones, by {amounts}{unit} {where}",
@@ -75,10 +75,10 @@ def finding(trial: Trial, tally: Tally, shape: Shape, worst: Shape, unit: str) -
     return Finding(fault.code, "error", f"{': '.join(filter(None, [what, trial.hint]))}; {outcome}")
 
 
-def _range(low: float, high: float, mean: float) -> str:
+def _range(low: float, high: float, mean: float, fault: Fault) -> str:
     """Estimates for single blocks scatter a little, even where the true amounts are equal."""
     if high - low <= 0.04 * abs(mean):
-        return format(mean, "#.4g").rstrip(".")
+        return format(mean, "#.4g" if fault.code == "wrong_scale" else "#.3g").rstrip(".")
     return f"{low:.3g} to {high:.3g}"
 
 

@@ -1,6 +1,7 @@
 """The table of faults, with the tests that tell each from honest error that resembles it."""
 
 from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +39,11 @@ def _is_matrix(blocks: Blocks, worst: Shape) -> bool:
 
 
 def _has_jump(blocks: Blocks, worst: Shape) -> bool:
-    members = blocks.members(worst)
-    return bool(np.ptp(blocks.sample.d[members]) > np.ptp(blocks.sample.a[members]) / 2)
+    """Whether the value raised most has passed the one lowered most, over half the range."""
+    sample = blocks.sample
+    a, b, d = (values[blocks.members(worst)] for values in (sample.a, sample.b, sample.d))
+    up, down = d.argmax(), d.argmin()
+    return bool(b.flat[up] > b.flat[down] and d.flat[up] - d.flat[down] > np.ptp(a) / 2)
 
 
 def _overshoots(blocks: Blocks, worst: Shape) -> bool:
@@ -63,13 +67,26 @@ def _share_left(blocks: Blocks, fit: Fit) -> float:
 
 
 def _is_not_truncation(blocks: Blocks, fit: Fit) -> bool:
-    """Rounding toward zero shrinks values as a factor would, but never makes one larger."""
-    if _share_left(blocks, fit) < 0.04 or (fit.amount[fit.chosen] < 0).all():
-        return True
+    """Rounding toward zero shrinks values as a fault might, but never makes one larger."""
     a, b = np.abs(blocks.sample.a), np.abs(blocks.sample.b)
     # Whatever was truncated may since have been rounded to bfloat16.
     larger = blocks.sum(b > a * (1 + 2.0**-8))[fit.chosen].sum()
     return bool(larger > 0.01 * blocks.count[fit.chosen].sum())
+
+
+def _may_be_trained(blocks: Blocks) -> bool:
+    """Whether B is a float norm or bias. Training grows and shrinks those as a whole."""
+    shape = blocks.sample.shape
+    return blocks.sample.codes is None and max(shape) == prod(shape)
+
+
+def _is_factor(blocks: Blocks, fit: Fit) -> bool:
+    factors = fit.amount[fit.chosen]
+    if _share_left(blocks, fit) < 0.04 or (factors < 0).all():
+        return True
+    if _may_be_trained(blocks) and np.median(np.abs(factors - 1)) < 0.25:
+        return False
+    return _is_not_truncation(blocks, fit)
 
 
 def _leaves_rounding(blocks: Blocks, fit: Fit) -> bool:
@@ -77,6 +94,8 @@ def _leaves_rounding(blocks: Blocks, fit: Fit) -> bool:
 
     The squared mean over the mean square of its size is 3/4, and 2/pi for a normal distribution.
     """
+    if _may_be_trained(blocks):
+        return False
     left = np.abs(blocks.sample.b / fit.amount.item() - blocks.sample.a)
     flatness = [0.0]
     for axis in {0, left.ndim - 1} if left.ndim > 1 else [0]:
@@ -93,19 +112,27 @@ def offset_in_gaps(blocks: Blocks, fit: Fit) -> float:
     ratios = []
     chosen = np.argwhere(fit.chosen)
     for block in map(tuple, chosen[:: -(-len(chosen) // 15)]):
-        gap, nearest = blocks.gap(block), np.abs(blocks.sample.b[blocks.members(block)]).min()
-        # Closer values than these are spaced by bfloat16 itself.
-        ratios.append(abs(fit.amount[block]) / gap if gap > nearest / 128 else np.inf)
+        values = blocks.sample.b[blocks.members(block)]
+        # Far from zero, a float format spaces values evenly by itself.
+        is_near_zero = np.abs(values).min() < np.ptp(values) / 2
+        ratios.append(abs(fit.amount[block]) / blocks.gap(block) if is_near_zero else np.inf)
     typical = float(np.median(ratios))
     return typical if typical < np.inf else np.nan
 
 
 def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
     """Training shifts values too, so a slight shift must be a step or two of a quantized B."""
-    if blocks.sample.step is not None:
-        return True
+    if (step := blocks.sample.step) is not None:
+        is_a_full_step = np.abs(blocks.sample.d / step).max() > 0.9999
+        return bool(is_a_full_step) or _is_not_truncation(blocks, fit)
     is_gross = blocks.dd[fit.chosen].sum() > 0.003 * blocks.aa[fit.chosen].sum()
-    return (is_gross and _share_left(blocks, fit) < 0.02) or 0.7 < offset_in_gaps(blocks, fit) < 2.5
+    if is_gross and _share_left(blocks, fit) < 0.02:
+        return True
+    if _may_be_trained(blocks):  # then only a grid of 8 bits or fewer over all of it will do
+        largest = np.abs(blocks.sample.b).max()
+        if not (blocks.is_whole and blocks.gap((0,) * blocks.dd.ndim) > largest / 300):
+            return False
+    return 0.7 < offset_in_gaps(blocks, fit) < 2.5 and _is_not_truncation(blocks, fit)
 
 
 def _is_not_rounded_away(blocks: Blocks, fit: Fit) -> bool:
@@ -131,7 +158,7 @@ def _is_clipping(blocks: Blocks, fit: Fit) -> bool:
     return is_level or bool((sample.terms[3] > np.abs(sample.b) / 4)[clipped].any())
 
 
-FACTOR = Fault("wrong_scale", fits.factor, 0.3, is_credible=_is_not_truncation)
+FACTOR = Fault("wrong_scale", fits.factor, 0.3, is_credible=_is_factor)
 SLIGHT_FACTOR = Fault("wrong_scale", fits.slight_factor, 0.85, _is_whole, _leaves_rounding, 20.0)
 OFFSET = Fault("wrong_zero_point", fits.offset, 0.5, is_credible=_is_zero_point)
 WRAP = Fault("wrong_signedness", fits.wrap, 0.1, _has_jump)

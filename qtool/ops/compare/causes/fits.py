@@ -17,9 +17,6 @@ _SINGLED_OUT = 20.0
 #: Float32 itself leaves this share of the energy unexplained.
 _EXACT = 1e-14
 
-#: 255/256 is the slightest factor that a mistaken range gives.
-_LEAST_FACTOR = 0.003
-
 
 class Fit(NamedTuple):
     """One entry per block."""
@@ -64,6 +61,12 @@ def _small_sample(blocks: Blocks, parameters: int) -> Data:
     return factor
 
 
+def _is_notable(blocks: Blocks, factors: Data) -> Data:
+    """255/256 is as slight as rounding a scale to bfloat16: only steps can tell them apart."""
+    notable: Data = np.abs(factors - 1) > (0.006 if blocks.sample.step is None else 0.003)
+    return notable
+
+
 def factor(blocks: Blocks) -> Fit:
     """`b = amount * a`."""
     amount = blocks.ab / blocks.aa
@@ -76,7 +79,7 @@ def factor(blocks: Blocks) -> Fit:
     eligible = (misfit < 0.8 * by_offset) | (amount < 0.6) | (amount > 1.8)
     if blocks.is_whole and abs(np.log(np.abs(amount)).item()) > 0.6 and unlike.item() < 1e-3:
         strangeness = unlike
-    eligible &= (strangeness < 0.5) & (np.abs(amount - 1) > _LEAST_FACTOR)
+    eligible &= (strangeness < 0.5) & _is_notable(blocks, amount)
     evidence = _evidence(blocks, np.maximum(misfit / blocks.dd, strangeness), 1)
     chosen = _chosen(blocks, eligible, misfit, evidence)
     return Fit(chosen, blocks.aa * unlike, misfit, evidence, amount)
@@ -86,7 +89,7 @@ def slight_factor(blocks: Blocks) -> Fit:
     """A factor, such as 127/128, whose error is no larger than that of rounding."""
     fit = factor(blocks)
     misfit = np.maximum(blocks.aa, blocks.bb) * _unlikeness(blocks.aa, blocks.bb, blocks.ab)
-    chosen = (misfit < 0.9 * blocks.dd) & (np.abs(fit.amount - 1) > _LEAST_FACTOR)
+    chosen = (misfit < 0.9 * blocks.dd) & _is_notable(blocks, fit.amount)
     chosen &= _centred_unlikeness(blocks) < 0.5
     return Fit(chosen, fit.residual, misfit, _evidence(blocks, misfit / blocks.dd, 1), fit.amount)
 
@@ -111,12 +114,13 @@ def crossed_factors(blocks: Blocks) -> Fit:
     for _ in range(4):
         by_row = np.nan_to_num(rows / (bb * by_column).sum(-1, keepdims=True), posinf=0)
         by_column = np.nan_to_num(columns / (bb * by_row).sum(-2, keepdims=True), posinf=0)
-    mended = sample.b * np.sqrt(by_row) * np.sqrt(by_column)
-    residual = blocks.sum((mended - sample.a) ** 2)
+    left = np.abs(sample.b * np.sqrt(by_row) * np.sqrt(by_column) - sample.a)
+    residual = blocks.sum(left * left)
     residual *= _small_sample(blocks, by_row.size + by_column.size)
     evidence = _evidence(blocks, residual / np.minimum(blocks.dd, blocks.aa_centred), 1)
     by_offsets = min(sample.d.var(axis).mean() for axis in (-1, -2)) * sample.d.size
     chosen = (residual < 0.7 * by_offsets) & (residual < 0.4 * blocks.aa_centred)
+    chosen &= left.sum() < 0.8 * blocks.abs_d  # or it has only bent to a few outliers
     return Fit(chosen, residual, residual, evidence, np.ones_like(residual))
 
 

@@ -38,7 +38,10 @@ _NIBBLE_ORDERS = {
     ),
 }
 
-_IMAGE_ORDERS = {(0, 3, 1, 2): "NHWC where A is NCHW", (0, 2, 3, 1): "NCHW where A is NHWC"}
+_IMAGE_ORDERS: dict[Shape, str] = {
+    (0, 3, 1, 2): "NHWC where A is NCHW",
+    (0, 2, 3, 1): "NCHW where A is NHWC",
+}
 _MOST_PERMUTATIONS = 24
 _MOST_AXES = 6
 

@@ -24,10 +24,11 @@ def is_suspect(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: 
     count, aa, bb, ab, dd, abs_d = sums[:6]
     # Rounding leaves a factor of 1 between ab/aa and bb/ab, whether or not it shrinks values.
     pull = max(ab - aa, ab - bb)
-    if not bb or (pull > dd / 4 and pull * pull > min(16 / count, 0.8) * aa * dd):
-        return True
+    is_scaled = pull > dd / 4 and pull * pull > min(16 / count, 0.8) * aa * dd
     if steps is not None and steps <= _HONEST_STEPS:
-        return False
+        return is_scaled and dd > aa / 2
+    if is_scaled:
+        return True
     if sums.max_d <= max(_half_ulp(a, index), _half_ulp(b, index)):
         return False
     is_gross, is_sparse = dd > aa / 3, abs_d * abs_d < count * dd / 4

@@ -9,10 +9,10 @@ import numpy as np
 
 from qtool.arrays import Array, Box, extent
 from qtool.arrays.pipeline import Task
-from qtool.kernels.operands import Shape
+from qtool.kernels.operands import ErrorSums, Shape
 from qtool.ops.compare.causes import evidence
 from qtool.ops.compare.causes.blocks import Blocks, Sample
-from qtool.ops.compare.causes.faults import CODES_MOVED, FAULTS, MOVED
+from qtool.ops.compare.causes.faults import CLIP, CODES_MOVED, FAULTS, MOVED
 from qtool.ops.compare.causes.geometry import granularities, tile_at, tiles
 from qtool.ops.compare.causes.orders import orders
 from qtool.ops.compare.causes.trial import Tally, Trial
@@ -20,10 +20,10 @@ from qtool.ops.run import Run
 from qtool.schemes.tensor import Tensor
 
 WINDOW = 1 << 15
-TILE = 1 << 17
+TILE = 1 << 16
 
 #: What a value costs here, against one that the kernels handle.
-_COST = 12
+_COST = 24
 
 #: A window can mislead, as when it lies within the only rows that are wrong.
 _MOST_TRIALS = 3
@@ -37,7 +37,7 @@ class Case:
     b: Array
     tensors: tuple[Tensor, Tensor]
     worst: Shape
-    error: float = inf
+    sums: ErrorSums | None = None  # of the measuring pass, if the shapes agree
     untried: list[Trial] = field(default_factory=list)
     verdict: tuple[Trial, Tally] | None = None
 
@@ -85,13 +85,25 @@ def _identify(case: Case) -> None:
     if extent(box) == case.a.shape:
         case.verdict = next(iter(ranked), None)
     else:
-        case.untried = [trial for trial, _ in ranked[:_MOST_TRIALS]]
+        hopeful = [trial for trial, tally in ranked if _is_hopeful(case, trial, tally)]
+        case.untried = hopeful[:_MOST_TRIALS]
+
+
+def _is_hopeful(case: Case, trial: Trial, window: Tally) -> bool:
+    """The window has the worst outlier, so it shows clipping even where that was the best choice.
+
+    The sums tell, with no further pass: then `ab - bb` is about 0, and rounding error is not.
+    """
+    if trial.fault is not CLIP or case.sums is None:
+        return True
+    rounding = window.after * case.sums.finite / window.values
+    return case.sums.ab - case.sums.bb > rounding or rounding < 0.05 * case.sums.dd
 
 
 def _in_place(case: Case, divisions: list[Blocks]) -> Iterator[tuple[Trial, Tally]]:
+    holders = [blocks.holding(case.worst) or () for blocks in divisions]
     for fault in FAULTS:
-        for blocks in divisions:
-            worst = blocks.holding(case.worst) or ()
+        for blocks, worst in zip(divisions, holders, strict=True):
             if not fault.is_possible(blocks, worst) or not (fit := fault.fit(blocks)).chosen.any():
                 continue
             trial, tally = Trial(fault, blocks.block_shape), Tally.of(blocks, fit, case.worst)
@@ -138,7 +150,7 @@ def _verification(case: Case) -> Iterator[Task]:
         return Tally.of(blocks, trial.fault.fit(blocks), case.worst)
 
     def conclude(_: None) -> None:
-        if trial.explains(total, case.error):
+        if trial.explains(total, case.sums.dd if case.sums else inf):
             case.verdict = trial, total
 
     for box in tiles(case.a.shape, TILE):

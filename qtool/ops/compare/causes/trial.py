@@ -12,9 +12,6 @@ from qtool.ops.compare.causes.faults import ZEROS, Fault
 from qtool.ops.compare.causes.fits import Fit
 from qtool.ops.compare.causes.orders import Order
 
-#: A fault in a few blocks counts if their mean squared error is this many times that of the rest.
-_STANDS_OUT = 5.0
-
 
 @dataclass
 class Tally:
@@ -26,6 +23,7 @@ class Tally:
     before: float = 0.0
     after: float = 0.0
     faulty_values: float = 0.0
+    faulty_signal: float = 0.0
     faulty_before: float = 0.0
     faulty_after: float = 0.0
     misfit: float = 0.0
@@ -46,6 +44,7 @@ class Tally:
             before=blocks.dd.sum(),
             after=np.where(chosen, fit.residual, blocks.dd).sum(),
             faulty_values=blocks.count[chosen].sum(),
+            faulty_signal=blocks.aa[chosen].sum(),
             faulty_before=blocks.dd[chosen].sum(),
             faulty_after=fit.residual[chosen].sum(),
             misfit=fit.misfit[chosen].sum(),
@@ -79,11 +78,21 @@ class Trial(NamedTuple):
             return tally.after <= max(0.0, min(0.45 * tally.variation, 0.35 * error))
         if not tally.misfit <= self.fault.limit * tally.faulty_before:
             return False
-        others = tally.values - tally.faulty_values
-        rest = tally.before - tally.faulty_before
-        if self.fault is not ZEROS and rest < 0.3 * tally.before:
+        is_most = tally.faulty_before > 0.7 * tally.before
+        if is_most and tally.faulty_values > 0.4 * tally.values and self.fault is not ZEROS:
             return tally.after < 0.5 * tally.signal
+        return (is_most or bool(tally.has_worst)) and self._stands_out(tally)
+
+    def _stands_out(self, tally: Tally) -> bool:
+        """A fault in a few blocks must be plain, since some of many blocks look odd by chance."""
+        others, error = tally.values - tally.faulty_values, tally.before - tally.faulty_before
         if self.fault is ZEROS and 0 < others < 0.02 * tally.values:
             return False  # a few outliers may have taken the whole range
-        stands_out = tally.faulty_before * others >= _STANDS_OUT * rest * tally.faulty_values
-        return bool(tally.has_worst) and stands_out and tally.after < 0.2 * tally.signal
+        signal = tally.signal - tally.faulty_signal
+        joins_the_rest = tally.faulty_after * signal <= 4 * error * tally.faulty_signal
+        return (
+            tally.faulty_after < (0.2 if joins_the_rest else 0.05) * tally.faulty_before
+            and tally.faulty_before * others >= 4 * error * tally.faulty_values
+            and tally.faulty_before * signal >= 7 * error * tally.faulty_signal
+            and tally.after < 0.2 * tally.signal
+        )
