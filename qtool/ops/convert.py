@@ -1,6 +1,7 @@
 """`convert`: the same values in another container, layout or shard size."""
 
 from dataclasses import replace
+from math import prod
 
 from qtool.arrays import Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -76,9 +77,12 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
 
 def _store(output: Output, tensor: Tensor) -> None:
     """Add a tensor in the writer's layout, unless that would change it or make it much larger."""
-    divides = tensor.type == "nvfp4" and tensor.scaled and isinstance(tensor.scaled.scale, Mapped)
-    if divides and output.writer.name == "qtool":
-        tensor = replace(tensor, type=FLOAT4)  # float32 scales hold quotients that no product gives
+    if (scaled := tensor.scaled) and output.writer.name == "qtool":
+        if tensor.type == "nvfp4" and isinstance(scaled.scale, Mapped):
+            tensor = replace(tensor, type=FLOAT4)  # its scales are quotients, which float32 holds
+        if prod(scaled.block_shape) > 1:
+            # Blocks that run across the ends of rows are kept as the parts that do not.
+            tensor = replace(tensor, block_shape=scaled.block_shape)
     try:
         size = output.add_stored(tensor).bytes
         if size > _GROWTH * tensor.nbytes + _SLACK_BYTES:

@@ -14,7 +14,7 @@ EXPECTED = {
         ("compressed-tensors", "folder/"),
         ("qtool", "file.npz"),
     ],
-    ("ct-nvfp4", "bnb-nf4", "mxfp4", "torchao", "onnx_qdq", "tflite"): [("qtool", "file.npz")],
+    ("ct-nvfp4", "bnb-nf4", "mxfp4", "torchao", "onnx_qdq", "tflite_int8"): [("qtool", "file.npz")],
     ("fp8-", "ct-fp8-block", "modelopt-fp8"): [("block-fp8", "folder/")],
     ("comfy-", "fp8-tensor", "modelopt-"): [("comfyui", "file.safetensors")],
     ("ct-", "fp8-", "gptq-", "awq-", "mlx-", "bnb-", "quanto", "torchao"): [(None, "folder/")],
