@@ -104,6 +104,10 @@ class View(Array):
     def late(self) -> bool:
         return self.source.late
 
+    @property
+    def values_per_element(self) -> int:
+        return self.source.values_per_element
+
 
 class InMemory(Array):
     """A NumPy array. Give `dtype` where the array is only the carrier."""

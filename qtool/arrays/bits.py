@@ -153,7 +153,7 @@ class Packed(View):
 
     @property
     def values_per_element(self) -> int:
-        return -(-8 * self.itemsize // self.bits)
+        return -(-8 * self.itemsize // self.bits) * self.source.values_per_element
 
     def pieces(self) -> Iterator[Box]:
         """The source's own pieces, so that codes made on demand are made once."""

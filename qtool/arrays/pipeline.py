@@ -152,7 +152,10 @@ class _Pool:
             self._load += size
             self._drawn += 1
         # Threads only fight over the interpreter lock when every task is tiny.
-        if self._unstarted > 0 and size * 32 >= len(batch) * boxes.PIECE:
+        is_large = size * 32 >= len(batch) * boxes.PIECE
+        # A thread keeps the memory that it has used, so none starts that would only take turns.
+        fits = (len(self._helpers) + 2) * size <= self._capacity
+        if self._unstarted > 0 and is_large and fits:
             self._start_helper()
         return self._drawn - 1, batch
 

@@ -89,7 +89,8 @@ def materialize(array: Array, execute: Execute) -> Data:
         yield from array.prepare()
         for box in array.pieces():
             part = out[box] if box else out
-            yield Task(partial(array.fill, box, part), size=part.size, late=array.late)
+            size = part.size * array.values_per_element
+            yield Task(partial(array.fill, box, part), size=size, late=array.late)
 
     execute(tasks())
     return out

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import sys
+
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def main() -> None:
@@ -10,6 +13,16 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, even amid the imports
     # qtool does no linear algebra, and OpenBLAS starts a thread per CPU as soon as it is loaded.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.platform == "linux":
+        _share_one_heap()
     from qtool.cli.app import run_program
 
     run_program()
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap, and what one has freed no other can use."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)

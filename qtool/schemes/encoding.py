@@ -67,6 +67,10 @@ class _Encoded(Array):
         )
 
     @property
+    def values_per_element(self) -> int:
+        return self.fitter.weight if self.fitter and self.fitter.in_passing else 1
+
+    @property
     def late(self) -> bool:
         return bool(self.fitter and self.fitter.is_small and self.fitter.has_first_pass)
 

@@ -71,6 +71,12 @@ class Fitter:
         return self.source.size * 16 <= boxes.PIECE
 
     @property
+    def weight(self) -> int:
+        """The memory that fitting takes, in units of what plain encoding does."""
+        tries_out = self.recipe.method == "mse" and not mse.is_searchable(self.recipe)
+        return 1 + 2 * tries_out + 3 // prod(self.recipe.block_shape)
+
+    @property
     def has_first_pass(self) -> bool:
         return not self.in_passing or "tensor_scale" in self._spools
 
@@ -96,7 +102,7 @@ class Fitter:
             return
         if self.recipe.method == "mse" and prod(blocks) <= mse.WHOLE_BLOCK:
             for box in pieces(shape, blocks):
-                yield Task(partial(self.fit, box), size=prod(extent(box)))
+                yield Task(partial(self.fit, box), size=self.weight * prod(extent(box)))
         else:
             for region in pieces(self.grid, size=boxes.PIECE // 4):
                 yield from self._fit_in_pieces(region)
@@ -149,7 +155,7 @@ class Fitter:
             yield BARRIER
             for box, blocking, at in parts():
                 work = partial(try_out, box, blocking, at)
-                yield Task(work, partial(add, at), 2 * prod(extent(box)))
+                yield Task(work, partial(add, at), self.weight * prod(extent(box)))
         yield Task(finish, late=True)
 
     def _ranges(self, box: Box, blocking: Blocking, source: Operand | None = None) -> Ranges:
