@@ -78,7 +78,7 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
         _digest(result, out)
     for finding in result.findings:
         out.line(Styled(f"{finding.severity}:", COLOURS[finding.severity]), " ", finding.message)
-    out.line(*_verdict(result))
+    _verdict(result, out)
 
 
 def _digest(result: "Result", out: Printer) -> None:
@@ -187,7 +187,7 @@ def _explain(tensors: list["Record"], out: Printer, most: int | None = None) -> 
                 out.line("  ", line)
 
 
-def _verdict(result: "Result") -> list[Cell]:
+def _verdict(result: "Result", out: Printer) -> None:
     summary = result.summary
     if summary.failed:
         codes = Counter(t["findings"][0]["code"] for t in result.tensors if not t["ok"])
@@ -197,9 +197,15 @@ def _verdict(result: "Result") -> list[Cell]:
         text = f"{counted(summary.compared, 'tensor')} compared"
         if alone := summary.missing + summary.extra:
             text += f", {alone:,} on one side only"
-    if summary.compared and summary.max_abs_error == 0:
-        text += "; all equal" if result.ok else ""
-    elif summary.compared:
-        largest = words.number(summary.max_abs_error, ".3g")
-        text += f"; SQNR {summary.sqnr_db:.1f} dB, max error {largest}"
-    return [Styled("OK", "bold green") if result.ok else Styled("FAILED", "bold red"), f": {text}"]
+    word = Styled("OK", "bold green") if result.ok else Styled("FAILED", "bold red")
+    if not summary.compared or summary.max_abs_error == 0:
+        out.line(word, f": {text}", "; all equal" if result.ok else "")
+        return
+    overall = (
+        f"SQNR {summary.sqnr_db:.1f} dB, max error {words.number(summary.max_abs_error, '.3g')}"
+    )
+    if out.is_terminal and len(f"{word.text}: {text}; {overall}") > out.console.width:
+        out.line(word, f": {text}")
+        out.line(overall)
+    else:
+        out.line(word, f": {text}; {overall}")

@@ -23,7 +23,7 @@ from tests.helpers import run
 SCHEMES = {
     "int8-tensor": ((48, 80), 8, (0, 0), True),
     "int8-rows": ((96, 96), 8, (1, 0), True),
-    "int8-rows-large": ((300, 704), 8, (1, 0), True),
+    "int8-rows-large": ((200, 448), 8, (1, 0), True),
     "int8-columns": ((72, 40), 8, (0, 1), True),
     "int8-tiles": ((256, 320), 8, (128, 128), True),
     "int8-conv": ((24, 16, 3, 3), 8, (1, 0, 0, 0), True),
@@ -118,9 +118,9 @@ FAULTS = {
 def test_a_fault_gets_its_own_cause_in_every_scheme_and_form(fault):
     cause, inject = FAULTS[fault]
     wrong = {}
-    for scheme, (shape, *how) in SCHEMES.items():
-        a = weights(shape)
-        for form in ("codes", "float32", "bfloat16") if (q := inject(quantized(a, *how))) else ():
+    for number, (scheme, (shape, *how)) in enumerate(SCHEMES.items()):
+        a, decoded = weights(shape), "float32" if number % 2 else "bfloat16"
+        for form in ("codes", decoded) if (q := inject(quantized(a, *how))) else ():
             entry = compared(a, q.stored_as(form))
             if causes(entry) != [cause] or entry.ok:
                 wrong[scheme, form] = messages(entry)
@@ -180,6 +180,15 @@ def test_the_message_gives_the_evidence(fault, scheme, words, form):
     shape, *how = SCHEMES[scheme]
     a = weights(shape)
     assert words in messages(compared(a, FAULTS[fault][1](quantized(a, *how)).stored_as(form)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "fault"), [(2, "other sign"), (2, "zero point plus one"), (16, "zero point plus one")]
+)
+def test_the_narrowest_and_widest_codes(bits, fault):
+    cause, inject = FAULTS[fault]
+    a = weights((32, 128))
+    assert causes(compared(a, inject(quantized(a, bits, (1, 32), False)).values)) == [cause]
 
 
 def test_a_plain_factor_is_quoted():

@@ -34,7 +34,7 @@ def hint(fault: Fault, blocks: Blocks, fit: Fit) -> str:
     if fault is faults.OFFSET:
         is_stepped = blocks.sample.step is not None
         steps = abs(amount) if is_stepped else faults.offset_in_gaps(blocks, fit)
-        if steps < 1.5:
+        if steps < 1.5 or faults.is_one_step(blocks, fit):
             return "the zero point is off by one"
         is_unsigned = (blocks.sample.b >= 0).all() and (blocks.sample.a < 0).any()
         return "the zero point was dropped" if is_unsigned else "the zero point is wrong"

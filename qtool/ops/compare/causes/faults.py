@@ -120,6 +120,13 @@ def offset_in_gaps(blocks: Blocks, fit: Fit) -> float:
     return typical if typical < np.inf else np.nan
 
 
+def is_one_step(blocks: Blocks, fit: Fit) -> bool:
+    """Whether what remains is rounding noise of just the offset's size, as a step would leave."""
+    left = np.abs(blocks.sample.d / blocks.spread(fit.amount) - 1)
+    largest = blocks.reduce(np.maximum, left)[fit.chosen]
+    return bool(np.median(largest) > 0.4 and largest.max() < 0.7)
+
+
 def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
     """Training shifts values too, so a slight shift must be a step or two of a quantized B."""
     if (step := blocks.sample.step) is not None:
@@ -132,7 +139,8 @@ def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
         largest = np.abs(blocks.sample.b).max()
         if not (blocks.is_whole and blocks.gap((0,) * blocks.dd.ndim) > largest / 300):
             return False
-    return 0.7 < offset_in_gaps(blocks, fit) < 2.5 and _is_not_truncation(blocks, fit)
+    is_steps = 0.7 < offset_in_gaps(blocks, fit) < 2.5 and _is_not_truncation(blocks, fit)
+    return is_steps or is_one_step(blocks, fit)
 
 
 def _is_not_rounded_away(blocks: Blocks, fit: Fit) -> bool:
@@ -161,7 +169,7 @@ def _is_clipping(blocks: Blocks, fit: Fit) -> bool:
 FACTOR = Fault("wrong_scale", fits.factor, 0.3, is_credible=_is_factor)
 SLIGHT_FACTOR = Fault("wrong_scale", fits.slight_factor, 0.85, _is_whole, _leaves_rounding, 20.0)
 OFFSET = Fault("wrong_zero_point", fits.offset, 0.5, is_credible=_is_zero_point)
-WRAP = Fault("wrong_signedness", fits.wrap, 0.1, _has_jump)
+WRAP = Fault("wrong_signedness", fits.wrap, 0.15, _has_jump)
 CROSSED = Fault("wrong_scale", fits.crossed_factors, 0.5, _is_matrix, _is_not_truncation, 100.0)
 FACTOR_AND_OFFSET = Fault("wrong_scale", fits.factor_and_offset, 0.1)
 ZEROS = Fault("all_zero", fits.zeros, 1.0, _has_zeros, _is_not_rounded_away)
