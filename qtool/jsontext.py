@@ -12,6 +12,8 @@ Json = dict[str, Any]
 MAX_JSON_BYTES = 100_000_000
 #: Far deeper than any real file, and shallow enough to be copied and written out again.
 MAX_DEPTH = 64
+#: Each takes two bytes of text and sixty of memory. A tensor in a header has three.
+MAX_BRACKETS = 4_000_000
 
 
 def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
@@ -24,6 +26,11 @@ def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
                 raise QtoolError(code, f"{what} gives the key '{key}' twice")
         return found
 
+    brackets = (
+        sum(map(text.count, b"[{")) if isinstance(text, bytes) else sum(map(text.count, "[{"))
+    )
+    if brackets > MAX_BRACKETS:
+        raise QtoolError("limit", f"{what} is over the limit of {MAX_BRACKETS:,} lists and objects")
     try:
         value = json.loads(text, object_pairs_hook=unique)
         too_deep = _is_too_deep(value)

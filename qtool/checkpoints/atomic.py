@@ -17,6 +17,7 @@ from qtool.errors import QtoolError, from_os_error
 
 #: Syncing as it goes keeps each wait short, and a process cannot be interrupted during one.
 _SYNC_BYTES = 64 << 20
+_SLOW_TO_DELETE = 256 << 20
 
 
 def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "") -> None:
@@ -109,7 +110,12 @@ def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
                 if not try_lock(raw.fileno()) or not partial.exists():
                     continue  # another run took it for abandoned before it could be locked
                 stream = io.BufferedWriter(raw, 256 << 10)
-                yield stream
+                try:
+                    yield stream
+                except BaseException as error:
+                    if not isinstance(error, Exception):
+                        _free_later(raw.fileno())
+                    raise
                 stream.flush()
                 if durable or target.exists():
                     os.fsync(raw.fileno())
@@ -123,6 +129,18 @@ def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
         if partial:
             with suppress(OSError):
                 partial.unlink()
+
+
+def _free_later(descriptor: int) -> None:
+    """Spare an interrupted run the wait for a large file's deletion, about a second a gigabyte.
+
+    That work falls to whoever closes the file last, so a `sleep` is left holding it.
+    """
+    if sys.platform != "win32" and os.fstat(descriptor).st_size > _SLOW_TO_DELETE:
+        # In place of the standard streams, on which a pipeline would wait.
+        held = [(os.POSIX_SPAWN_DUP2, descriptor, standard) for standard in (0, 1, 2)]
+        with suppress(OSError):
+            os.posix_spawnp("sleep", ["sleep", "1"], {}, file_actions=held)
 
 
 def _abandoned(target: Path) -> Iterator[Path]:

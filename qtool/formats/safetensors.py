@@ -43,9 +43,8 @@ def read(file: DataFile) -> Contents:
             f"(the file has {file.size:,})",
         )
     require_size(file, start, "its header alone needs")
-    header = parse_object(file.read(8, length), "the header")
+    header = _header(file.read(8, length))
     metadata = header.pop("__metadata__", None) or {}
-    require_count(len(header))
     complaint = _library_complaint(file)
     if complaint is not None:
         _name_the_fault(file, start, header, metadata)
@@ -58,6 +57,11 @@ def read(file: DataFile) -> Contents:
         except QtoolError as error:
             raise located(error, f"{file.label}: tensor '{name}'") from None
     return Contents("safetensors", file, arrays, metadata)
+
+
+def _header(text: bytes) -> dict[str, Any]:
+    require_count(text.count(b'"data_offsets"'))  # before they take up memory
+    return parse_object(text, "the header")
 
 
 def _library_complaint(file: DataFile) -> str | None:

@@ -13,7 +13,7 @@ from qtool.layouts.writers import WRITERS
 from qtool.ops.output import Output, is_bare
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
 from qtool.ops.run import Globs, Run, require_readable, select
-from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Settings, whole_number
+from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
 
@@ -45,6 +45,7 @@ def quantize(
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         per_tensor.require_matches(source.tensors)
+        _note_shadowed(run, per_tensor, source)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
         output = Output(run, source, destination, layout or _default_layout(source, destination))
         selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
@@ -64,6 +65,14 @@ def quantize(
         _note_declined(output, declined)
         summary = output.write(dry_run)
         return run.result(summary | _measured(output, dry_run), output.entries)
+
+
+def _note_shadowed(run: Run, rules: Rules, source: Checkpoint) -> None:
+    """A tool that sorts JSON's keys puts "*" first, where it hides every other rule."""
+    used = set(map(rules.glob_for, source.tensors)) if len(rules.entries) > 1 else rules.entries
+    if unused := [glob for glob in rules.entries if glob not in used and glob != "*"]:
+        message = f"--rules {listing(unused)} never applies: an earlier glob matches first"
+        run.note("unused_rules", "warning", message)
 
 
 def _default_layout(source: Checkpoint, destination: Destination) -> str:

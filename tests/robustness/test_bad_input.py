@@ -76,6 +76,7 @@ FILES = {
     "huge header": (b"\xff" * 7 + b"\x7f" + VALID[8:], "over the limit"),
     "broken json": (safetensors_bytes(b'{"w": {"dtype"'), "not valid JSON"),
     "deep json": (safetensors_bytes(b'{"w":' + b"[" * 100_000), "nested too deeply"),
+    "countless lists": (safetensors_bytes(b'{"w":[' + b"[]," * 4_000_000 + b"0]}"), "4,000,000"),
     "not utf-8": (safetensors_bytes(b'{"\xff": 1}'), "utf-8"),
     "key twice": (safetensors_bytes(b'{"w": 1, "w": 2}'), "'w' twice"),
     "entry is a list": (safetensors_bytes({"w": ["F32", [], [0, 4]]}, bytes(4)), "tensor 'w'"),

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -182,6 +183,24 @@ def test_a_signal_stops_the_threads_in_mid_tensor(tmp_path, out, number):
     if number == signal.SIGKILL:
         run("dequantize", SOURCE, target)  # which clears away what was abandoned
     assert os.listdir(out) == [target.name]
+
+
+def test_a_partial_file_that_is_freed_later_loses_its_name_at_once(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("qtool.checkpoints.atomic._SLOW_TO_DELETE", 0)
+
+    def on_event(name, arguments):
+        if name == "fcntl.flock":
+            threading.Thread(target=interrupt).start()
+        if name == "os.posix_spawn":
+            (tmp_path / "handed over").touch()
+
+    def interrupt():
+        wait_until(writing_in(out))
+        signal.raise_signal(signal.SIGINT)
+
+    arguments = ["quantize", endless(tmp_path), out / "x.safetensors"]
+    assert forked(arguments, on_event, tmp_path / "log") == -signal.SIGINT
+    assert (tmp_path / "handed over").exists() and not os.listdir(out)
 
 
 @pytest.mark.parametrize("module", ["click", "numpy", "safetensors"])

@@ -78,7 +78,7 @@ def test_content_decides_what_a_pipe_holds(tmp_path, container):
 def test_devices():
     assert "Wrote" in run("quantize", SOURCE, os.devnull).out
     assert "empty" in refused("inspect", os.devnull)
-    assert "no container" in refused("inspect", "/dev/zero")
+    assert "only zeros" in refused("inspect", "/dev/zero")
     assert "over the limit" in refused("inspect", SOURCE, "--params", "/dev/zero")
 
 

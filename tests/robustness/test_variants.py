@@ -25,6 +25,14 @@ def test_json_from_windows(tmp_path, encoding):
     assert snapshot(tmp_path / "saved") == snapshot(tmp_path / "tidy")
 
 
+def test_rules_whose_keys_were_sorted_are_not_ignored_in_silence(tmp_path):
+    fp8_model(tmp_path)
+    rules = {"*.0.*": {"type": "int16"}, "*": {"type": "int8"}}
+    assert run("quantize", tmp_path, os.devnull, "--rules", rules).err == ""
+    warning = run("quantize", tmp_path, os.devnull, "--rules", dict(sorted(rules.items()))).err
+    assert "'*.0.*' never applies" in warning
+
+
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 @pytest.mark.parametrize("dtype", ["<f4", ">f4"])
 @pytest.mark.parametrize("order", "CF")
