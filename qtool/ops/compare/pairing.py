@@ -7,8 +7,7 @@ from typing import NamedTuple
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import QtoolError
 from qtool.layouts.renaming import undo_renaming
-from qtool.ops.run import Globs, Run
-from qtool.schemes.settings import matching
+from qtool.ops.run import Globs, Run, select
 from qtool.schemes.tensor import Tensor
 
 #: `REGEX=TEXT`, several of those, or a mapping from regular expression to text.
@@ -99,14 +98,9 @@ def narrowed(pairs: list[Pair], include: Globs, exclude: Globs) -> list[Pair]:
         return pairs
     aliases = [[pair.name, *(t.name for t in (pair.a, pair.b) if t)] for pair in pairs]
     names = list(dict.fromkeys(name for known in aliases for name in known))
-
-    def matched(globs: Globs, option: str) -> set[str]:
-        globs = [globs] if isinstance(globs, str) else globs or ()
-        return {name for glob in globs for name in matching(glob, names, option)}
-
-    included, excluded = matched(include, "--include"), matched(exclude, "--exclude")
+    included, spared = set(select(names, include)), set(select(names, exclude=exclude))
     return [
         pair
         for pair, known in zip(pairs, aliases, strict=True)
-        if (not included or not included.isdisjoint(known)) and excluded.isdisjoint(known)
+        if not included.isdisjoint(known) and spared.issuperset(known)
     ]

@@ -122,6 +122,8 @@ def offset_in_gaps(blocks: Blocks, fit: Fit) -> float:
 
 def is_one_step(blocks: Blocks, fit: Fit) -> bool:
     """Whether what remains is rounding noise of just the offset's size, as a step would leave."""
+    if blocks.count[fit.chosen].sum() < max(128, blocks.count.sum() / 2):
+        return False  # a few blocks can look so by chance
     left = np.abs(blocks.sample.d / blocks.spread(fit.amount) - 1)
     largest = blocks.reduce(np.maximum, left)[fit.chosen]
     return bool(np.median(largest) > 0.4 and largest.max() < 0.7)
