@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.source import PathName, path_text
 from qtool.errors import QtoolError
 
 _CONTAINERS = ("safetensors", "npz", "npy", "raw")
@@ -39,8 +39,7 @@ def is_stdout(dst: PathName) -> bool:
 def parse_destination(
     dst: PathName, source_is_folder: bool = False, max_shard_size: int | str | None = None
 ) -> Destination:
-    if not isinstance(dst, str | os.PathLike) or not (label := os.fspath(dst)) or "\0" in label:
-        raise QtoolError("usage", f"a destination must be a path, not {dst!r:.60}")
+    label = path_text(dst, "destination")
     destination = _classify(label, source_is_folder)
     if max_shard_size is None:
         return destination

@@ -26,10 +26,17 @@ PathName = str | os.PathLike[str]
 _NEVER_CODES = {"float64", "float32", "float16", "bfloat16", "int64", "bool"}
 
 
+def path_text(path: PathName, role: str) -> str:
+    """What was given as a path, refused unless the system could take it for one."""
+    with suppress(TypeError, UnicodeError):
+        if not isinstance(path, bytes) and (encoded := os.fsencode(path)) and b"\0" not in encoded:
+            return os.fsdecode(encoded)
+    raise QtoolError("usage", f"a {role} must be a path, not {path!r:.60}")
+
+
 def split_source(source: PathName) -> tuple[str, str | None]:
     """`SRC::NAME` as its two parts. Either may itself contain `::`, as ONNX's names do."""
-    if not isinstance(source, str | os.PathLike) or "\0" in (text := os.fspath(source)) or not text:
-        raise QtoolError("usage", f"a source must be a path, not {source!r:.60}")
+    text = path_text(source, "source")
     if "::" not in text or os.path.lexists(text):
         return text, None
     cuts = [at for at in range(len(text)) if text.startswith("::", at)]

@@ -11,6 +11,7 @@ import zipfile
 import numpy as np
 import pytest
 
+import qtool
 from tests.helpers import SAMPLES, read_safetensors, refused, run, write_safetensors
 from tests.robustness.files import (
     INDEX,
@@ -205,6 +206,15 @@ def test_paths_that_lead_nowhere(tmp_path, path):
     for command in ("inspect", "check"):
         assert path in refused(command, tmp_path / path)
     assert path in refused("convert", GOOD, tmp_path / path / "x.npz")
+
+
+@pytest.mark.parametrize("text", ["", "a\0b", "\ud800"])
+def test_text_that_cannot_be_a_path(text):
+    with pytest.raises(qtool.QtoolError, match="must be a path"):
+        qtool.files.convert(GOOD, text)
+    assert "must be a path" in refused(
+        "quantize", GOOD, os.devnull, "--rules", {"*": {"like": text}}
+    )
 
 
 def test_more_tensors_than_the_limit(monkeypatch):
