@@ -59,4 +59,5 @@ def as_numpy(array: Array, threads: int | None = None) -> Data:
         return data
     import ml_dtypes
 
-    return data.view(np.dtype(getattr(ml_dtypes, array.dtype)))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, array.dtype))
+    return data.view(dtype)

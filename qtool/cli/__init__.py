@@ -1,5 +1,6 @@
 """The command line. Only this layer knows click, rich and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, even amid the imports
     # qtool does no linear algebra, and OpenBLAS starts a thread per CPU as soon as it is loaded.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # What a command builds, from modules to tensors, lives to its end: collecting finds nothing.
+    gc.set_threshold(200_000)
     if sys.platform == "linux":
         _share_one_heap()
     from qtool.cli.app import run_program

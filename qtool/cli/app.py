@@ -1,5 +1,6 @@
 """The command group, and how every way of ending becomes a message and an exit status."""
 
+import gc
 import importlib
 import os
 import sys
@@ -133,4 +134,5 @@ def run_program() -> NoReturn:
             stream.flush()
         except OSError:  # reported already; Python would do so again, and change the status
             output.silence(stream)
+    gc.freeze()  # spares the exit a last collection, a tenth of a tiny job's time
     sys.exit(status)
