@@ -1,7 +1,7 @@
 """Lazy views that read the same bytes another way: as another dtype, or as narrow fields."""
 
 from collections.abc import Iterator
-from math import gcd, prod
+from math import prod
 
 import numpy as np
 
@@ -114,15 +114,9 @@ class _UnpackedAlong(View):
         axis, run, wanted = self.axis, len(self.order), box[self.axis]
         first, last, run_bytes = wanted.start // run, -(-wanted.stop // run), run * self.bits // 8
         data = self.source.read(replace_axis(box, axis, first * run_bytes, last * run_bytes))
-        runs = np.ascontiguousarray(data).reshape(-1, run_bytes, prod(data.shape[axis + 1 :]))
-        # Whole words shift faster, and the mask removes what crosses from byte to byte.
-        words = runs.view(f"u{gcd(runs.shape[-1], 8)}")
-        shifted = np.empty((len(words), run, words.shape[-1]), words.dtype)
-        for code, field in enumerate(self.order):
-            byte, shift = divmod(field * self.bits, 8)
-            np.right_shift(words[:, byte], words.dtype.type(shift), out=shifted[:, code])
-        codes = shifted.view(np.uint8).reshape(*data.shape[:axis], -1, *data.shape[axis + 1 :])
-        codes &= (1 << self.bits) - 1
+        outer, inner = data.shape[:axis], data.shape[axis + 1 :]
+        runs = data.reshape(-1, run_bytes, prod(inner))
+        codes = kernels.unpack_rows(runs, self.bits, self.order).reshape(*outer, -1, *inner)
         skip = first * run
         return codes[(slice(None),) * axis + (slice(wanted.start - skip, wanted.stop - skip),)]
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from math import prod
 from typing import IO
 
 import numpy as np
 
-from qtool.arrays import Array, Unreadable, extent
+from qtool.arrays import Array, Box, Unreadable, boxes, extent
 from qtool.arrays.pipeline import BARRIER, Task
+from qtool.checkpoints.atomic import expect
 from qtool.errors import QtoolError, located
 from qtool.formats import safetensors
 from qtool.formats.base import Sink
@@ -43,6 +45,7 @@ class Job:
 
     def write(self, stream: IO[bytes], execute: Execute) -> None:
         """Write the file. This uses the job up, so that each array's scratch space is freed."""
+        expect(stream, self.sink.size)
         self.sink.open(stream)
         try:
             execute(self._tasks())
@@ -84,13 +87,19 @@ def _sink(arrays: dict[str, Array], metadata: Mapping[str, str], container: str)
 def materialize(array: Array, execute: Execute) -> Data:
     """The whole array in new memory, filled in place by the same tasks that would write it."""
     out = np.empty(array.shape, CARRIERS[array.dtype])
+    # Threads that fault in the same huge page each clear one, so each takes a longer stretch.
+    together = min(4, 1 + array.size // (8 * boxes.PIECE))
+
+    def fill(run: list[Box]) -> None:
+        for box in run:
+            array.fill(box, out[box] if box else out)
 
     def tasks() -> Iterator[Task]:
         yield from array.prepare()
-        for box in array.pieces():
-            part = out[box] if box else out
-            size = part.size * array.values_per_element
-            yield Task(partial(array.fill, box, part), size=size, late=array.late)
+        pieces = array.pieces()
+        while run := list(islice(pieces, together)):
+            size = prod(extent(run[0])) * array.values_per_element
+            yield Task(partial(fill, run), size=size, late=array.late)
 
     execute(tasks())
     return out

@@ -10,11 +10,13 @@ from qtool.kernels.api import (
     encode,
     error_sums,
     pack,
+    pick,
     ranges,
     round_scale,
     search,
     transpose,
     unpack,
+    unpack_rows,
 )
 from qtool.kernels.backends import available, backend, describe, using
 from qtool.kernels.floats import code_values, largest
@@ -60,10 +62,12 @@ __all__ = [
     "error_sums",
     "largest",
     "pack",
+    "pick",
     "ranges",
     "round_scale",
     "search",
     "transpose",
     "unpack",
+    "unpack_rows",
     "using",
 ]

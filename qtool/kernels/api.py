@@ -204,6 +204,21 @@ def unpack(
     return out
 
 
+def unpack_rows(data: Data, bits: int, order: tuple[int, ...]) -> Data:
+    """Bytes `[n, m, k]` as codes `[n, len(order), k]`: row `j` is field `order[j]` of `m` bytes.
+
+    Fields are counted from the low end of the first byte, and `bits` divides 8.
+    """
+    if data.dtype != np.uint8 or data.ndim != 3 or bits not in (1, 2, 4) or data.shape[1] > 32:
+        raise ValueError(f"cannot take {bits}-bit fields from {data.dtype} of shape {data.shape}")
+    if not all(0 <= field < data.shape[1] * 8 // bits for field in order):
+        raise ValueError(f"the fields {order} are not all within {data.shape[1]} bytes")
+    out = np.empty((data.shape[0], len(order), data.shape[2]), np.uint8)
+    if out.size:
+        active().unpack_rows(data, bits, order, out)
+    return out
+
+
 def pack(codes: Data, bits: int, row_bytes: int) -> Data:
     """The low bits of int8 or uint8 codes as one bit stream per row, padded with zeros."""
     _check_rows(codes, bits, codes.shape[-1] if codes.ndim else 0, row_bytes)
@@ -211,6 +226,21 @@ def pack(codes: Data, bits: int, row_bytes: int) -> Data:
         return np.zeros((*codes.shape[:-1], row_bytes), np.uint8)
     out = np.empty((*codes.shape[:-1], row_bytes), np.uint8)
     active().pack(codes, bits, out)
+    return out
+
+
+def pick(tables: Data, starts: Data, codes: Data) -> Data:
+    """`tables[r, starts[c] + codes[r, c]]`, or the row's last entry if that is past its end.
+
+    `tables` has items of 2 or 4 bytes, `starts` is uint32, and `codes` is uint8.
+    """
+    fits = tables.ndim == 2 and tables.shape[1] and codes.shape == (len(tables), *starts.shape)
+    types = tables.itemsize in (2, 4) and starts.dtype == np.uint32 and codes.dtype == np.uint8
+    if not (fits and types and starts.ndim == 1):
+        raise ValueError(f"cannot pick {codes.dtype} {codes.shape} from tables of {tables.shape}")
+    out = np.empty(codes.shape, tables.dtype)
+    if out.size:
+        active().pick(tables, starts, codes, out)
     return out
 
 

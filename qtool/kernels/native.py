@@ -130,9 +130,19 @@ def unpack(data: Data, bits: int, signed: bool, high_first: bool, out: Data) -> 
     _run("unpack", *rows, _contiguous(data), bool(signed), bool(high_first), out)
 
 
+def unpack_rows(data: Data, bits: int, order: tuple[int, ...], out: Data) -> None:
+    fields = np.array(order, np.uint8)
+    _run("unpack_rows", bits, *data.shape, fields.size, _contiguous(data), fields, out)
+
+
 def pack(codes: Data, bits: int, out: Data) -> None:
     rows = bits, codes.size // codes.shape[-1], codes.shape[-1], out.shape[-1]
     _run("pack", *rows, _contiguous(codes), out)
+
+
+def pick(tables: Data, starts: Data, codes: Data, out: Data) -> None:
+    arrays = map(_contiguous, (tables, starts, codes))
+    _run("pick", tables.itemsize, *tables.shape, starts.size, *arrays, out)
 
 
 def transpose(data: Data, out: Data) -> None:

@@ -6,9 +6,10 @@ from qtool import kernels
 from qtool.arrays import Array, Box, Cast, Gathered
 from qtool.arrays.boxes import extent, replace_axis
 from qtool.errors import QtoolError
+from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_range
 from qtool.kernels.operands import Data, Overflow, Piece, Scaling
 from qtool.layouts.pool import Decoded
-from qtool.schemes.scaled import Scaled
+from qtool.schemes.scaled import Scaled, is_harmless
 
 
 def grouped(
@@ -42,7 +43,7 @@ def _is_plain(index: Array, size: int, groups: int) -> bool:
 
 
 class _Scattered(Scaled):
-    """As a `Scaled` it has parameters for each value. Whole rows are decoded without those."""
+    """As a `Scaled` it has parameters for each value. Narrow codes are decoded without those."""
 
     __slots__ = ("index", "plain")
 
@@ -56,29 +57,24 @@ class _Scattered(Scaled):
     def decode(
         self, box: Box, dtype: str, overflow: Overflow, out: Data | None = None
     ) -> tuple[Data, int]:
-        """Sort the columns into plain groups, decode, and put them back.
-
-        This is done on the transpose, where moving a column is one copy and not one per value.
-        """
-        columns, size = self.shape[1], self.plain.block_shape[1]
-        if extent(box)[1] < columns or columns > 1 << 16:
-            return super().decode(box, dtype, overflow, out)
-        index = self.index.load().astype(np.uint16)
-        order = np.argsort(index, kind="stable")
-        if not np.array_equal(index[order], np.arange(columns) // size):
-            return super().decode(box, dtype, overflow, out)
-        blocking, scale, zero_point, _ = self.plain.scaling(replace_axis(box, 1, 0, columns))
-        scaling = Scaling(
-            blocking._replace(block_shape=(size, 1)),
-            scale.T,
-            None if zero_point is None else zero_point.T,
-        )
-        codes = kernels.transpose(self.codes.read(box))[order]
-        values, overflows = kernels.decode(Piece(codes, self.codes.dtype, scaling), dtype, overflow)
-        home = np.empty_like(order)
-        home[order] = np.arange(columns)
-        values = kernels.transpose(values[home])
-        if out is None:
-            return values, overflows
-        out[...] = values
-        return out, overflows
+        """Decode every possible code of each group, and then pick the ones that are there."""
+        rows, groups = extent(box)[0], self.plain.scale.shape[1]
+        lowest, highest = integer_range(self.element)
+        count = highest - lowest + 1
+        if groups * count <= extent(box)[1] and out is None and dtype in OUTPUT_FLOATS:
+            blocking, scale, zero_point, _ = self.plain.scaling(
+                replace_axis(box, 1, 0, self.shape[1])
+            )
+            every = np.arange(lowest, highest + 1, dtype=self.codes.dtype)
+            scaling = Scaling(blocking._replace(block_shape=(1, count)), scale, zero_point)
+            codes = np.broadcast_to(np.tile(every, groups), (rows, groups * count))
+            tables, overflows = kernels.decode(
+                Piece(codes, self.codes.dtype, scaling), dtype, overflow
+            )
+            if not overflows and is_harmless(scale):
+                starts = self.index.read(box[1:]).astype(np.uint32) * np.uint32(count)
+                found = self.codes.read(box).view(np.uint8)
+                return kernels.pick(
+                    tables, starts, found + np.uint8(-lowest) if lowest else found
+                ), 0
+        return super().decode(box, dtype, overflow, out)

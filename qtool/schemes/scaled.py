@@ -23,9 +23,6 @@ from qtool.kernels.dtypes import CARRIERS, E8M0, INTEGERS, integer_bits, integer
 from qtool.kernels.operands import Data, Overflow, Piece, Scaling, Shape
 from qtool.schemes.types import QType, element_bits
 
-#: No code is large enough to overflow float32 when multiplied by less than this.
-_HARMLESS_SCALE = 1e19
-
 
 class Scaled(Array):
     """The real values `float32(code - zero_point) * scale + bias`, as a float32 array.
@@ -112,7 +109,7 @@ class Scaled(Array):
         data, overflowed = kernels.decode(piece, dtype, overflow, out)
         assert piece.scaling
         scale = piece.scaling.scale
-        if overflow == "error" and not max(scale.max(), -scale.min()) < _HARMLESS_SCALE:
+        if overflow == "error" and not is_harmless(scale):
             if self.scale.dtype != E8M0 and not np.isfinite(scale).all():  # E8M0 defines its NaN
                 found = scale[~np.isfinite(scale)].flat[0]
                 message = f"a scale is {found}; to decode it all the same, use --overflow inf"
@@ -132,6 +129,11 @@ class Scaled(Array):
             self.bias and transpose(self.bias, axes),
             self.table,
         )
+
+
+def is_harmless(scale: Data) -> bool:
+    """Whether no code is large enough to overflow float32 when multiplied by these scales."""
+    return bool(scale.max() < 1e19 and scale.min() > -1e19)
 
 
 @cache

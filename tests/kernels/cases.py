@@ -207,6 +207,21 @@ def pack(rng):
     return partial(kernels.pack, misplaced(rng, codes), bits, row_bytes)
 
 
+def unpack_rows(rng):
+    bits, run_bytes = pick(rng, [1, 2, 4]), pick(rng, [1, 4])
+    data = stored(rng, "uint8", (pick(rng, [1, 3]), run_bytes, pick(rng, [1, 31, 32, 100])))
+    order = tuple(rng.permutation(8 * run_bytes // bits).tolist())
+    return partial(kernels.unpack_rows, misplaced(rng, data), bits, order)
+
+
+def pick_entries(rng):
+    rows, entries, columns = (pick(rng, [1, 3, 48, 131]) for _ in range(3))
+    tables = stored(rng, pick(rng, ["int16", "int32"]), (rows, entries))
+    starts = rng.choice([0, 1, entries // 2, entries, 2**32 - 1], columns).astype(np.uint32)
+    codes = stored(rng, "uint8", (rows, columns)) >> pick(rng, [0, 4])
+    return partial(kernels.pick, *(misplaced(rng, array) for array in (tables, starts, codes)))
+
+
 def transpose(rng):
     shape = (
         *pick(rng, [(), (), (2,)]),
@@ -255,7 +270,9 @@ KERNELS = [
     round_scale,
     search,
     unpack,
+    unpack_rows,
     pack,
+    pick_entries,
     transpose,
 ]
 

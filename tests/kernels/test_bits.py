@@ -37,3 +37,15 @@ def test_transposing_a_slice_of_columns(dtype, shape):
     transposed = kernels.transpose(data)
     assert transposed.flags.c_contiguous
     cases.assert_same(transposed, data.swapaxes(-1, -2))
+
+
+def test_fields_become_rows_in_the_order_given(backend):
+    data = np.array([[[0x21, 0x65], [0x43, 0x87]]], np.uint8)
+    rows = kernels.unpack_rows(data, 4, (0, 2, 1, 3))
+    assert rows.tolist() == [[[1, 5], [3, 7], [2, 6], [4, 8]]]
+
+
+def test_picking_stays_within_each_rows_table(backend):
+    tables = np.array([[10, 11, 12, 13], [20, 21, 22, 23]], np.uint16)
+    starts, codes = np.array([2, 0, 2], np.uint32), np.array([[1, 1, 0], [0, 0, 9]], np.uint8)
+    assert kernels.pick(tables, starts, codes).tolist() == [[13, 11, 12], [22, 20, 23]]

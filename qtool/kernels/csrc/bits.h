@@ -93,6 +93,28 @@ static void unpack(Call *call) {
     }
 }
 
+/* (bits, runs, bytes of a run, count, fields, data, order, out): fields as rows of their own. */
+static void unpack_rows(Call *call) {
+    unsigned bits = (unsigned)take_between(call, 1, 8);
+    size_t runs = take_count(call), run_bytes = (size_t)take_between(call, 1, 32);
+    size_t count = (size_t)take_between(call, 1, MAX_COUNT), fields = take_count(call);
+    const uint8_t *from = take_input(call, product(call, runs, run_bytes), count);
+    const uint8_t *order = take_input(call, fields, 1);
+    uint8_t *to = take_output(call, product(call, runs, fields), count);
+    for (size_t k = 0; k < fields && !call->error; k++)
+        require(call, order[k] * bits / 8 < run_bytes, "a field lies outside its run");
+    if (!ready(call)) return;
+    for (; runs--; from += run_bytes * count)
+        for (size_t k = 0; k < fields; k++, to += count) {
+            const uint8_t *row = from + order[k] * bits / 8 * count;
+            unsigned shift = order[k] * bits % 8, mask = (1u << bits) - 1;
+            size_t i = 0;
+            for (; i + sizeof(Bytes) <= count; i += sizeof(Bytes))
+                store_bytes(to + i, (Bytes)((Words)load_bytes(row + i) >> shift) & (uint8_t)mask);
+            for (; i < count; i++) to[i] = (uint8_t)(row[i] >> shift & mask);
+        }
+}
+
 INLINE void pack_nibbles(const uint8_t *restrict from, size_t count, uint8_t *restrict to) {
     for (size_t i = 0; i < count / 2; i++) {
         uint16_t pair = load_word(from + 2 * i) & 0x0F0F;

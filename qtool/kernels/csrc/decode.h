@@ -54,6 +54,8 @@ static bool narrow(size_t format, const Loose *values, size_t count, uint8_t *to
     Ints peak = {0};
     for (size_t i = 0; i < count; i += 4 * LANES) {
         Ints nonzero[4];
+        if (format == FLOAT32)
+            for (size_t k = 0; k < 4 * LANES; k += 16) expect(to + 4 * (i + k));
 #pragma GCC unroll 4
         for (size_t k = 0; k < 4; k++) {
             size_t at = i + k * LANES;

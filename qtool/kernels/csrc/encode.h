@@ -13,6 +13,7 @@ INLINE Ints encode_as(Rule rule, size_t item_size, Encoder encoder, const Loose 
     for (size_t i = 0; i < count; i += 4 * LANES) {
         Floats quotients[4];
         Ints codes[4];
+        for (size_t k = 0; k < 4 * LANES; k += 16) expect(values + i + k);
 #pragma GCC unroll 4
         for (size_t k = 0; k < 4; k++) {
             size_t at = i + k * LANES;

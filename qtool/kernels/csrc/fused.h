@@ -29,6 +29,7 @@ INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *sour
     int32_t low = encoder->low, span = encoder->high - low;
     for (size_t i = 0; i < count; i += 4 * LANES) {
         Ints codes[4];
+        expect(first + i), expect(second + i);
 #pragma GCC unroll 4
         for (size_t k = 0; k < 4; k++) {
             Floats x =

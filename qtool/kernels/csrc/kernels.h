@@ -8,6 +8,7 @@
 #include "decode.h"
 #include "encode.h"
 #include "ggml.h"
+#include "palette.h"
 #include "ranges.h"
 #include "scales.h"
 #include "search.h"
@@ -22,7 +23,7 @@ static void run_kernel(Call *call) {
         {"decode", decode},           {"decode_ggml", decode_ggml}, {"encode", encode},
         {"ranges", ranges},           {"error_sums", error_sums},   {"search", search},
         {"round_scale", round_scale}, {"unpack", unpack},           {"pack", pack},
-        {"transpose", transpose},
+        {"transpose", transpose},     {"pick", pick_entries},       {"unpack_rows", unpack_rows},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);
 }

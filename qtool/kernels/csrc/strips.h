@@ -19,6 +19,9 @@ typedef float Loose __attribute__((aligned(1), may_alias));
 
 INLINE size_t padded(size_t count) { return (count + CHUNK - 1) / CHUNK * CHUNK; }
 
+/* Ask early for memory that is needed a few strips on. Any address will do: it is never read. */
+INLINE void expect(const void *near) { __builtin_prefetch((const void *)((uintptr_t)near + 2048)); }
+
 /* `from`, or for a short strip a copy that is padded with zeros. */
 static const uint8_t *padded_input(const uint8_t *from, size_t count, size_t item_size,
                                    Strip *spare) {

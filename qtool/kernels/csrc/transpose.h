@@ -58,6 +58,18 @@ INLINE void transpose_small(size_t size, const uint8_t *from, ptrdiff_t from_str
                    size);
 }
 
+/* For a few lines, memcpy takes longer to start than to copy. The last vector may overlap. */
+INLINE void copy_short(uint8_t *to, const uint8_t *from, size_t bytes) {
+    if (bytes < sizeof(Bytes)) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    for (size_t i = 0; i < bytes; i += sizeof(Bytes)) {
+        size_t at = MIN(i, bytes - sizeof(Bytes));
+        store_bytes(to + at, load_bytes(from + at));
+    }
+}
+
 /* Rows a power of two apart evict each other from the cache. So each tile is copied in and out
  * by whole cache lines, and transposed in between. */
 INLINE void transpose_tiles(size_t size, const uint8_t *from, ptrdiff_t stride, size_t rows,
@@ -69,14 +81,18 @@ INLINE void transpose_tiles(size_t size, const uint8_t *from, ptrdiff_t stride, 
             size_t height = MIN(tile_rows, rows - r), width = MIN(tile_columns, columns - c);
             for (size_t i = 0; i < height; i++) {
                 const uint8_t *row = from + (ptrdiff_t)(r + i) * stride + c * size;
-                if (width == tile_columns) memcpy(before + i * LINE * size, row, LINE * size);
-                else memcpy(before + i * LINE * size, row, width * size);
+                /* Rows far apart defeat the CPU's own guesses, so ask for the next band's. */
+                uintptr_t below = (uintptr_t)row + (uintptr_t)stride * tile_rows;
+                for (size_t at = 0; at <= width * size; at += LINE)
+                    __builtin_prefetch((const void *)(below + at), 0, 2);
+                copy_short(before + i * LINE * size, row, width * size);
             }
             transpose_small(size, before, (ptrdiff_t)(LINE * size), height, width, after, BAND);
             for (size_t i = 0; i < width; i++) {
                 uint8_t *row = to + ((c + i) * rows + r) * size;
-                if (height == tile_rows) memcpy(row, after + i * BAND, BAND);
-                else memcpy(row, after + i * BAND, height * size);
+                for (size_t at = BAND; at < 2 * BAND; at += LINE)
+                    __builtin_prefetch((const void *)((uintptr_t)row + at), 1, 2);
+                copy_short(row, after + i * BAND, height * size);
             }
         }
     }

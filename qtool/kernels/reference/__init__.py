@@ -1,6 +1,6 @@
 """The NumPy backend, which defines the results. `api` documents and checks the arguments."""
 
-from qtool.kernels.reference.bits import pack, transpose, unpack
+from qtool.kernels.reference.bits import pack, pick, transpose, unpack, unpack_rows
 from qtool.kernels.reference.decoding import decode, decode_ggml
 from qtool.kernels.reference.encoding import encode
 from qtool.kernels.reference.scales import round_scale
@@ -13,9 +13,11 @@ __all__ = [
     "encode",
     "error_sums",
     "pack",
+    "pick",
     "ranges",
     "round_scale",
     "search",
     "transpose",
     "unpack",
+    "unpack_rows",
 ]

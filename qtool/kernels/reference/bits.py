@@ -1,4 +1,4 @@
-"""Moving codes without changing them: bit streams and transposition."""
+"""Moving codes without changing them: bit streams, tables and transposition."""
 
 import math
 from collections.abc import Iterator
@@ -38,6 +38,13 @@ def unpack(data: Data, bits: int, signed: bool, high_first: bool, out: Data) -> 
     out >>= 8 - bits
 
 
+def unpack_rows(data: Data, bits: int, order: tuple[int, ...], out: Data) -> None:
+    for row, field in enumerate(order):
+        byte, shift = divmod(field * bits, 8)
+        np.right_shift(data[:, byte], shift, out=out[:, row])
+    out &= (1 << bits) - 1
+
+
 def pack(codes: Data, bits: int, out: Data) -> None:
     out[...] = 0
     for part, first, second, shift in _positions(bits):
@@ -46,6 +53,11 @@ def pack(codes: Data, bits: int, out: Data) -> None:
         out[..., first][..., :count] |= field << shift
         if shift + bits > 8:
             out[..., second][..., :count] |= field >> (8 - shift)
+
+
+def pick(tables: Data, starts: Data, codes: Data, out: Data) -> None:
+    entries = np.minimum(starts.astype(np.int64) + codes, tables.shape[1] - 1)
+    out[...] = np.take_along_axis(tables, entries, axis=1)
 
 
 def transpose(data: Data, out: Data) -> None:
