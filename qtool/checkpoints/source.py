@@ -220,9 +220,11 @@ def _audit_params(pool: Pool, names: list[str], single: bool) -> None:
     # One file of parameters may describe a whole folder of dumps, of which this is one.
     if not (single and params.glob_for(names[0])):
         params.require_matches([*names, *pool.origin])
+    shared = single and len(params.entries) > 1
     for glob, facts in params.entries.items():
-        if glob not in used and not single and (facts.scale or facts.zero_point):
+        if glob not in used and not shared and (facts.scale or facts.zero_point):
             which = "that it matches" if is_pattern(glob) else f"named '{glob}'"
+            which += f" is stored as {facts.type} and" if facts.type else ""
             message = (
                 f"the scale or zero point given for '{glob}' is unused: no tensor {which} lacks one"
             )

@@ -83,6 +83,8 @@ def typed(header: Header, stored: Callable[[Shape, str], Array]) -> Array:
                 ", which is how NumPy saves bfloat16 and FP8; name the type, as in "
                 """--params '{"NAME": {"type": "bfloat16"}}'"""
             )
+        else:
+            message += "; save the file without it, or take one tensor at a time with SRC::NAME"
         raw = None if header.fortran_order else stored((header.nbytes,), "uint8")
         return Unreadable(header.shape, dtype.str, QtoolError("unsupported", message), raw)
     array = stored(header.shape[:: -1 if header.fortran_order else 1], dtype.name)

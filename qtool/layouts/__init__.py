@@ -87,6 +87,7 @@ def resolve(pool: Pool) -> dict[str, Tensor]:
     guards.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
     leftovers.settle(pool)
     guards.refuse_unexplained(pool)
+    guards.warn_of_stray_zero_points(pool)
     guards.warn_of_lone_shard(pool)
 
     plain = [Tensor.plain(n, array, pool.origin[n].file.label) for n, array in pool.arrays.items()]

@@ -1,5 +1,6 @@
 """After the layouts have claimed what they know: refusing what would be read wrongly."""
 
+import json
 import re
 from dataclasses import replace
 from typing import NoReturn
@@ -14,6 +15,8 @@ from qtool.schemes.tensor import Tensor
 SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
 #: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
 _PACKED_NAME = re.compile(r"_packed(_\d+)?$|(^|\.)(qweight|W_q|q_weight|weight_compressed)$")
+#: What people call a zero point, beyond the names that are read as one.
+_ZERO_WORDS = ("zero_points", "zero_point", "zeropoint", "zeros", "zero", "zp")
 _SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
 
@@ -89,6 +92,31 @@ def _refuse(pool: Pool, name: str, code: str, message: str) -> None:
         raise QtoolError(code, message)
 
     pool.claim(name, None, [name], build)
+
+
+def warn_of_stray_zero_points(pool: Pool) -> None:
+    """An array named much like the zero point of a tensor that is being read without one."""
+    strays = {
+        name.removesuffix(word).rstrip("_./"): name
+        for name in pool.arrays
+        if name.endswith(_ZERO_WORDS)
+        for word in _ZERO_WORDS
+        if name.endswith(word)
+    }
+    for tensor in pool.tensors if strays else ():
+        owners = (tensor.name, _module(tensor.name), "")
+        stray = next((strays[owner] for owner in owners if owner in strays), None)
+        scaled = tensor.scaled if tensor.layout == "handmade" else None
+        if (
+            stray
+            and scaled
+            and not scaled.zero_point
+            and not pool.params.get(tensor.name).zero_point
+        ):
+            params = json.dumps({tensor.name: {"zero_point": stray}})
+            message = f"'{stray}' is not applied to '{tensor.name}'; if it is its zero point, say"
+            pool.report("unused_zero_point", "warning", f"{message} so: --params '{params}'")
+            return
 
 
 def warn_of_lone_shard(pool: Pool) -> None:

@@ -8,6 +8,7 @@ from qtool.errors import QtoolError, listing, suggest
 from qtool.kernels.dtypes import FLOAT8, INTEGERS, integer_bits
 from qtool.layouts.described import can_hold, described
 from qtool.layouts.pool import Decoded, Pool
+from qtool.schemes.blocking import overrules
 from qtool.schemes.given import with_parameters
 from qtool.schemes.settings import NO_SETTINGS, Settings
 from qtool.schemes.types import TYPES, QType
@@ -69,7 +70,8 @@ class _Reader:
         if facts.type:
             return facts if can_hold(array, facts) else NO_SETTINGS
         bits = integer_bits(array.dtype)
-        if _is_codes(array.dtype) and bits < (32 if glob in self.narrow_globs else 64):
+        alone = len(self.pool.origin) == 1  # NumPy saves a list of Python's integers as int64
+        if _is_codes(array.dtype) and (alone or bits < (32 if glob in self.narrow_globs else 64)):
             return facts
         return Settings(shape=facts.shape)
 
@@ -111,6 +113,12 @@ class _Reader:
                 "usage", f"it is {type}, and only integers and small floats take a scale"
             )
         qtype = TYPES.get(type) or QType(type, type, "tensor")
+        # Block options that came by a pattern are for the tensors whose file leaves them open.
+        by_pattern = (
+            facts.has_blocks and parts.get("scale") and name not in self.pool.params.entries
+        )
+        if by_pattern and overrules(codes.shape, facts, [scale, *filter(None, [zero_point])]):
+            facts = Settings(rounding=facts.rounding)
         scaled = with_parameters(codes, qtype, scale, zero_point, facts)
         return Decoded(scaled, type, rounding=facts.rounding)
 

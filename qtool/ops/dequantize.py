@@ -55,7 +55,7 @@ def dequantize(
         selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
         require_readable(selected)
         decoded = {t.name for t in selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
-        _vet_bare_codes(output, selected, decoded, given_parameters=bool(rules.entries))
+        _vet_bare_codes(output, selected, decoded, rules)
         run.remember(dtype, policy, sorted(decoded))
         dtypes: Counter[str] = Counter()
         for tensor in source.tensors.values():
@@ -80,12 +80,17 @@ def _nothing_quantized(source: Checkpoint, dtype: str) -> str:
 
 
 def _vet_bare_codes(
-    output: Output, selected: list[Tensor], decoded: set[str], given_parameters: bool
+    output: Output, selected: list[Tensor], decoded: set[str], given: Rules
 ) -> None:
     """Narrow integers with no parameters are most likely codes that the user wants decoded."""
     bare = [tensor for tensor in selected if is_bare(tensor) and tensor.name not in decoded]
     decodes_codes = any(tensor.quantized or tensor.type in FLOAT8 for tensor in selected)
-    if bare and (given_parameters or not decodes_codes):
+    if bare and (given.entries or not decodes_codes):
+        facts = given.get(bare[0].name)
+        if facts.scale and facts.type:
+            message = f"it is stored as {bare[0].type}, so the scale given for {facts.type} codes "
+            message += "does not apply; name its own type, or --exclude it"
+            raise QtoolError("missing_scale", message, bare[0].place)
         others = f" (nor for {listing(t.name for t in bare[1:])})" if bare[1:] else ""
         raise QtoolError(
             "missing_scale",

@@ -85,6 +85,20 @@ def blocks_for(shape: Shape, settings: Settings, parameters: list[Array]) -> Sha
     return inferred_blocks(shape, longest.shape) if stated is None else stated
 
 
+def overrules(shape: Shape, settings: Settings, parameters: list[Array]) -> bool:
+    """Whether parameters tell their own blocks, and these are not the ones in the options."""
+    longest = max(parameters, key=lambda parameter: parameter.size != 1)
+    if longest.size == 1:
+        return True
+    if len(longest.shape) != len(shape) or not all(map(_group_size, shape, longest.shape)):
+        return False
+    try:
+        stated = stated_blocks(shape, settings)
+    except QtoolError:
+        return True
+    return stated is not None and grid_shape(shape, stated) != longest.shape
+
+
 def on_grid(parameter: Array, shape: Shape, block_shape: Shape) -> Array:
     """A flat list with one entry per block, laid out on the grid in C order."""
     grid = grid_shape(shape, block_shape)

@@ -66,7 +66,9 @@ class Scaled(Array):
             return parameter
         if parameter.size == 1:
             return broadcast(reshape(parameter, (1,) * len(grid)), grid)
-        if [n for n in parameter.shape if n != 1] == [n for n in grid if n != 1]:
+        # One of full rank says which axes it runs along: a column of scales is never a row.
+        lengths, wanted = ([n for n in shape if n != 1] for shape in (parameter.shape, grid))
+        if len(parameter.shape) != len(grid) and lengths == wanted:
             return reshape(parameter, grid)
         raise QtoolError(
             "bad_scale",

@@ -257,3 +257,41 @@ def test_errors_as_json():
         "error": {"code": "not_found", "message": "absent.npz: No such file or directory"},
     }
     assert run("dequantize", "--json", "--bogus", status=2).json["error"]["code"] == "usage"
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_axis_is_for_the_scales_that_do_not_tell_their_own(axis):
+    square, shapes = CODES[:, :4].copy(), {"column": (4, 1), "row": (1, 4), "vector": (4,)}
+    tensors = {"bias": CODES[0], "bias_scale": np.array(2, F)}
+    for name, shape in shapes.items():
+        tensors |= {name: square, f"{name}_scale": ROWS.reshape(shape)}
+    result = dequantized(tensors, "--axis", axis)
+    assert_same(result["column"], square * ROWS[:, None])
+    assert_same(result["row"], square * ROWS)
+    assert_same(result["vector"], result["row" if axis else "column"])
+    assert_same(result["bias"], CODES[0] * F(2))
+
+
+def test_a_column_of_parameters_is_never_taken_for_a_row():
+    tensors = {"w": CODES[:, :4].copy(), "w_scale": ROWS[:, None]}
+    assert "needs [1, 4]" in refusal(tensors, "--params", {"w": {"axis": 1}})
+    assert "needs [4, 1]" in refusal(tensors | {"w_zero_point": CODES[:1, :4].copy()})
+
+
+@pytest.mark.parametrize("stray", ["l.weight_zeros", "l.zero_point", "zero_point"])
+def test_a_zero_point_under_another_name_is_pointed_out(stray):
+    write_safetensors(IN, {"l.weight": CODES, "l.weight_scale": ROWS, stray: np.int8(3)})
+    params = run("dequantize", IN, OUT).err.partition("--params '")[2].partition("'")[0]
+    assert json.loads(params) == {"l.weight": {"zero_point": stray}}
+    assert not run("dequantize", IN, OUT, "--params", params).err
+    assert_same(read_safetensors(OUT)["l.weight"], (CODES.astype(F) - 3) * ROWS[:, None])
+
+
+def test_a_scale_for_a_lone_array_is_applied_or_explained():
+    np.save("list.npy", np.array([1, 2], np.int64))
+    run("dequantize", "list.npy", "out.npy", "--scale", 0.5)
+    assert np.load("out.npy").tolist() == [0.5, 1]
+    assert "unused" in run("dequantize", "list.npy", OUT, "--scale", 1, "--type", "qasymm8").err
+    np.save("codes.npy", CODES)
+    message = refused("dequantize", "codes.npy", OUT, "--scale", 1, "--type", "qasymm8")
+    assert "stored as int8, so the scale given for qasymm8" in message
