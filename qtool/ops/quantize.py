@@ -7,7 +7,7 @@ from typing import Any
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.destination import Destination, parse_destination
 from qtool.checkpoints.source import PathName
-from qtool.errors import QtoolError, blame, counted, listing
+from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts.writers import WRITERS
 from qtool.ops.output import Output, is_bare
@@ -51,6 +51,7 @@ def quantize(
         selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
         require_readable(selected)
         chosen = _of_rank(source, selected, min_rank)
+        _note_too_flat(run, selected, chosen, per_tensor, include)
         run.remember(output.writer.name, sorted(chosen))
         output.warn_of_bare_codes(selected)
         declined: dict[str, list[str]] = defaultdict(list)
@@ -59,7 +60,7 @@ def quantize(
                 if tensor.name in chosen:
                     entry = _add(output, tensor, per_tensor.get(tensor.name).over(flags), declined)
                 else:
-                    entry = output.add_unchanged(tensor)
+                    entry = _add_unchosen(output, tensor)
             entry["source_type"] = tensor.type
             entry.setdefault("sqnr_db", SQNR_LIMIT)
         _note_declined(output, declined)
@@ -73,6 +74,28 @@ def _note_shadowed(run: Run, rules: Rules, source: Checkpoint) -> None:
     if unused := [glob for glob in rules.entries if glob not in used and glob != "*"]:
         message = f"--rules {listing(unused)} never applies: an earlier glob matches first"
         run.note("unused_rules", "warning", message)
+
+
+def _note_too_flat(
+    run: Run, selected: list[Tensor], chosen: set[str], rules: Rules, include: Globs
+) -> None:
+    """A tensor that was asked for by its very name is expected to change."""
+    named = {*rules.entries, *([include] if isinstance(include, str) else include or ())}
+    if flat := [t for t in selected if t.real and t.name in named and t.name not in chosen]:
+        rank = min(len(tensor.shape) for tensor in flat)
+        message = f"{listing(t.name for t in flat)} has too few axes to be selected, so is copied"
+        run.note("left_float", "warning", f"{message}; add --min-rank {rank}")
+
+
+def _add_unchosen(output: Output, tensor: Tensor) -> Record:
+    try:
+        return output.add_unchanged(tensor)
+    except QtoolError as error:
+        if error.code != "inexact":
+            raise
+        message = f"it is not selected, so it would be copied, but {reason_of(error)}"
+        advice = "--min-rank 0, with no --include or --exclude, selects every tensor"
+        raise QtoolError(error.code, f"{message} ({advice})") from None
 
 
 def _default_layout(source: Checkpoint, destination: Destination) -> str:

@@ -179,3 +179,25 @@ def test_a_real_model():
         a, b = array.astype(np.float64), back[name].astype(np.float64)
         signal, noise = signal + np.sum(a * a), noise + np.sum((b - a) ** 2)
     assert reported == pytest.approx(10 * np.log10(signal / noise), abs=1e-6) and reported > 40
+
+
+@pytest.mark.parametrize("how", [("--rules", {"b": {}}), ("--include", "w", "--include", "b")])
+def test_a_vector_asked_for_by_name_is_not_passed_over_in_silence(how):
+    write_safetensors(IN, {"w": X, "b": X[0]})
+    assert "add --min-rank 1" in run("quantize", IN, OUT, *how).err
+    assert not run("quantize", IN, OUT, *how, "--min-rank", 1).err
+    assert types_in(OUT) == {"w": "int8", "b": "int8"}
+
+
+def test_a_tensor_that_can_be_neither_copied_nor_left_out_says_how_to_select_it():
+    gguf = pytest.importorskip("gguf")
+    writer, q5_1 = gguf.GGUFWriter("in.gguf", "test"), gguf.GGMLQuantizationType.Q5_1
+    writer.add_tensor("w", X)
+    writer.add_tensor("v", gguf.quantize(X[0, :32], q5_1), raw_dtype=q5_1)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert "--min-rank 0" in refused("quantize", "in.gguf", OUT)
+    run("quantize", "in.gguf", OUT, "--min-rank", 0)
+    assert types_in(OUT) == {"w": "int8", "v": "int8"}
