@@ -87,10 +87,13 @@ class Run:
         self, source: Source, params: JsonSource | Rules | None = None, *, tolerant: bool = False
     ) -> Checkpoint:
         """Open a source whatever its problems, as `inspect` and `check` do."""
+        rules = self.params(params)
         if isinstance(source, Checkpoint):
+            if rules.entries:
+                advice = "for tensors in memory, make a QTensor or pass `params` to qtool.load"
+                raise QtoolError("usage", f"{rules.option} describes files; {advice}")
             self._borrowed.append(source)
             return source
-        rules = self.params(params)
         if split_source(source)[0] == "-":
             if self._read_stdin:
                 raise QtoolError("usage", "only one source can be standard input")

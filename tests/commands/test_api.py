@@ -155,3 +155,9 @@ def test_torch_tensors():
     )
     loaded = safetensors.torch.load_file("t.safetensors")
     assert torch.equal(loaded["t"], t) and torch.equal(loaded["q"].float(), expected.float())
+
+
+def test_params_are_refused_for_tensors_in_memory():
+    codes = {"w": np.ones(3, np.int8)}
+    with pytest.raises(qtool.QtoolError, match="--params-b describes files"):
+        qtool.compare(codes, codes, params_b={"w": {"scale": 2}})
