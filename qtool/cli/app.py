@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from qtool.cli import output, signals
+from qtool.cli import common, output, signals
 from qtool.errors import QtoolError, from_os_error, suggest
 from qtool.version import VERSION
 
@@ -40,6 +40,18 @@ class _Commands(click.Group):
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         raise click.UsageError(f"no command '{cmd_name}'{suggest(cmd_name, COMMANDS)}", ctx)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Keep `-::NAME`, a tensor of standard input, from being taken for an option."""
+        name, command, rest = super().resolve_command(ctx, args)
+        options = [p for p in command.params if isinstance(p, click.Option)] if command else []
+        valued = {flag for option in options if not option.is_flag for flag in option.opts}
+        for at, argument in enumerate(rest):
+            if argument.startswith("-::") and not (at and rest[at - 1] in valued):
+                rest[at] = common.NO_OPTION + argument
+        return name, command, rest
 
 
 def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:
@@ -95,7 +107,8 @@ def invoke(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         ctx = getattr(error, "ctx", None)
         hint = f"; see '{ctx.command_path} --help'" if ctx else ""
-        failure = QtoolError("usage", error.format_message().rstrip(".") + hint)
+        message = error.format_message().replace(common.NO_OPTION, "")
+        failure = QtoolError("usage", message.rstrip(".") + hint)
     except QtoolError as error:
         failure = error
     except OSError as error:

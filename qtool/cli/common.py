@@ -17,6 +17,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
 
 
+#: Put before an argument that only looks like an option. No real argument can hold it.
+NO_OPTION = "\0"
+
+
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(value.removeprefix(NO_OPTION), param, ctx)
+
+
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
     """Several options as one decorator, listed in the order given."""
 
@@ -30,7 +39,7 @@ def together(*decorators: Decorator[Any]) -> Decorator[Any]:
 
 def path_argument(name: str) -> Decorator[Any]:
     """A path that the shell completes, and that the command itself checks."""
-    return click.argument(name, type=click.Path(readable=False, allow_dash=True))
+    return click.argument(name, type=_Path(readable=False, allow_dash=True))
 
 
 def params_option(flag: str = "--params", of: str = "the source") -> Decorator[Any]:

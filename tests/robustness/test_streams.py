@@ -158,3 +158,9 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_gives_the_cursor_back(tmp_path)
             shown += reader.read(4096)
         assert finish(process)[:2] == (-signal.SIGINT, b"")
     assert b"%" in shown and b"Traceback" not in shown
+
+
+def test_one_tensor_of_standard_input():
+    status, out, _ = call("inspect", "--json", "-::embed.weight", input=SOURCE.read_bytes())
+    assert (status, [t["name"] for t in json.loads(out)["tensors"]]) == (0, ["embed.weight"])
+    assert "'-::w' matches no tensor" in refused("inspect", SOURCE, "--include", "-::w")
