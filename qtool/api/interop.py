@@ -40,7 +40,10 @@ def _from_torch(torch: Any, tensor: Any) -> InMemory:
     if tensor.device.type != "cpu":
         raise QtoolError("usage", f"the torch tensor is on {tensor.device}; call .cpu() first")
     if name not in CARRIERS or tensor.layout != torch.strided:
-        raise QtoolError("usage", f"torch tensors of {name}, {tensor.layout} are not supported")
+        advice = "call .dequantize() or .to_dense() first"
+        raise QtoolError(
+            "usage", f"cannot take a torch tensor of {name}, {tensor.layout}; {advice}"
+        )
     tensor, carrier = tensor.detach().resolve_conj().resolve_neg(), CARRIERS[name]
     if carrier.name != name:
         tensor = tensor.view(getattr(torch, f"int{8 * carrier.itemsize}"))

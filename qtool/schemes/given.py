@@ -30,7 +30,8 @@ def _usable(scale: Array, qtype: QType) -> Array:
         raise QtoolError(
             "bad_scale",
             f"its scale is stored as {scale.dtype}, which could be a number or an exponent; "
-            "store it as a float, or name the `type` in --params if it is mxfp4 or mxfp8",
+            "store it as a float, or in --params give this tensor's `scale`, or its `type` if "
+            "that is mxfp4 or mxfp8",
         )
     typed_zero = isinstance(scale, InMemory) and scale.size == 1 and not scale.data.any()
     if typed_zero and qtype.element != "int32":
