@@ -97,7 +97,9 @@ def portable(array: Array) -> Array:
     """The array in a dtype that NumPy has: bfloat16 as float32, small floats as their codes."""
     if array.dtype == "bfloat16":
         return Mapped(
-            lambda bits: (bits.astype(np.uint32) << 16).view(np.float32), "float32", array
+            lambda bits: (bits.astype(np.uint32) << np.uint32(16)).view(np.float32),
+            "float32",
+            array,
         )
     return array if CARRIERS[array.dtype].name == array.dtype else as_bytes(array)
 
