@@ -54,7 +54,7 @@ def main(arguments=None):
         "--size", default="4GiB", help="of the model as 16-bit floats, in MiB or GiB"
     )
     parser.add_argument("--only", action="append", help="a glob of rows to run; repeatable")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--folder", type=Path, help="keep the generated data here, and reuse it")
     parser.add_argument("--chart", type=Path, help="draw the rows timed against cp as an SVG")

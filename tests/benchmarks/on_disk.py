@@ -1,10 +1,12 @@
 """The rows of the benchmark that time whole processes on files."""
 
+import os
 import shutil
 import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +17,11 @@ LLAMA = "llama-quantize"
 
 
 def process(data, *command):
+    inputs = [p for p in command if isinstance(p, Path) and not p.is_relative_to(data.out)]
+    files = [file for path in inputs for file in (path.iterdir() if path.is_dir() else [path])]
+
     def measure():
+        subprocess.run(["cat", os.devnull, *files], stdout=subprocess.DEVNULL, check=True)
         data.clear()
         return measured(command)
 
