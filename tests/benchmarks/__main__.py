@@ -55,6 +55,7 @@ def main(arguments=None):
     )
     parser.add_argument("--only", action="append", help="a glob of rows to run; repeatable")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-scripts", action="store_true", help="skip the slow Python peers")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--folder", type=Path, help="keep the generated data here, and reuse it")
     parser.add_argument("--chart", type=Path, help="draw the rows timed against cp as an SVG")
@@ -67,6 +68,8 @@ def main(arguments=None):
         for name, (target, prepare) in (on_disk.ROWS | in_memory.ROWS).items():
             wanted = any(fnmatchcase(name, glob) for glob in options.only or ["*"])
             if wanted and (contenders := prepare(data)):
+                if options.no_scripts:
+                    contenders = {k: v for k, v in contenders.items() if not k.endswith("script")}
                 fast = name in in_memory.ROWS or "tiny job" in name
                 everything[name] = race(contenders, options.repeats * (5 if fast else 1))
                 print(row(name, target, everything[name]), flush=True)
