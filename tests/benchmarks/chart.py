@@ -24,8 +24,9 @@ def draw(results):
         '<text x="12" y="22" style="font-weight:600">'
         "qtool's time, as a multiple of copying the float model</text>",
         f'<text x="{LEFT + unit:.0f}" y="{TOP - 12}" text-anchor="middle">cp</text>',
-        note.format(TOP - 12, "a Python script"),
     ]
+    if any(label.endswith("script") for result in rows.values() for label in result):
+        parts.append(note.format(TOP - 12, "a Python script"))
     for position, (name, result) in enumerate(rows.items()):
         y, ratio = TOP + ROW * position, result["cp"]["ratio"]
         parts += [
