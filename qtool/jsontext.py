@@ -1,6 +1,7 @@
 """JSON objects from headers, configs and options, with failures that name their source."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,26 @@ MAX_JSON_BYTES = 100_000_000
 MAX_DEPTH = 64
 #: Each takes two bytes of text and sixty of memory. A tensor in a header has three.
 MAX_BRACKETS = 4_000_000
+_NESTED = (dict, list, tuple)
 
 
-def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
-    """Parse `text`, which `what` names in errors. A key given twice is ambiguous, so refused."""
+def parse_object(
+    text: str | bytes,
+    what: str,
+    code: str = "damaged",
+    condense: Callable[[Json], Any] = lambda found: found,
+) -> Json:
+    """Parse `text`, which `what` names in errors. A key given twice is ambiguous, so refused.
 
-    def unique(pairs: list[tuple[str, Any]]) -> Json:
+    `condense` may replace each object, as soon as it is parsed, by something smaller.
+    """
+
+    def unique(pairs: list[tuple[str, Any]]) -> Any:
         found: Json = {}
         for key, value in pairs:
             if found.setdefault(key, value) is not value and found[key] != value:
                 raise QtoolError(code, f"{what} gives the key '{key}' twice")
-        return found
+        return condense(found)
 
     brackets = (
         sum(map(text.count, b"[{")) if isinstance(text, bytes) else sum(map(text.count, "[{"))
@@ -46,10 +56,10 @@ def parse_object(text: str | bytes, what: str, code: str = "damaged") -> Json:
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         groups = (held.values() if isinstance(held, dict) else held for held in level)
-        level = [item for group in groups for item in group if type(item) in (dict, list)]
+        level = [item for group in groups for item in group if isinstance(item, _NESTED)]
     return bool(level)
 
 

@@ -31,7 +31,7 @@ class Sink:
 
     has_members = False  # whether it needs `begin` to be called
 
-    def __init__(self, header: bytes, arrays: dict[str, Array]) -> None:
+    def __init__(self, header: bytes | bytearray, arrays: dict[str, Array]) -> None:
         self.header = header
         self.arrays = arrays
         self.size = len(header) + sum(array.nbytes for array in arrays.values())

@@ -5,15 +5,16 @@ library's NumPy binding cannot load FP8, cannot write in pieces, and orders meta
 """
 
 import json
+import sys
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError, blame, located
 from qtool.formats.base import Contents, Sink, require_count, require_size
-from qtool.jsontext import MAX_JSON_BYTES, parse_object
+from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, INTEGERS
 
 _DTYPES = {
@@ -31,6 +32,16 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _SPELLINGS = {name: spelling for spelling, name in _DTYPES.items()}
+_compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+class _Entry(NamedTuple):
+    """A tensor in the header, in a third of the memory that its JSON object takes."""
+
+    spelling: str
+    shape: tuple[Any, ...]
+    begin: int
+    end: int
 
 
 def read(file: DataFile) -> Contents:
@@ -61,7 +72,14 @@ def read(file: DataFile) -> Contents:
 
 def _header(text: bytes) -> dict[str, Any]:
     require_count(text.count(b'"data_offsets"'))  # before they take up memory
-    return parse_object(text, "the header")
+    return parse_object(text, "the header", condense=_as_entry)
+
+
+def _as_entry(found: Json) -> Json | _Entry:
+    match found.get("dtype"), found.get("shape"), found.get("data_offsets"):
+        case str(spelling), list(shape), [int(begin), int(end)]:
+            return _Entry(sys.intern(spelling), tuple(shape), begin, end)
+    return found
 
 
 def _library_complaint(file: DataFile) -> str | None:
@@ -99,12 +117,11 @@ def _name_the_fault(file: DataFile, start: int, header: dict[str, Any], metadata
 
 
 def _span(entry: Any) -> tuple[int, int]:
-    match entry:
-        case {"dtype": str(spelling), "shape": shape, "data_offsets": [int(begin), int(end)]}:
-            count = prod(checked_shape(shape))
-        case _:
-            message = "its header entry needs a `dtype`, a `shape` and two `data_offsets`"
-            raise QtoolError("damaged", f"{message}, not {entry!r:.100}")
+    if not isinstance(entry, _Entry):
+        message = "its header entry needs a `dtype`, a `shape` and two `data_offsets`"
+        raise QtoolError("damaged", f"{message}, not {entry!r:.100}")
+    spelling, shape, begin, end = entry.spelling, list(entry.shape), entry.begin, entry.end
+    count = prod(checked_shape(shape))
     needed = count * CARRIERS[_DTYPES[spelling]].itemsize if spelling in _DTYPES else None
     if not 0 <= begin <= end or needed not in (None, end - begin):
         size = "" if needed is None else f", which takes {needed} bytes"
@@ -115,7 +132,7 @@ def _span(entry: Any) -> tuple[int, int]:
 
 def _array(file: DataFile, start: int, entry: Any) -> Array:
     begin, end = _span(entry)
-    shape, spelling = tuple(entry["shape"]), entry["dtype"]
+    shape, spelling = entry.shape, entry.spelling
     if spelling in _DTYPES:
         return Stored(file, start + begin, shape, _DTYPES[spelling])
     error = QtoolError("unsupported", f"safetensors' {spelling} dtype is not supported")
@@ -126,28 +143,35 @@ def sink(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> Sink:
     """The header lists the arrays in the order given; their data may follow in another."""
     if "__metadata__" in arrays:
         raise QtoolError("unsupported", "no tensor in a safetensors file can be '__metadata__'")
-    ordered, offsets, end = _aligned(arrays), {}, 0
+    ordered, starts, end = _aligned(arrays), {}, 0
     for name, array in ordered.items():
         if array.dtype not in _SPELLINGS:
             raise QtoolError("unsupported", f"safetensors cannot hold '{name}', of {array.dtype}")
-        offsets[name] = (end, end := end + array.nbytes)
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    for name, array in arrays.items():
-        dtype = _SPELLINGS[array.dtype]
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets[name]}
+        starts[name], end = end, end + array.nbytes
+    header = bytearray(8)
     try:
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        header += _compact({"__metadata__": dict(metadata)})[:-1].encode()
+        for name, array in arrays.items():
+            header += _member(name, array, starts[name]).encode()
     except UnicodeEncodeError as error:
         found = error.object[max(0, error.start - 20) : error.end]
         raise QtoolError("unsupported", f"safetensors names must be Unicode: {found!a}") from None
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_JSON_BYTES:
+    header += b"}" + b" " * (-(len(header) + 1) % 8)
+    if (length := len(header) - 8) > MAX_JSON_BYTES:
         raise QtoolError(
             "limit",
-            f"the header would take {len(text):,} bytes, more than safetensors allows; "
+            f"the header would take {length:,} bytes, more than safetensors allows; "
             "write a folder with --max-shard-size",
         )
-    return Sink(len(text).to_bytes(8, "little") + text, ordered)
+    header[:8] = length.to_bytes(8, "little")
+    return Sink(header, ordered)
+
+
+def _member(name: str, array: Array, start: int) -> str:
+    """Written one by one, since 100,000 of them as objects would take 50 MB."""
+    shape, offsets = ",".join(map(str, array.shape)), f"{start},{start + array.nbytes}"
+    entry = f'"dtype":"{_SPELLINGS[array.dtype]}","shape":[{shape}],"data_offsets":[{offsets}]'
+    return f",{_compact(name)}:{{{entry}}}"
 
 
 def _aligned(arrays: Mapping[str, Array]) -> dict[str, Array]:

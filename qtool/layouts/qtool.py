@@ -24,7 +24,8 @@ def claim(pool: Pool) -> None:
     for contents in pool.files:
         with blame(contents.file.label):
             descriptions = _descriptions(contents)
-        for name, description in descriptions.items():
+        for name in list(descriptions):
+            description = descriptions.pop(name)  # so that the tensor can have its memory
             stored = [description.get(part) for part in PARTS]
             present = [part for part in stored if isinstance(part, str) and part in pool.arrays]
             if present:

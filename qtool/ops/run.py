@@ -142,7 +142,7 @@ class Run:
         """Note options on which the written bytes depend."""
         self._options.append(options)
 
-    def fingerprint(self, headers: Iterable[bytes]) -> str:
+    def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str:
         """Equal for two runs only if they write the same bytes. Tensors in memory never match."""
         import hashlib
 

@@ -67,7 +67,8 @@ def write_report(
         notes=[*result.get("findings", ()), *result.get("notes", ())],
         overview=overview(result.tensors),
         worst=list(zip(worst, maps, strict=True)),
-        data={"rows": [*map(_row, result.tensors)], "maps": [each.heat() for each in maps]},
+        rows=map(_row, result.tensors),
+        maps=[each.heat() for each in maps],
     )
     with replacing(Path(destination)) as stream:
         page.dump(stream, "utf-8", "backslashreplace")
