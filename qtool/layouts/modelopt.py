@@ -15,9 +15,25 @@ def claim(pool: Pool) -> None:
     config = Declared(pool.quantization if declared else {}, pool.declarer)
     if config.word("quant_algo") not in ("", *_ALGORITHMS):
         raise config.unsupported("quant_algo", "NVFP4 and FP8, with no pre_quant_scale")
+    doubtful = []
     for module in modules_with(pool, "weight_scale_2", *(["weight_scale"] if declared else [])):
         if module.dtype("weight") in ("uint8", *FLOAT8):
+            doubtful.append(not declared and _fits_comfyui(module))
             module.claim("modelopt", ("weight", "weight_scale", "weight_scale_2"), _build, config)
+    if doubtful and all(doubtful):
+        pool.report(
+            "assumed_layout",
+            "warning",
+            "no config says that ModelOpt wrote these NVFP4 weights, but they are read as its; "
+            "if they are ComfyUI's and have lost their markers, the values are wrong",
+        )
+
+
+def _fits_comfyui(module: Module) -> bool:
+    """It has the same names in another order, with the scales padded to tiles of 128 by 4."""
+    scale = module.get("weight_scale")
+    rows, columns = scale.shape if scale and len(scale.shape) == 2 else (1, 1)
+    return rows % 128 == columns % 4 == 0
 
 
 def _build(module: Module, config: Declared) -> Decoded:

@@ -220,8 +220,8 @@ def modelopt_fp8():
     return model
 
 
-def modelopt_nvfp4():
-    packed, raw, values, scale = _microscaled("nvfp4")
+def modelopt_nvfp4(*shape):
+    packed, raw, values, scale = _microscaled("nvfp4", *shape)
     factor = np.float32(0.3)
     parts = {"weight": packed, "weight_scale": raw.view(E4M3), "weight_scale_2": factor}
     config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
