@@ -5,6 +5,7 @@ as whole processes with a warm page cache. Peers that are not installed are left
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from tests.benchmarks import chart, in_memory, on_disk
 from tests.benchmarks.data import Data
+from tests.helpers import ROOT
 
 #: A peer this many times slower than qtool is run once: the ratio is clear, and the wait is long.
 CLEARLY_SLOWER = 8
@@ -61,6 +63,7 @@ def main(arguments=None):
     parser.add_argument("--chart", type=Path, help="draw the rows timed against cp as an SVG")
     options = parser.parse_args(arguments)
     size = int(float(options.size[:-3]) * {"MiB": 1 << 20, "GiB": 1 << 30}[options.size[-3:]])
+    compileall.compile_dir(ROOT / "qtool", quiet=1)  # as installing it does
     everything = {}
     print("| Work | qtool | Its time, as a share of a peer's | Target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
