@@ -10,7 +10,7 @@ from qtool.arrays import InMemory, reshape
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.source import only, split_source
 from qtool.errors import QtoolError, listing
-from qtool.schemes.blocking import per_axis
+from qtool.schemes.blocking import default_blocks, per_axis
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Activation, Tensor
 from qtool.schemes.types import TYPES
@@ -69,13 +69,18 @@ def _of_tensor(tensor: Tensor) -> Settings:
     settings = Settings(
         type=tensor.type, scale=scaled.scale, zero_point=scaled.zero_point, rounding=tensor.rounding
     )
-    if scaled.scale.size == 1 and not TYPES[tensor.type].scale_format:
+    if (qtype := TYPES[tensor.type]).scale_format:
+        if scaled.block_shape != default_blocks(tensor.shape, qtype):
+            message = (
+                f"--like cannot copy its blocks of {list(scaled.block_shape)}, because qtool "
+                f"writes {qtype.name} in groups along the last axis; use --type {qtype.name}"
+            )
+            raise QtoolError("usage", message, tensor.place)
+        return replace(settings, block_shape=scaled.block_shape)
+    if scaled.scale.size == 1:
         return replace(settings, per_tensor=True)
     for axis, count in enumerate(tensor.shape):
-        if (
-            scaled.block_shape == per_axis(tensor.shape, axis)
-            and not TYPES[tensor.type].scale_format
-        ):
+        if scaled.block_shape == per_axis(tensor.shape, axis):
             zero_point = scaled.zero_point and reshape(scaled.zero_point, (count,))
             return replace(
                 settings, axis=axis, scale=reshape(scaled.scale, (count,)), zero_point=zero_point

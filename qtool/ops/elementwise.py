@@ -52,7 +52,7 @@ def elementwise(
         numbers = [_as_number(side) for side in (a, b)]
         if None not in numbers:
             raise QtoolError("usage", "A and B are both numbers; at least one must be a source")
-        left, right = _open(run, a, params_a), _open(run, b, params_b)
+        left, right = _open(run, a, params_a, "--params-a"), _open(run, b, params_b, "--params-b")
         spread_a = numbers[0] is not None or (_spreads(left, right) and len(right.tensors) > 1)
         named, other = (right, left) if spread_a else (left, right)
         output = Output(run, named, parse_destination(dst, named.is_folder, max_shard_size))
@@ -140,9 +140,12 @@ def number_tensor(number: float) -> Tensor:
     return Tensor.plain("", InMemory(value))
 
 
-def _open(run: Run, side: Any, params: JsonSource | None) -> Checkpoint:
+def _open(run: Run, side: Any, params: JsonSource | None, option: str) -> Checkpoint:
+    rules = run.params(params, option)
     if (number := _as_number(side)) is None:
-        return run.open(side, params)
+        return run.open(side, rules)
+    if rules.entries:
+        raise QtoolError("usage", f"{option} describes a source, and {side} is a number")
     return Checkpoint("", {"": number_tensor(number)}, single=True)
 
 

@@ -126,6 +126,8 @@ def test_unpaired_names():
         (np.ones(4, F), ["add", A, B], "[2, 3] and [4] do not broadcast"),
         (np.ones(3, np.uint8), ["add", A, B], "--params-b"),
         (np.ones(3, np.uint8), ["add", B, 1], "--params-a"),
+        (np.ones(3, F), ["add", A, 1, "--params-b", {"*": {"scale": 2}}], "1 is a number"),
+        (np.ones(3, F), ["add", A, B, "--params-b", {"*": {"skale": 2}}], "--params-b"),
         (np.ones(3, F), ["plus", A, B], "choose from add"),
         (np.ones(3, F), ["add", 1, 2], "both numbers"),
         (np.ones(3, F), ["less", A, B, "--type", "int8"], "gives bool"),

@@ -128,6 +128,23 @@ def test_an_unmarked_layer_in_a_comfyui_file_is_not_taken_for_modelopt(tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("shape", "has_config", "doubted"),
+    [((128, 64), False, True), ((128, 64), True, False), ((64, 64), False, False)],
+)
+def test_nvfp4_that_could_be_comfyuis_gets_a_warning(shape, has_config, doubted, tmp_path):
+    model = checkpoints.modelopt_nvfp4(*shape)
+    model.config = model.config if has_config else None
+    assert ("ComfyUI" in assert_reads(model, tmp_path)) == doubted
+
+
+def test_like_refuses_blocks_that_qtool_cannot_write(tmp_path):
+    model = checkpoints.gpt_oss()
+    source = f"{model.write(tmp_path)}::{model.name}"
+    message = refused("quantize", source, tmp_path / "out.npz", "--like", source)
+    assert "[1, 32, 1]" in message and "--type mxfp4" in message
+
+
+@pytest.mark.parametrize(
     ("model", "truth"),
     [
         (checkpoints.mlx_affine(), {}),
