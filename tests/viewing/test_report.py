@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+import qtool
 from qtool.arrays import InMemory
 from qtool.arrays.pipeline import run_tasks
 from qtool.ops.report.error_map import ErrorMap
@@ -130,3 +131,11 @@ def test_bad_destinations_are_refused(tmp_path, name, complaint):
     before = source.read_bytes()
     assert complaint in refused("compare", source, source, "--html", tmp_path / name)
     assert list(tmp_path.iterdir()) == [source] and source.read_bytes() == before
+
+
+def test_a_source_opened_with_load_is_not_overwritten(tmp_path):
+    source = write_safetensors(tmp_path / "a.safetensors", layers(1))
+    before = source.read_bytes()
+    with qtool.load(source) as tensors, pytest.raises(qtool.QtoolError, match="same file"):
+        qtool.compare(tensors, tensors, html=source)
+    assert source.read_bytes() == before

@@ -24,7 +24,7 @@ _METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine")
 def check_destination(run: Run, destination: PathName) -> None:
     """Refuse, before the work is done, a place where the report cannot go."""
     path = Path(destination)
-    refuse_sources(path, [file for source in run.sources for file in source.opened])
+    refuse_sources(path, run.files)
     text = os.fspath(destination)
     if text == "-" or text.endswith(("/", os.sep)) or (path.exists() and not path.is_file()):
         raise QtoolError("usage", "--html needs the name of a file, such as report.html", text)
