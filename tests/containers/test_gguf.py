@@ -1,5 +1,6 @@
 import struct
 import sys
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -176,4 +177,13 @@ def test_a_missing_package_gives_the_install_command(path, monkeypatch):
     write_gguf(path, {"w": ggml_blocks(normal(2, 32), "Q5_1")[0]})
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert "pip install" in refused("dequantize", path, path.with_suffix(".npz"))
+    assert [file.name for file in path.parent.iterdir()] == [path.name]
+
+
+@pytest.mark.parametrize("refusal", [KeyError, NotImplementedError])
+def test_a_package_too_old_for_a_type_gives_the_upgrade_command(path, monkeypatch, refusal):
+    write_gguf(path, {"w": ggml_blocks(normal(2, 32), "Q5_1")[0]})
+    monkeypatch.setattr(gguf, "dequantize", Mock(side_effect=refusal))
+    message = refused("dequantize", path, path.with_suffix(".npz"))
+    assert "cannot decode Q5_1; run: pip install -U gguf" in message
     assert [file.name for file in path.parent.iterdir()] == [path.name]

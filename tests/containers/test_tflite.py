@@ -89,6 +89,13 @@ def test_activations_come_inputs_first_and_serve_like(write):
     assert codes_like(path, "output") == [-2, -4, 2, 127]
 
 
+def test_check_reports_an_activation_whose_scale_is_not_finite(write):
+    path = write([constant("w", CODES, 0.5, 0), computed("hidden", np.inf, 0)])
+    [finding] = run("check", path, "--json", status=1).json["findings"]
+    assert finding["code"] == "bad_scale"
+    assert finding["message"] == "activation 'hidden': its scale is not finite"
+
+
 def test_input_means_the_codes_that_a_float_input_becomes(write):
     tensors = [computed("x"), computed("y"), computed("last", 0.25, -3), computed("first", 0.5, 1)]
     operators = [Operator("QUANTIZE", [0], [3]), Operator("DEQUANTIZE", [2], [1])]
