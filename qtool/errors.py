@@ -37,6 +37,11 @@ class Finding(NamedTuple):
     message: str
 
 
+def place_of(file: str, name: str) -> str:
+    """How messages name a tensor."""
+    return f"{file}: tensor '{name}'" if file else f"tensor '{name}'" if name else ""
+
+
 def located(error: QtoolError, place: str) -> QtoolError:
     """The same error, naming the file or tensor `place` unless it names one already."""
     return error._at(place)

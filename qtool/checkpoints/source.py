@@ -176,8 +176,8 @@ def _resolve(
     absent = {name: shard for name, shard in weight_map.items() if name not in stored}
     # A file with qtool's header says all about itself, whatever else is in the folder.
     heeds_config = checkpoint.is_folder or "qtool" not in checkpoint.metadata
-    pool = Pool(files, params, checkpoint.config if heeds_config else {}, None, absent)
-    pool.folder = checkpoint.folder if heeds_config else None
+    config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
+    pool = Pool(files, params, config, folder, absent)
     with blame(checkpoint.label):
         tensors = layouts.resolve(pool)
     own = {contents.file.label for contents in checkpoint.files}

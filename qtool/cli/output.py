@@ -5,6 +5,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import click
@@ -53,7 +54,7 @@ class Printer:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
 
-    @property
+    @cached_property
     def console(self) -> "Console":
         from rich.console import Console
 

@@ -67,6 +67,12 @@ def require_size(file: DataFile, size: int, claim: str) -> None:
         )
 
 
+def refuse_trailing(file: DataFile, size: int) -> None:
+    if (extra := file.size - size) > 0:
+        message = f"{extra:,} trailing bytes follow the {size:,} that its header describes"
+        raise QtoolError("damaged", message)
+
+
 def as_text(data: bytes) -> str:
     """A name from a binary header. Bytes that are not UTF-8 are spelled out."""
     return data.decode(errors="backslashreplace")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import MAX_RANK, checked_shape
 from qtool.errors import QtoolError, blame
-from qtool.formats.base import Contents, as_text, require_count, require_size
+from qtool.formats.base import Contents, as_text, refuse_trailing, require_count, require_size
 from qtool.formats.cursor import Cursor
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
@@ -249,11 +249,8 @@ def _check_extents(file: DataFile, entries: list[_Entry], start: int, alignment:
         exact = stored is not None
     if entries:
         require_size(file, start + end, "its header describes")
-    if exact and file.size > (size := start + _padded(end, alignment)):
-        message = (
-            f"{file.size - size:,} trailing bytes follow the {size:,} that its header describes"
-        )
-        raise QtoolError("damaged", message)
+    if exact:
+        refuse_trailing(file, start + _padded(end, alignment))
 
 
 def _array(file: DataFile, start: int, entry: _Entry) -> Array:

@@ -19,8 +19,8 @@ import numpy as np
 
 from qtool.arrays import Array, DataFile, Mapped, Stored, reinterpret
 from qtool.arrays.spool import Spool
-from qtool.errors import QtoolError, blame
-from qtool.formats import accidents, npy
+from qtool.errors import QtoolError, blame, place_of
+from qtool.formats import accidents, npy, signatures
 from qtool.formats.base import Contents, Sink, require_count
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT8
@@ -57,7 +57,7 @@ def read(file: DataFile) -> Contents:
     spooled = 0
     for info in members:
         name = info.filename.removesuffix(".npy")
-        with blame(f"{file.label}: tensor '{name}'"), _zip_errors():
+        with blame(place_of(file.label, name)), _zip_errors():
             if name in arrays:
                 raise QtoolError("ambiguous", "the archive holds it twice")
             header = _header(archive, info)
@@ -69,7 +69,7 @@ def read(file: DataFile) -> Contents:
                 arrays[name] = npy.typed(header, partial(Stored, member, header.length))
     for name, dtype in parse_object(metadata.pop(_DTYPES, "{}"), _DTYPES).items():
         if name in arrays:
-            with blame(f"{file.label}: tensor '{name}'"):
+            with blame(place_of(file.label, name)):
                 arrays[name] = _restored(arrays[name], dtype)
     return Contents("npz", file, arrays, metadata)
 
@@ -88,7 +88,7 @@ def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> npy.Header:
         )
     with archive.open(info) as member:
         head = member.read(npy.HEAD_BYTES)
-    if not head.startswith(b"\x93NUMPY"):
+    if not signatures.npy(head):
         raise QtoolError("unsupported", "it is no npy array, so this zip archive is no npz file")
     return npy.parse_header(head, info.file_size)
 

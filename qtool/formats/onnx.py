@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.arrays import DataFile, InMemory
-from qtool.errors import QtoolError, blame
+from qtool.errors import QtoolError, blame, place_of
 from qtool.extras import optional_package
 from qtool.formats.base import Contents, as_text, require_count
 from qtool.formats.graphs import Constant, Names
@@ -147,7 +147,7 @@ class _Merger:
 
     def add_tensor(self, name: str, tensor: Any) -> None:
         if tensor.data_type != STRING:
-            with blame(f"{self.file.label}: tensor '{name}'"):
+            with blame(place_of(self.file.label, name)):
                 self.add(name, self.data.constant(tensor))
 
     def add(self, name: str, constant: Constant) -> None:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
-from qtool.errors import QtoolError, blame, located
-from qtool.formats.base import Contents, Sink, require_count, require_size
+from qtool.errors import QtoolError, blame, located, place_of
+from qtool.formats.base import Contents, Sink, refuse_trailing, require_count, require_size
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, INTEGERS
 
@@ -66,7 +66,7 @@ def read(file: DataFile) -> Contents:
         try:
             arrays[name] = _array(file, start, header.pop(name))
         except QtoolError as error:
-            raise located(error, f"{file.label}: tensor '{name}'") from None
+            raise located(error, place_of(file.label, name)) from None
     return Contents("safetensors", file, arrays, metadata)
 
 
@@ -101,19 +101,17 @@ def _name_the_fault(file: DataFile, start: int, header: dict[str, Any], metadata
         raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
     spans = []
     for name, entry in header.items():
-        with blame(f"{file.label}: tensor '{name}'"):
+        with blame(place_of(file.label, name)):
             spans.append((*_span(entry), name))
     size = 0
     for begin, end, name in sorted(spans):
         if begin != size:
             fault = "overlaps the tensor before it" if begin < size else "leaves a gap"
             message = f"its data starts at offset {begin}, not {size}, so it {fault}"
-            raise QtoolError("damaged", message, f"{file.label}: tensor '{name}'")
+            raise QtoolError("damaged", message, place_of(file.label, name))
         size = end
     require_size(file, start + size, "its header describes")
-    if extra := file.size - start - size:
-        message = f"{extra:,} trailing bytes follow the {start + size:,} that its header describes"
-        raise QtoolError("damaged", message)
+    refuse_trailing(file, start + size)
 
 
 def _span(entry: Any) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qtool.arrays import Array, DataFile, Stored, Unreadable
 from qtool.arrays.boxes import MAX_RANK, checked_shape
-from qtool.errors import QtoolError, blame
+from qtool.errors import QtoolError, blame, place_of
 from qtool.extras import optional_package
 from qtool.formats.base import Contents, as_text, require_count, require_size
 from qtool.formats.graphs import Constant, Names
@@ -186,7 +186,7 @@ class _Reader:
         """Note a constant or a quantized activation, and return its name."""
         name = self.text(table, _TENSOR_NAME) or f"tensor_{index}"
         element = _ELEMENTS.get(table.Type(), f"type {table.Type()}")
-        with blame(f"{self.file.label}: tensor '{name}'"):
+        with blame(place_of(self.file.label, name)):
             if (number := table.Buffer()) and number >= len(buffers):
                 raise QtoolError("damaged", f"it uses buffer {number}, of {len(buffers)} in all")
             data = buffers[number] if buffers else Stored(self.file, 0, (0,), "uint8")

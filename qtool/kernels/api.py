@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import get_args
 
 import numpy as np
 
@@ -32,8 +33,8 @@ _SEARCHED = frozenset(name for name in CARRIERS if 0 < integer_bits(name) <= 16)
 _ENCODED = _SEARCHED | {"int32", *FLOAT8, FLOAT4, NF4}
 _SCALES = (*OUTPUT_FLOATS, *FLOAT8, E8M0)
 _OPERATIONS = frozenset(ARITHMETIC + COMPARISONS)
-_ROUNDINGS = ("half_even", "half_away", "to_zero")
-_OVERFLOWS = ("error", "saturate", "inf")
+_ROUNDINGS = get_args(Rounding)
+_OVERFLOWS = get_args(Overflow)
 
 
 def _choose(what: str, value: str, choices: Collection[str]) -> None:

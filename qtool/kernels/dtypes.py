@@ -11,6 +11,7 @@ import numpy as np
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOAT4 = "float4_e2m1fn"
+E4M3 = "float8_e4m3fn"
 E8M0 = "float8_e8m0fnu"
 NF4 = "nf4"
 

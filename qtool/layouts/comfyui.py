@@ -3,12 +3,11 @@
 from qtool.arrays import Array, Cast, crop, reinterpret, reshape, transpose, whole
 from qtool.errors import QtoolError
 from qtool.jsontext import parse_object
-from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.layouts import recipes
 from qtool.layouts.declared import Declared
 from qtool.layouts.modules import Module, modules_with
 from qtool.layouts.pool import Decoded, Pool
-from qtool.schemes.scaled import Scaled, one_block
 
 _HEADER_KEY = "_quantization_metadata"
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4")
@@ -51,7 +50,9 @@ def _is_one(scale: Array | None) -> bool:
 
 
 def _older(module: Module) -> Decoded:
-    return _fp8(module.need("weight", FLOAT8), module.need("scale_weight", FLOATS, ()))
+    return recipes.per_tensor_fp8(
+        module.need("weight", FLOAT8), module.need("scale_weight", FLOATS, ())
+    )
 
 
 def _newer(module: Module, layers: Declared) -> Decoded:
@@ -71,18 +72,14 @@ def _newer(module: Module, layers: Declared) -> Decoded:
     if module.has("weight_scale_2"):
         raise QtoolError("undecodable", f"it is marked {format}, but has a 'weight_scale_2'")
     codes = reinterpret(module.need("weight", (format, "uint8")), format)
-    return _fp8(codes, module.need("weight_scale", FLOATS, ()))
-
-
-def _fp8(codes: Array, scale: Array) -> Decoded:
-    return Decoded(Scaled(codes, codes.dtype, scale, one_block(codes.shape)), codes.dtype)
+    return recipes.per_tensor_fp8(codes, module.need("weight_scale", FLOATS, ()))
 
 
 def _nvfp4(module: Module) -> Decoded:
     codes = recipes.fp4_codes(module.need("weight", ("uint8",), rank=2), high_first=True)
     rows, blocks = codes.shape[0], -(-codes.shape[1] // 16)
     down, across = -(-rows // 128), -(-blocks // 4)
-    tiled = module.need("weight_scale", (recipes.E4M3, "uint8"), (down * 128, across * 4))
+    tiled = module.need("weight_scale", (E4M3, "uint8"), (down * 128, across * 4))
     scale = transpose(reshape(tiled, (down, across, 32, 4, 4)), (0, 3, 2, 1, 4))
     rows, columns = _unpadded(module, *codes.shape)
     scale = crop(reshape(scale, tiled.shape), whole((rows, blocks)))

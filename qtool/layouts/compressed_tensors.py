@@ -7,7 +7,7 @@ import numpy as np
 from qtool.arrays import Array, Cast, Mapped, crop, reshape, transpose, unpack, whole
 from qtool.arrays.boxes import checked_shape, replace_axis
 from qtool.errors import QtoolError, listing
-from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts import recipes
 from qtool.layouts.compressed_config import Config, Scheme
@@ -57,7 +57,7 @@ def _is_evident(module: Module) -> bool:
     if module.has("weight_packed"):
         telling = module.has("weight_shape", "weight_global_scale")
         return telling or module.dtype("weight_scale") == module.dtype("weight_packed") == "uint8"
-    if module.dtype("weight") == recipes.E4M3:
+    if module.dtype("weight") == E4M3:
         return module.dtype("weight_scale") == "uint8"
     return module.has("weight_g_idx") and _has_codes(module)
 
@@ -109,9 +109,9 @@ def _decode(module: Module, scheme: Scheme, pads_words: bool | None) -> Decoded:
 
 def _fp4(module: Module) -> Decoded:
     codes = recipes.fp4_codes(module.need("weight_packed", ("uint8",)))
-    if not module.has("weight_global_scale") and module.dtype("weight_scale") != recipes.E4M3:
+    if not module.has("weight_global_scale") and module.dtype("weight_scale") != E4M3:
         return recipes.microscaled("mxfp4", codes, module.need("weight_scale", recipes.EXPONENTS))
-    scale = module.need("weight_scale", (recipes.E4M3,))
+    scale = module.need("weight_scale", (E4M3,))
     divisor = reshape(module.need("weight_global_scale", FLOATS, ()), ())
     quotient = Mapped(np.divide, "float32", Cast(scale), Cast(divisor))
     return recipes.microscaled("nvfp4", codes, quotient)
@@ -120,7 +120,7 @@ def _fp4(module: Module) -> Decoded:
 def _fp8(module: Module, scheme: Scheme) -> Decoded:
     _refuse_parts(module, "weight_global_scale")
     codes, scale = module.need("weight", FLOAT8), module.need("weight_scale", recipes.SCALES)
-    if scale.dtype in recipes.EXPONENTS and codes.dtype == recipes.E4M3:
+    if scale.dtype in recipes.EXPONENTS and codes.dtype == E4M3:
         return recipes.microscaled("mxfp8", codes, scale)
     blocks = _blocks(module, scheme, codes.shape, scale)
     return Decoded(Scaled(codes, codes.dtype, recipes.real_scale(scale), blocks), codes.dtype)

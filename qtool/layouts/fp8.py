@@ -11,7 +11,7 @@ from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
 from qtool.schemes.scaled import Scaled
 
-_USUAL_TILE = (128, 128)
+USUAL_TILE = (128, 128)
 
 
 def claim(pool: Pool) -> None:
@@ -58,7 +58,7 @@ def _fp4(module: Module, codes: Array, scale: Array, tile: Shape | None) -> Deco
             "4-bit floats; put the model's config.json beside it",
         )
     if not recipes.fits(codes.shape, blocks, scale):
-        blocks = _blocks(module, codes.shape, scale, tile or _USUAL_TILE)
+        blocks = _blocks(module, codes.shape, scale, tile or USUAL_TILE)
     return Decoded(Scaled(codes, FLOAT4, scale, blocks), FLOAT4)
 
 
@@ -66,7 +66,7 @@ def _blocks(module: Module, shape: Shape, scale: Array, tile: Shape | None) -> S
     """Never the quotient of the shapes: 192 columns under 2 scales are 128 + 64, not 96 + 96."""
     if tile is None and scale.size > 1 and (given := stated_blocks(shape, module.facts())):
         return given
-    blocks = in_tiles(shape, tile or _USUAL_TILE)
+    blocks = in_tiles(shape, tile or USUAL_TILE)
     if recipes.fits(shape, blocks, scale):
         return blocks
     if tile:

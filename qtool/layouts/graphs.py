@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qtool.arrays import Array
+from qtool.arrays import Array, whole
 from qtool.arrays.boxes import PIECE
 from qtool.errors import QtoolError, reason_of
 from qtool.kernels.operands import Shape
@@ -56,7 +56,7 @@ def _parameters(
     count = zero_point.size if zero_point else 0
     if not 0 < scale.size <= _MAX_CHANNELS or count not in (0, 1, scale.size):
         raise QtoolError("bad_scale", f"it has {scale.size:,} scales and {count:,} zero points")
-    scales = scale.values(tuple(slice(0, n) for n in scale.shape)).ravel()
+    scales = scale.values(whole(scale.shape)).ravel()
     if not np.isfinite(scales).all():
         raise QtoolError("bad_scale", "its scale is not finite")
     zeros = checked_zero_point(zero_point.load().ravel(), element) if zero_point and count else None

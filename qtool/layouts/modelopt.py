@@ -1,11 +1,10 @@
 """NVIDIA ModelOpt's exports: NVFP4, and FP8 with one scale per tensor."""
 
-from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.layouts import recipes
 from qtool.layouts.declared import Declared
 from qtool.layouts.modules import Module, modules_with
 from qtool.layouts.pool import Decoded, Pool
-from qtool.schemes.scaled import Scaled, one_block
 
 _ALGORITHMS = ("nvfp4", "fp8", "mixed_precision")
 
@@ -44,9 +43,9 @@ def _build(module: Module, config: Declared) -> Decoded:
         raise module.disagrees(f"quant_algo {algorithm.upper()}", found)
     if not is_fp4:
         codes, scale = module.need("weight", FLOAT8), module.need("weight_scale", FLOATS, ())
-        return Decoded(Scaled(codes, codes.dtype, scale, one_block(codes.shape)), codes.dtype)
+        return recipes.per_tensor_fp8(codes, scale)
     if (size := config.count("group_size")) not in (None, 16):
         raise module.disagrees(f"group_size {size}", "NVFP4 has groups of 16")
     codes = recipes.fp4_codes(module.need("weight", ("uint8",)))
     grid = (*codes.shape[:-1], -(-codes.shape[-1] // 16))
-    return recipes.nvidia_fp4(module, codes, module.need("weight_scale", (recipes.E4M3,), grid))
+    return recipes.nvidia_fp4(module, codes, module.need("weight_scale", (E4M3,), grid))

@@ -13,7 +13,7 @@ from qtool.arrays import (
     unpack,
 )
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import E8M0, FLOATS
+from qtool.kernels.dtypes import E4M3, E8M0, FLOATS
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts.modules import Module
 from qtool.layouts.pool import Decoded
@@ -21,7 +21,6 @@ from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
 from qtool.schemes.scaled import Scaled, one_block
 from qtool.schemes.types import TYPES
 
-E4M3 = "float8_e4m3fn"
 #: The dtypes in which powers of two are stored as their exponent.
 EXPONENTS = ("uint8", E8M0)
 SCALES = (*FLOATS, *EXPONENTS)
@@ -36,6 +35,10 @@ def fp4_codes(packed: Array, high_first: bool = False) -> Array:
     if not packed.shape:
         raise QtoolError("undecodable", "its packed codes have no rows")
     return unpack(packed, 4, as_bytes(packed).shape[-1] * 2, high_first=high_first)
+
+
+def per_tensor_fp8(codes: Array, scale: Array) -> Decoded:
+    return Decoded(Scaled(codes, codes.dtype, scale, one_block(codes.shape)), codes.dtype)
 
 
 def microscaled(type: str, codes: Array, scale: Array) -> Decoded:

@@ -12,11 +12,11 @@ from qtool.arrays.boxes import band, covered, flat_start, pieces_within, relativ
 from qtool.arrays.pipeline import BARRIER, Task
 from qtool.arrays.spool import Spool
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS
+from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Blocking, Data, Operand, Ranges, Scaling, Shape
 from qtool.schemes import mse
 from qtool.schemes.minmax import Fit, minmax, nvfp4_tensor_scale
-from qtool.schemes.parameters import E4M3, narrowed
+from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, code_dtype, one_block
 

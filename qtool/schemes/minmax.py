@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool import kernels
-from qtool.kernels.dtypes import E8M0, integer_range
+from qtool.kernels.dtypes import E4M3, E8M0, integer_range
 from qtool.kernels.operands import Data
-from qtool.schemes.parameters import E4M3, narrowed, widened
+from qtool.schemes.parameters import narrowed, widened
 from qtool.schemes.recipe import Recipe
 
 _ONE = np.float32(1)

@@ -13,6 +13,7 @@ import numpy as np
 from qtool import kernels
 from qtool.arrays import grid_shape
 from qtool.kernels.dtypes import E8M0
+from qtool.kernels.grid import block_starts
 from qtool.kernels.operands import Blocking, Data, Operand, Piece, Scaling, Shape
 from qtool.schemes.minmax import Fit, minmax
 from qtool.schemes.recipe import Recipe
@@ -126,6 +127,5 @@ def _block_rows(data: Data, block_shape: Shape) -> Data:
 def _block_sums(data: Data, blocking: Blocking) -> Data:
     for axis, (size, offset) in reversed(list(enumerate(zip(*blocking, strict=True)))):
         if size > 1:
-            starts = np.maximum(np.arange(-offset, data.shape[axis], size), 0)
-            data = np.add.reduceat(data, starts, axis)
+            data = np.add.reduceat(data, block_starts(data.shape[axis], size, offset), axis)
     return data

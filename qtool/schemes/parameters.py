@@ -8,13 +8,11 @@ from qtool import kernels
 from qtool.arrays import Array, Cast, InMemory, Mapped, reshape, whole
 from qtool.arrays.boxes import PIECE, touched
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS, E8M0, OUTPUT_FLOATS
+from qtool.kernels.dtypes import CARRIERS, E4M3, E8M0, OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Piece, Scaling
 from qtool.schemes.scaled import Scaled, checked_zero_point, code_dtype, one_block
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType
-
-E4M3 = "float8_e4m3fn"
 
 
 def affine(tensor: Tensor, layout: str) -> Scaled:

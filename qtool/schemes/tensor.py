@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from qtool.arrays import Array, Unreadable, transpose
-from qtool.errors import QtoolError, located
+from qtool.errors import QtoolError, located, place_of
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.kernels.operands import Rounding, Shape
 from qtool.schemes.scaled import Scaled
@@ -102,7 +102,3 @@ class Activation:
     axis: int | None = None
     rounding: Rounding | None = None
     alias: str | None = None  # "input" or "output", if it is the model's only one
-
-
-def place_of(file: str, name: str) -> str:
-    return f"{file}: tensor '{name}'" if file else f"tensor '{name}'" if name else ""

@@ -5,17 +5,16 @@ from dataclasses import replace
 from qtool.arrays import Array, broadcast, grid_shape
 from qtool.errors import listing
 from qtool.jsontext import Json
+from qtool.kernels.dtypes import E4M3
 from qtool.kernels.operands import Shape
+from qtool.layouts.fp8 import USUAL_TILE
 from qtool.layouts.writers.base import Model
 from qtool.layouts.writers.layers import float_layers, is_expert, layer_of
 from qtool.layouts.writers.linear import LinearWriter
-from qtool.schemes.parameters import E4M3
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, one_block
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
-
-_USUAL_TILE = (128, 128)
 
 
 class BlockFp8Writer(LinearWriter):
@@ -29,10 +28,10 @@ class BlockFp8Writer(LinearWriter):
 
     @property
     def _tile(self) -> Shape:
-        return self._asked or _USUAL_TILE
+        return self._asked or USUAL_TILE
 
     def settings(self, given: Settings) -> Settings:
-        tile = given.block_shape if given.has_blocks else _USUAL_TILE
+        tile = given.block_shape if given.has_blocks else USUAL_TILE
         if tile is None or len(tile) != 2:
             raise self.refusal("has a scale for each tile; give --block-shape R,C or no blocks")
         if self._asked not in (None, tile):
@@ -61,7 +60,7 @@ class BlockFp8Writer(LinearWriter):
         return f"its blocks of {list(blocks)} are not the model's tiles of {list(self._tile)}"
 
     def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
-        self.require_config(is_evident=self._tile == _USUAL_TILE)
+        self.require_config(is_evident=self._tile == USUAL_TILE)
         if any(n > size and n % size for n, size in zip(scaled.shape, self._tile, strict=True)):
             self.warn(
                 "partial_tiles",

@@ -5,12 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from qtool.arrays import Array, Box, InMemory, Mapped, Packed, View, extent, reshape, transpose
-from qtool.kernels.dtypes import CARRIERS
+from qtool.arrays import (
+    Array,
+    Box,
+    InMemory,
+    Mapped,
+    Packed,
+    View,
+    extent,
+    reshape,
+    transpose,
+    whole,
+)
+from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts.writers.base import Model
 from qtool.layouts.writers.linear import LinearWriter, holds
-from qtool.schemes.parameters import E4M3, stored_scale
+from qtool.schemes.parameters import stored_scale
 from qtool.schemes.scaled import Scaled, one_block
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
@@ -79,7 +90,7 @@ class _Padded(View):
         ends = zip(box, self.source.shape, strict=True)
         inside = tuple(slice(part.start, min(part.stop, length)) for part, length in ends)
         if all(part.start < part.stop for part in inside):
-            data[tuple(map(slice, extent(inside)))] = self.source.read(inside)
+            data[whole(extent(inside))] = self.source.read(inside)
         return data
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from qtool.arrays import Array, InMemory, Mapped, Packed, broadcast, reinterpret, reshape, transpose
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
-from qtool.kernels.dtypes import OUTPUT_FLOATS
+from qtool.kernels.dtypes import E4M3, OUTPUT_FLOATS
 from qtool.kernels.operands import Shape
 from qtool.layouts.writers import model_types
 from qtool.layouts.writers.base import Model
@@ -16,7 +16,7 @@ from qtool.layouts.writers.compressed_config import PACKED, Scheme, describe
 from qtool.layouts.writers.layers import layer_of
 from qtool.layouts.writers.linear import LinearWriter, holds
 from qtool.schemes.blocking import inferred_blocks
-from qtool.schemes.parameters import E4M3, stored_scale, stored_zero_point
+from qtool.schemes.parameters import stored_scale, stored_zero_point
 from qtool.schemes.scaled import Scaled, clip_blocks, constant
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor

@@ -1,6 +1,5 @@
 """What headers, the index and the config give away, before any value is read."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -21,10 +20,6 @@ def file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     for error in (*checkpoint.damage, *checkpoint.problems):
         yield Finding(error.code, "error", error.message)
     yield from checkpoint.findings
-    for activation in checkpoint.activations:
-        if not all(map(math.isfinite, activation.scale)):
-            message = f"the scale of the activation '{activation.name}' is not finite"
-            yield Finding("bad_scale", "error", message)
     if checkpoint.damage:
         return  # the rest would only count the missing files again
     if checkpoint.is_folder:
