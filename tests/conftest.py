@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -40,3 +41,20 @@ def backend(request):
 def small_pieces(monkeypatch):
     """Cut even tiny tensors into many pieces, rows included."""
     monkeypatch.setattr("qtool.arrays.boxes.PIECE", 96)
+
+
+@pytest.fixture(autouse=True)
+def deliverable_signals():
+    """A test run in the background or under nohup ignores signals, and children inherit that."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGHUP") if hasattr(signal, name)]
+    ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, signal.SIG_DFL)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@pytest.fixture
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Overflow
 from qtool.ops.elementwise import OPERATIONS, nan_warning, number_tensor, result_of
 from qtool.ops.run import Run
-from qtool.schemes.encoding import Tally, encode
+from qtool.schemes.fitting.encoding import Tally, encode
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.settings import OUTPUT_KEYS, choice
 from qtool.schemes.tensor import Tensor

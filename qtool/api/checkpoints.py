@@ -10,8 +10,8 @@ from qtool.api.interop import as_numpy
 from qtool.api.qtensor import QTensor, as_tensor
 from qtool.arrays import Cast
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import parse_destination
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
 from qtool.ops.output import Output

@@ -8,7 +8,7 @@ import numpy as np
 from qtool.arrays import Array, InMemory
 from qtool.arrays.boxes import checked_shape
 from qtool.arrays.pipeline import run_tasks
-from qtool.checkpoints.job import materialize
+from qtool.checkpoints.writing.shard import materialize
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, integer_bits
 from qtool.kernels.operands import Data

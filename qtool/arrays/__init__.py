@@ -3,7 +3,6 @@
 from qtool.arrays.base import Array, InMemory, Unreadable, View
 from qtool.arrays.bits import Packed, as_bytes, reinterpret, unpack, unpack_along
 from qtool.arrays.boxes import Box, extent, grid_shape, pieces, whole
-from qtool.arrays.datafile import DataFile
 from qtool.arrays.stored import Stored
 from qtool.arrays.views import (
     Cast,
@@ -20,7 +19,6 @@ __all__ = [
     "Array",
     "Box",
     "Cast",
-    "DataFile",
     "Gathered",
     "Generated",
     "InMemory",

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from qtool.arrays import DataFile
 from qtool.arrays.stored import forget_panels
 from qtool.errors import Finding, QtoolError
 from qtool.formats.base import Contents
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import LAYOUT_FILES, LAYOUT_METADATA
-from qtool.layouts.config import dtype_of, quantization_of
+from qtool.models.config import dtype_of, quantization_of
 from qtool.schemes.tensor import Activation, Tensor
+from qtool.storage.datafile import DataFile
 
 
 @dataclass

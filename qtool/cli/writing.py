@@ -69,7 +69,7 @@ def perform(
     table: Callable[["Result", Printer], None] | None = None,
 ) -> int:
     """Run a command that writes. Without a `table` of its own, it lists tensors on a dry run."""
-    from qtool.checkpoints.destination import is_stdout
+    from qtool.checkpoints.writing.destination import is_stdout
 
     output.stdout_is_data = is_stdout(options["dst"])
     name = "stdout" if output.stdout_is_data else options["dst"]

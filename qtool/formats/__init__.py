@@ -4,10 +4,10 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from qtool.arrays import DataFile
 from qtool.errors import blame
 from qtool.formats import accidents, dump, signatures
 from qtool.formats.base import Contents
+from qtool.storage.datafile import DataFile
 
 _HEAD_BYTES = 512
 

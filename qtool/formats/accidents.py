@@ -2,9 +2,9 @@
 
 import re
 
-from qtool.arrays import DataFile
 from qtool.errors import QtoolError
 from qtool.jsontext import served_instead
+from qtool.storage.datafile import DataFile
 
 _READ = "safetensors, npz, npy, GGUF, ONNX and TFLite"
 

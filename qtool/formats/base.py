@@ -5,9 +5,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from qtool.arrays import Array, DataFile
+from qtool.arrays import Array
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
+from qtool.storage.datafile import DataFile
 
 MAX_TENSORS = 1_000_000
 

@@ -1,7 +1,7 @@
 """Walking through a header of unknown length, skipping what is not needed."""
 
-from qtool.arrays import DataFile
 from qtool.formats.base import require_size
+from qtool.storage.datafile import DataFile
 
 
 class Cursor:

@@ -3,9 +3,10 @@
 import os
 from pathlib import PurePath
 
-from qtool.arrays import DataFile, Stored, Unreadable
+from qtool.arrays import Stored, Unreadable
 from qtool.errors import QtoolError
 from qtool.formats.base import Contents, as_text
+from qtool.storage.datafile import DataFile
 
 SUFFIXES = (".raw", ".bin", ".dat")
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from qtool.arrays import Array, DataFile, Stored, Unreadable
+from qtool.arrays import Array, Stored, Unreadable
 from qtool.arrays.boxes import MAX_RANK, checked_shape
 from qtool.errors import QtoolError, blame
 from qtool.formats.base import Contents, as_text, refuse_trailing, require_count, require_size
 from qtool.formats.cursor import Cursor
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
+from qtool.storage.datafile import DataFile
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_VALUES = 500_000  # keys and arrays; the elements of an array do not count

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from qtool.arrays import Array, DataFile, Mapped, Stored, Unreadable, as_bytes, transpose
+from qtool.arrays import Array, Mapped, Stored, Unreadable, as_bytes, transpose
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError
 from qtool.formats import dump
 from qtool.formats.base import Contents, Sink
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
+from qtool.storage.datafile import DataFile
 
 #: NumPy refuses headers over 10,000 bytes, so this much always holds one.
 HEAD_BYTES = 10_240

@@ -17,14 +17,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from qtool.arrays import Array, DataFile, Mapped, Stored, reinterpret
-from qtool.arrays.spool import Spool
+from qtool.arrays import Array, Mapped, Stored, reinterpret
 from qtool.errors import QtoolError, blame, place_of
 from qtool.formats import accidents, npy, signatures
 from qtool.formats.base import Contents, Sink, require_count
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT8
 from qtool.kernels.operands import Data
+from qtool.storage.datafile import DataFile
+from qtool.storage.spool import Spool
 
 _METADATA = "__metadata__"
 _DTYPES = "qtool.dtypes"

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from qtool.arrays import Array, DataFile, Stored, Unreadable
+from qtool.arrays import Array, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError, blame, located, place_of
 from qtool.formats.base import Contents, Sink, refuse_trailing, require_count, require_size
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, INTEGERS
+from qtool.storage.datafile import DataFile
 
 _DTYPES = {
     "BOOL": "bool",

@@ -10,7 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qtool.arrays import Array, DataFile, Stored, Unreadable
+from qtool.arrays import Array, Stored, Unreadable
 from qtool.arrays.boxes import MAX_RANK, checked_shape
 from qtool.errors import QtoolError, blame, place_of
 from qtool.extras import optional_package
@@ -18,6 +18,7 @@ from qtool.formats.base import Contents, as_text, require_count, require_size
 from qtool.formats.graphs import Constant, Names
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
+from qtool.storage.datafile import DataFile
 
 #: TensorType, from the schema.
 _ELEMENTS = dict(

@@ -10,7 +10,7 @@ from qtool.kernels.backends import active
 from qtool.kernels.candidates import plan_search
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
 from qtool.kernels.floats import scale_format
-from qtool.kernels.grid import grid_shape
+from qtool.kernels.grid import blocks_touched
 from qtool.kernels.operands import (
     ARITHMETIC,
     COMPARISONS,
@@ -43,7 +43,7 @@ def _choose(what: str, value: str, choices: Collection[str]) -> None:
 
 
 def _check_scaling(scaling: Scaling, shape: Shape) -> None:
-    grid = grid_shape(shape, scaling.blocking)
+    grid = blocks_touched(shape, scaling.blocking)
     for parameter in scaling[1:]:
         if parameter is not None and parameter.shape != grid and 0 not in shape:
             raise ValueError(f"expected parameters of shape {grid}, not {parameter.shape}")
@@ -125,7 +125,7 @@ def encode(
 def ranges(source: Operand, blocking: Blocking) -> Ranges:
     """Each block's lowest and highest finite value, counting +0 as one of its values."""
     shape = _shape(source)
-    grid = grid_shape(shape, blocking)
+    grid = blocks_touched(shape, blocking)
     low, high = np.zeros(grid, np.float32), np.zeros(grid, np.float32)
     if not low.size:
         return Ranges(low, high, 0, 0)

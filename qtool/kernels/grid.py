@@ -8,7 +8,7 @@ from qtool.kernels.operands import Blocking, Data, Shape
 
 
 @lru_cache(maxsize=1024)
-def grid_shape(shape: Shape, blocking: Blocking) -> Shape:
+def blocks_touched(shape: Shape, blocking: Blocking) -> Shape:
     """How many blocks a piece touches along each axis."""
     block_shape, offsets = blocking
     if not len(shape) == len(block_shape) == len(offsets):
@@ -28,7 +28,7 @@ def block_starts(size: int, block: int, offset: int) -> Data:
 
 def spread(parameter: Data, shape: Shape, blocking: Blocking) -> Data:
     """One entry per block, repeated until it broadcasts against the piece."""
-    grid = grid_shape(shape, blocking)
+    grid = blocks_touched(shape, blocking)
     for axis in reversed(range(len(shape))):
         if 1 < grid[axis] < shape[axis]:
             starts = block_starts(shape[axis], blocking.block_shape[axis], blocking.offset[axis])

@@ -4,13 +4,15 @@ import importlib
 from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
-from qtool.layouts import guards, leftovers
+from qtool.layouts.guards import leftovers, unexplained
 from qtool.layouts.pool import Pool
+from qtool.layouts.writer import Model, Writer
+from qtool.schemes.settings import choice
 from qtool.schemes.tensor import Tensor
 
 
 class Layout(NamedTuple):
-    """A convention: the module here that has its `claim(pool)`, and what else is its own."""
+    """A convention: the module of `producers` with its `claim(pool)`, and what else is its own."""
 
     module: str
     methods: tuple[str, ...] = ()  # values of `quant_method`
@@ -20,15 +22,17 @@ class Layout(NamedTuple):
     #: How the names of its stored arrays end. If it has any, it is not even imported unless one
     #: of these, of its methods or of its header entries is there.
     endings: tuple[str, ...] = ()
+    written: str = ""  # its name for `--layout`, if it has a `writer.py` with a `WRITER`
 
 
 #: In the order in which they may claim arrays.
 LAYOUTS = (
-    Layout("qtool", ("qtool",), metadata=("qtool",)),
+    Layout("qtool", ("qtool",), metadata=("qtool",), written="qtool"),
     Layout(
         "comfyui",
         metadata=("_quantization_metadata",),
         endings=("comfy_quant", "scale_weight", "scaled_fp8"),
+        written="comfyui",
     ),
     Layout(
         "modelopt",
@@ -42,8 +46,14 @@ LAYOUTS = (
         ("recipe.yaml",),
         containers=("safetensors",),
         endings=("weight_packed", "weight_shape", "weight_scale", "bitmask"),
+        written="compressed-tensors",
     ),
-    Layout("fp8", ("fp8",), endings=("_scale_inv", "weight_scale", ".scale")),
+    Layout(
+        "fp8",
+        ("fp8",),
+        endings=("_scale_inv", "weight_scale", ".scale"),
+        written="block-fp8",
+    ),
     Layout(
         "gptq",
         ("gptq", "auto-round"),
@@ -68,6 +78,13 @@ LAYOUTS = (
 
 LAYOUT_FILES = {name for layout in LAYOUTS for name in layout.side_files}
 LAYOUT_METADATA = {key for layout in LAYOUTS for key in layout.metadata}
+WRITERS = {layout.written: layout.module for layout in LAYOUTS if layout.written}
+
+
+def writer_for(layout: str, model: Model) -> Writer:
+    module = WRITERS[choice("--layout", layout, WRITERS)]
+    writer: type[Writer] = importlib.import_module(f"{__name__}.producers.{module}.writer").WRITER
+    return writer(model)
 
 
 def without_layout(metadata: dict[str, str]) -> dict[str, str]:
@@ -84,11 +101,11 @@ def without_layout(metadata: dict[str, str]) -> dict[str, str]:
 def resolve(pool: Pool) -> dict[str, Tensor]:
     """Let each layout claim its arrays, and list the logical tensors in the files' order."""
     _claim_all(pool)
-    guards.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
+    unexplained.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
     leftovers.settle(pool)
-    guards.refuse_unexplained(pool)
-    guards.warn_of_stray_zero_points(pool)
-    guards.warn_of_lone_shard(pool)
+    unexplained.refuse_unexplained(pool)
+    unexplained.warn_of_stray_zero_points(pool)
+    unexplained.warn_of_lone_shard(pool)
 
     plain = [Tensor.plain(n, array, pool.origin[n].file.label) for n, array in pool.arrays.items()]
     position = {name: index for index, name in enumerate(pool.origin)}
@@ -99,7 +116,7 @@ def resolve(pool: Pool) -> dict[str, Tensor]:
             error = QtoolError("ambiguous", f"it is stored twice, in {both}", tensor.place)
             pool.problems.append(error)
         tensors[tensor.name] = _permuted(pool, tensor)
-    guards.refuse_incomplete(pool, tensors)
+    unexplained.refuse_incomplete(pool, tensors)
     return tensors
 
 
@@ -126,7 +143,7 @@ def _claim_all(pool: Pool) -> None:
 
 
 def _claim(pool: Pool, layout: Layout) -> None:
-    importlib.import_module(f"{__name__}.{layout.module}").claim(pool)
+    importlib.import_module(f"{__name__}.producers.{layout.module}").claim(pool)
 
 
 def _permuted(pool: Pool, tensor: Tensor) -> Tensor:

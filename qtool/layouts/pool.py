@@ -11,7 +11,7 @@ from qtool.errors import Finding, QtoolError, Severity
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
 from qtool.kernels.operands import Rounding, Shape
-from qtool.layouts.config import quantization_of, side_quantization
+from qtool.models.config import quantization_of, side_quantization
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Activation, Tensor

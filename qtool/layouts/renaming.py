@@ -6,8 +6,8 @@ from qtool.errors import Finding
 from qtool.formats.base import Contents
 from qtool.schemes.tensor import Tensor
 
-#: For each container whose converters rename tensors, the module here that has its `undo`.
-_MODULES = {"gguf": "gguf_names", "onnx": "onnx_names"}
+#: For each container whose converters rename tensors, the module that has its `undo`.
+_MODULES = {"gguf": "qtool.models.gguf_names", "onnx": "qtool.layouts.producers.onnx.names"}
 
 
 def undo_renaming(
@@ -25,7 +25,7 @@ def undo_renaming(
     for container, module in _MODULES.items():
         if container in containers:
             own, other = (_file_of(side, container) for side in (files, other_files))
-            undo = importlib.import_module(f"{__package__}.{module}").undo
+            undo = importlib.import_module(module).undo
             tensors, found = undo(own, tensors, other, other_tensors)
             notes += found
     return tensors, notes

@@ -5,8 +5,8 @@ from math import prod
 
 from qtool.arrays import Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import Destination, parse_destination
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.kernels.dtypes import FLOAT4
 from qtool.ops.output import Output

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, get_args
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import parse_destination
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Overflow

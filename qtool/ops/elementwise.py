@@ -9,8 +9,8 @@ import numpy as np
 
 from qtool.arrays import Array, Cast, InMemory, Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import parse_destination
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS

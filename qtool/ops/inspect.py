@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.result import Record, Result, bits_per_value, finite, records
 from qtool.ops.run import Globs, Run, select

@@ -6,16 +6,17 @@ from typing import Any
 
 from qtool.arrays import Array, Cast, Packed
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import Destination
+from qtool.checkpoints.writing.destination import Destination
+from qtool.checkpoints.writing.plan import Plan, write
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import integer_bits
 from qtool.kernels.operands import Overflow
-from qtool.layouts.writers import Model, writer_for
+from qtool.layouts import writer_for
+from qtool.layouts.writer import Model
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record
 from qtool.ops.run import Run
-from qtool.ops.writing import Plan, write
-from qtool.schemes.encoding import Tally, encode
+from qtool.schemes.fitting.encoding import Tally, encode
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.tensor import Tensor
 

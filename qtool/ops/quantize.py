@@ -5,11 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.destination import Destination, parse_destination
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
-from qtool.layouts.writers import WRITERS
+from qtool.layouts import WRITERS
 from qtool.ops.output import Output, is_bare
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
 from qtool.ops.run import Globs, Run, require_readable, select

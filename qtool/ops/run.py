@@ -8,16 +8,16 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
 
-from qtool.arrays import DataFile
 from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.like import resolve_like
-from qtool.checkpoints.source import PathName, open_source, split_source
+from qtool.checkpoints.reading.like import resolve_like
+from qtool.checkpoints.reading.source import PathName, open_source, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
 from qtool.layouts import LAYOUT_FILES
 from qtool.ops.result import Record, Result, records
 from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
+from qtool.storage.datafile import DataFile
 from qtool.version import VERSION
 
 #: A path, or a checkpoint that the Python API made of tensors in memory.

@@ -8,7 +8,7 @@ import numpy as np
 
 from qtool.arrays import Array, Box, Gathered, InMemory, whole
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.operands import Data, Shape
 from qtool.ops import slices

@@ -17,7 +17,7 @@ from qtool.kernels.dtypes import (
     integer_bits,
     integer_range,
 )
-from qtool.kernels.grid import grid_shape
+from qtool.kernels.grid import blocks_touched
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
 INTEGERS = [name for name in CARRIERS if 0 < integer_bits(name) <= 16]
@@ -80,7 +80,7 @@ def any_blocking(rng, shape):
 
 def any_scaling(rng, shape, bias=False):
     blocking = any_blocking(rng, shape)
-    grid = grid_shape(shape, blocking)
+    grid = blocks_touched(shape, blocking)
     reach = pick(rng, [8, 128, 128, 1 << 16, 1 << 31])
     zero_point = np.array(rng.integers(-reach, reach, grid), np.int32)
     return Scaling(

@@ -8,7 +8,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, OUTPUT_FLOATS
-from qtool.kernels.grid import grid_shape
+from qtool.kernels.grid import blocks_touched
 from tests.kernels import cases, model
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -86,7 +86,7 @@ def test_each_value_takes_the_parameters_of_its_block(seed):
     rng = np.random.default_rng(seed)
     shape = cases.any_shape(rng)
     blocking = cases.any_blocking(rng, shape)
-    grid = grid_shape(shape, blocking)
+    grid = blocks_touched(shape, blocking)
     scale, bias = (np.array(rng.standard_normal(grid), np.float32) for _ in range(2))
     zero_point = np.array(rng.integers(-128, 128, grid), np.int32)
     codes = cases.stored(rng, "int8", shape)

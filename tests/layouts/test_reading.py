@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from qtool.checkpoints.source import open_source
+from qtool.checkpoints.reading.source import open_source
 from qtool.layouts import LAYOUTS
 from tests.benchmarks.layouts import GENERATORS
 from tests.helpers import (
@@ -232,11 +232,11 @@ def test_our_own_files_with_no_header_are_right_or_refused(type, columns, tmp_pa
 def test_a_plain_file_imports_no_published_layout(tmp_path):
     path = write_safetensors(tmp_path / "plain.safetensors", {WEIGHT: PLAIN["model.norm.scale"]})
     probe = (
-        "import sys; from qtool.checkpoints.source import open_source;"
+        "import sys; from qtool.checkpoints.reading.source import open_source;"
         "open_source(sys.argv[1]); print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", probe, path], cwd=ROOT, text=True)
-    published = {f"qtool.layouts.{layout.module}" for layout in LAYOUTS if layout.endings}
+    published = {f"qtool.layouts.producers.{layout.module}" for layout in LAYOUTS if layout.endings}
     assert published.isdisjoint(modules.split())
 
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from qtool.checkpoints.source import open_source
+from qtool.checkpoints.reading.source import open_source
 from qtool.errors import QtoolError
 from tests.helpers import read_safetensors, refused, run, write_safetensors
 from tests.layouts import checkpoints

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import qtool
-from qtool.layouts.writers import WRITERS
+from qtool.layouts import WRITERS
 from qtool.ops.elementwise import OPERATIONS
 from qtool.schemes.settings import OUTPUT_KEYS, SOURCE_KEYS
 from qtool.schemes.types import PLAIN_TYPES, TYPES

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.source import PathName, split_source
+from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.check import structure, values
 from qtool.ops.inspect import describe

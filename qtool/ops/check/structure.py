@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import Finding
-from qtool.layouts.config import quantization_of
+from qtool.models.config import quantization_of
 from qtool.schemes.tensor import Tensor
 
 #: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, Severity, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.ops.compare import entries

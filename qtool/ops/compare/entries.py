@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from qtool.errors import Finding
+from qtool.models.kinds import kind_of
 from qtool.ops.compare.measure import Measurement
 from qtool.ops.compare.pairing import Pair
-from qtool.ops.kinds import kind_of
 from qtool.ops.result import Record, finite, records, sqnr_db
 
 _ERRORS = ("max_abs_error", "mean_abs_error", "rmse", "sqnr_db", "cosine")

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from qtool.arrays import Array
-from qtool.checkpoints.atomic import refuse_sources, replacing, require_room
-from qtool.checkpoints.source import PathName
+from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, counted
-from qtool.ops.kinds import kind_of, layer_of
+from qtool.models.kinds import kind_of, layer_of
 from qtool.ops.report.error_map import ErrorMap
 from qtool.ops.report.overview import overview, severity
 from qtool.ops.result import SQNR_LIMIT, Record, Result
 from qtool.ops.run import Run
+from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.version import VERSION
 
 _WORST = 6

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qtool.ops.kinds import kind_of, layer_of
+from qtool.models.kinds import kind_of, layer_of
 from qtool.ops.result import SQNR_LIMIT, Record
 
 _MOST_KINDS = 24

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.arrays import Array, Box
 from qtool.arrays.boxes import touched
-from qtool.kernels.grid import block_starts, grid_shape, spread
+from qtool.kernels.grid import block_starts, blocks_touched, spread
 from qtool.kernels.operands import Data, Shape
 from qtool.ops.compare.steps import has_even_steps
 from qtool.schemes.scaled import Scaled
@@ -53,7 +53,7 @@ class Blocks:
         self.block_shape = block_shape
         self.is_whole = block_shape == sample.shape
         self.box, self._blocking = touched(sample.box, block_shape)
-        self._grid = grid_shape(sample.a.shape, self._blocking)
+        self._grid = blocks_touched(sample.a.shape, self._blocking)
         sums = self.reduce(np.add, sample.terms)
         self.count, self.a, self.b, self.abs_d, self.aa, self.bb, self.ab, self.dd = sums
         n = np.maximum(self.count, 1)

@@ -1,0 +1,231 @@
+"""From what the user typed as SRC to an opened checkpoint."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from qtool import formats, layouts
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading import listing as folders
+from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, located, suggest
+from qtool.formats import dump
+from qtool.formats.base import Contents
+from qtool.jsontext import Json, read_object
+from qtool.layouts.pool import Pool
+from qtool.schemes.settings import Rules, is_pattern
+from qtool.schemes.tensor import Tensor
+from qtool.storage.datafile import DataFile
+
+PathName = str | os.PathLike[str]
+
+_NEVER_CODES = {"float64", "float32", "float16", "bfloat16", "int64", "bool"}
+
+
+def path_text(path: PathName, role: str) -> str:
+    """What was given as a path, refused unless the system could take it for one."""
+    with suppress(TypeError, UnicodeError):
+        if not isinstance(path, bytes) and (encoded := os.fsencode(path)) and b"\0" not in encoded:
+            return os.fsdecode(encoded)
+    raise QtoolError("usage", f"a {role} must be a path, not {path!r:.60}")
+
+
+def split_source(source: PathName) -> tuple[str, str | None]:
+    """`SRC::NAME` as its two parts. Either may itself contain `::`, as ONNX's names do."""
+    text = path_text(source, "source")
+    if "::" not in text or os.path.lexists(text):
+        return text, None
+    cuts = [at for at in range(len(text)) if text.startswith("::", at)]
+    cut = next((at for at in cuts if os.path.lexists(text[:at])), cuts[0])
+    return text[:cut], text[cut + 2 :]
+
+
+def open_source(
+    source: PathName, params: Rules | None = None, tolerant: bool = False
+) -> Checkpoint:
+    """Read the headers. If `tolerant`, files that cannot be opened are listed as `damage`."""
+    path, name = split_source(source)
+    checkpoint = Checkpoint(path, {})
+    try:
+        _open(checkpoint, params or Rules(), tolerant)
+        return checkpoint if name is None else only(checkpoint, name)
+    except BaseException as error:
+        checkpoint.close()
+        if isinstance(error, OSError):
+            raise from_os_error(error) from None
+        raise located(error, path) if isinstance(error, QtoolError) else error from None
+
+
+def only(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """The checkpoint narrowed to one tensor, which remembers the model's float dtype."""
+    if name not in checkpoint.tensors:
+        owner = next((t.name for t in checkpoint.tensors.values() if name in t.stored), None)
+        hint = f" (that is a part of '{owner}')" if owner else suggest(name, checkpoint.tensors)
+        raise QtoolError("no_match", f"there is no tensor '{name}'{hint}", checkpoint.label)
+    tensors = {name: _with_dtype(checkpoint.tensors[name], checkpoint.float_dtype())}
+    return replace(checkpoint, tensors=tensors, single=True, is_folder=False)
+
+
+def _with_dtype(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor if tensor.dtype or not tensor.quantized else replace(tensor, dtype=dtype)
+
+
+def _open(checkpoint: Checkpoint, params: Rules, tolerant: bool) -> None:
+    path = Path(checkpoint.label)
+    is_stream = checkpoint.label == "-" or not (path.is_dir() or stat.S_ISREG(path.stat().st_mode))
+    checkpoint.is_folder = not is_stream and (path.is_dir() or folders.is_index(path))
+    if checkpoint.is_folder:
+        found = folders.list_folder(path) if path.is_dir() else folders.list_index(path)
+        checkpoint.folder = path if path.is_dir() else path.parent
+        files = checkpoint.files = _read_all(checkpoint, found.paths, params)
+        if checkpoint.damage and not tolerant:
+            raise checkpoint.damage[0]
+        checkpoint.config = _config_in(checkpoint.folder)
+        checkpoint.index, checkpoint.index_metadata = found.index, found.index_metadata
+        findings, checkpoint.problems = folders.audit_index(found, files)
+        checkpoint.findings += found.findings + findings
+    else:
+        file = _spool(checkpoint.label, params) if is_stream else DataFile(path)
+        checkpoint.files = [_read(checkpoint, file, params)]
+        has_neighbours = not is_stream and checkpoint.container == "safetensors"
+        found = _look_around(checkpoint, path) if has_neighbours else folders.Listing([])
+        lenders = _read_all(checkpoint, [p for p in found.paths if p != path], params)
+        files = checkpoint.files + lenders
+        checkpoint.damage.clear()  # other shards only lend their scales, and may not be needed
+    _resolve(checkpoint, files, found.weight_map, params)
+
+
+def _config_in(folder: Path) -> Json:
+    path = folder / "config.json"
+    # A link to nothing is a download cut short, and not a model that has no config.
+    return read_object(path) if path.is_file() or path.is_symlink() else {}
+
+
+def _look_around(checkpoint: Checkpoint, path: Path) -> folders.Listing:
+    """Read the config and index beside a lone file. Broken ones matter only if it has codes."""
+    checkpoint.folder, found = path.parent, None
+    try:
+        checkpoint.config = _config_in(path.parent)
+        found = folders.list_around(path)
+    except QtoolError as error:
+        dtypes = {array.dtype for array in checkpoint.files[0].arrays.values()}
+        if "qtool" not in checkpoint.metadata and not dtypes <= _NEVER_CODES:
+            message = f"{error}; it may describe {path.name}, so mend it or move it away"
+            raise QtoolError(error.code, message, checkpoint.label) from None
+        checkpoint.findings.append(Finding(error.code, "warning", f"{error}; it is ignored"))
+    return found or folders.Listing([])
+
+
+def _read_all(checkpoint: Checkpoint, paths: list[Path], params: Rules) -> list[Contents]:
+    files = []
+    for path in paths:
+        try:
+            if not path.is_file():
+                why = "a link to a file that is missing" if path.is_symlink() else "missing"
+                raise QtoolError("missing_shard", f"this shard is {why}; download it", str(path))
+            files.append(_read(checkpoint, DataFile(path), params))
+        except QtoolError as error:
+            checkpoint.damage.append(error)
+    return files
+
+
+def _read(checkpoint: Checkpoint, file: DataFile, params: Rules) -> Contents:
+    checkpoint.opened.append(file)
+    contents = formats.read_file(file, _is_described(file.label, params))
+    checkpoint.opened += contents.others
+    return contents
+
+
+def _is_described(label: str, params: Rules) -> bool:
+    facts = params.get(dump.stem(label))
+    return facts.type is not None and facts.shape is not None
+
+
+def _spool(name: str, params: Rules) -> DataFile:
+    """Pipes cannot be read twice or out of order, so they are copied first."""
+    label = "stdin" if name == "-" else name
+    described = _is_described(label, params) or dump.is_dump(label)
+
+    def chunks(stream: IO[bytes]) -> Iterator[bytes]:
+        if stream.isatty():
+            raise QtoolError("usage", "this is a terminal; pipe a file in, or name one", label)
+        yield (head := stream.read(1 << 20))
+        if described or formats.is_known(head):  # anything else may be endless
+            yield from iter(lambda: stream.read(1 << 20), b"")
+
+    if name == "-":
+        if sys.stdin is None:
+            raise QtoolError("usage", "standard input is closed")
+        file = DataFile.spooled(chunks(sys.stdin.buffer), label)
+        with suppress(OSError):
+            file.origin = os.fstat(sys.stdin.fileno())
+        return file
+    with open(name, "rb") as stream:
+        return DataFile.spooled(chunks(stream), label)
+
+
+def _resolve(
+    checkpoint: Checkpoint, files: list[Contents], weight_map: dict[str, str], params: Rules
+) -> None:
+    _refuse_repeats(checkpoint, files)
+    stored = {name for contents in files for name in contents.arrays}
+    absent = {name: shard for name, shard in weight_map.items() if name not in stored}
+    # A file with qtool's header says all about itself, whatever else is in the folder.
+    heeds_config = checkpoint.is_folder or "qtool" not in checkpoint.metadata
+    config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
+    pool = Pool(files, params, config, folder, absent)
+    with blame(checkpoint.label):
+        tensors = layouts.resolve(pool)
+    own = {contents.file.label for contents in checkpoint.files}
+    checkpoint.tensors = {name: t for name, t in tensors.items() if t.file in own}
+    if len(own) < len(files):  # the other shards' floats count towards the model's dtype
+        dtype = replace(checkpoint, tensors=tensors).float_dtype()
+        checkpoint.tensors = {n: _with_dtype(t, dtype) for n, t in checkpoint.tensors.items()}
+    for name in pool.dropped:
+        if (label := pool.origin[name].file.label) in own:
+            checkpoint.dropped[name] = Tensor.plain(name, pool.stored(name), label)
+    checkpoint.single = not checkpoint.is_folder and checkpoint.container in ("npy", "raw")
+    checkpoint.described = {name for name in pool.consulted if params.glob_for(name) is not None}
+    checkpoint.activations = pool.activations
+    checkpoint.problems += [located(problem, checkpoint.label) for problem in pool.problems]
+    if not checkpoint.damage:
+        _audit_params(pool, list(tensors), checkpoint.single)
+    checkpoint.findings += pool.findings
+
+
+def _refuse_repeats(checkpoint: Checkpoint, files: list[Contents]) -> None:
+    homes: dict[str, Contents] = {}
+    for contents in files:
+        repeated = [
+            name for name in contents.arrays if homes.setdefault(name, contents) is not contents
+        ]
+        if repeated:
+            message = (
+                f"{listing(repeated)} is stored both here and in {homes[repeated[0]].file.label}; "
+                "name the file that you mean"
+            )
+            checkpoint.problems.append(QtoolError("ambiguous", message, contents.file.label))
+
+
+def _audit_params(pool: Pool, names: list[str], single: bool) -> None:
+    """Parameters that were given and not used are a mistake, or at the least worth a word."""
+    params = pool.params
+    if not params.entries:
+        return
+    used = {params.glob_for(name) for name in pool.consulted}
+    # One file of parameters may describe a whole folder of dumps, of which this is one.
+    if not (single and params.glob_for(names[0])):
+        params.require_matches([*names, *pool.origin])
+    shared = single and len(params.entries) > 1
+    for glob, facts in params.entries.items():
+        if glob not in used and not shared and (facts.scale or facts.zero_point):
+            which = "that it matches" if is_pattern(glob) else f"named '{glob}'"
+            which += f" is stored as {facts.type} and" if facts.type else ""
+            message = (
+                f"the scale or zero point given for '{glob}' is unused: no tensor {which} lacks one"
+            )
+            pool.report("unused_params", "warning", message)

@@ -1,0 +1,1 @@
+"""Writing takes three steps: plan, write each shard, commit."""

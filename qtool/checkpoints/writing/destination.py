@@ -1,0 +1,92 @@
+"""From what the user typed as DST to the kind of thing that will be written."""
+
+import os
+import re
+import stat
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.checkpoints.reading.source import PathName, path_text
+from qtool.errors import QtoolError
+
+_CONTAINERS = ("safetensors", "npz", "npy", "raw")
+_NEVER = ("gguf", "onnx", "tflite", "pt")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class Destination(NamedTuple):
+    label: str
+    kind: str  # "file", "folder" or "stream"
+    container: str = "safetensors"
+    max_shard_size: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(self.label)
+
+    @property
+    def holds_one_array(self) -> bool:
+        return self.container in ("npy", "raw")
+
+
+def is_stdout(dst: PathName) -> bool:
+    """Whether DST is standard output, as `-` or under a name such as /dev/stdout."""
+    return os.fspath(dst) in ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
+
+
+def parse_destination(
+    dst: PathName, source_is_folder: bool = False, max_shard_size: int | str | None = None
+) -> Destination:
+    label = path_text(dst, "destination")
+    destination = _classify(label, source_is_folder)
+    if max_shard_size is None:
+        return destination
+    if destination.kind != "folder":
+        raise QtoolError("usage", "--max-shard-size needs a folder; end DST with /", label)
+    return destination._replace(max_shard_size=_parse_size(max_shard_size))
+
+
+def _classify(label: str, source_is_folder: bool) -> Destination:
+    if is_stdout(label):
+        if sys.__stdout__ is None:
+            raise QtoolError("usage", "standard output is closed")
+        if sys.stdout.isatty():
+            raise terminal_error("stdout")
+        return Destination("-", "stream")
+    path = Path(label)
+    mode = path.stat().st_mode if path.exists() else stat.S_IFREG
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+        return Destination(label, "stream")
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix in _NEVER:
+        raise QtoolError(
+            "unsupported",
+            f"qtool does not write .{suffix} files; it writes .safetensors, .npz, .npy and .raw",
+            label,
+        )
+    if stat.S_ISDIR(mode) or label.endswith(("/", os.sep)):
+        return Destination(label, "folder")
+    if suffix in _CONTAINERS:
+        return Destination(label, "file", suffix)
+    if source_is_folder:
+        return Destination(label, "folder")
+    raise QtoolError(
+        "usage",
+        "the destination's name does not say what to write: end it with .safetensors, .npz, .npy "
+        "or .raw, or with / for a folder",
+        label,
+    )
+
+
+def terminal_error(label: str) -> QtoolError:
+    message = "binary data is not written to a terminal; redirect it, or name a file"
+    return QtoolError("usage", message, label)
+
+
+def _parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
+    if not match or (nbytes := int(float(match[1]) * _UNITS[match[2]])) < 1:
+        raise QtoolError("usage", f"--max-shard-size takes a size such as 5GB or 512MiB: '{size}'")
+    return nbytes

@@ -1,0 +1,1 @@
+"""Refusing what would be read wrongly, once the producers have claimed what they know."""

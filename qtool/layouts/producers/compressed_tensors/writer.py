@@ -1,0 +1,170 @@
+"""Writing compressed-tensors, which transformers and vLLM load."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+
+from qtool.arrays import Array, InMemory, Mapped, Packed, broadcast, reinterpret, reshape, transpose
+from qtool.errors import QtoolError
+from qtool.jsontext import Json
+from qtool.kernels.dtypes import E4M3, OUTPUT_FLOATS
+from qtool.kernels.operands import Shape
+from qtool.layouts.producers.compressed_tensors.description import PACKED, Scheme, describe
+from qtool.layouts.shared.linear import LinearWriter, holds
+from qtool.layouts.writer import Model
+from qtool.models import model_types
+from qtool.models.roles import module_of
+from qtool.schemes.blocking import inferred_blocks
+from qtool.schemes.parameters import stored_scale, stored_zero_point
+from qtool.schemes.scaled import Scaled, clip_blocks, constant
+from qtool.schemes.settings import Settings
+from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import TYPES, QType
+
+_MX_FORMATS = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
+
+
+class CompressedTensorsWriter(LinearWriter):
+    name = "compressed-tensors"
+    types = (*(t.name for t in TYPES.values() if t.is_integer and t.bits <= 8), E4M3, *_MX_FORMATS)
+    types_in_words = "integers of 2 to 8 bits, float8_e4m3fn, mxfp4 and mxfp8"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.scale_dtype = self.config_dtype = model.dtype  # loaders cast the scales to it
+        self._schemes: dict[str, Scheme] = {}
+        # A block shape is cut to its tensor's size, so a row of 128 in groups of 128 looks like a
+        # channel. These are the blocks as they were meant, by type.
+        self._tiles: dict[str, set[Shape]] = defaultdict(set)
+
+    def settings(self, given: Settings) -> Settings:
+        qtype = TYPES[super().settings(given).type or "int8"]
+        size = given.group_size if given.has_blocks else qtype.blocks
+        tile = (1, size) if isinstance(size, int) else (1, 1, *(given.block_shape or ()))[-2:]
+        if given.axis not in ((None, 1, -1) if given.group_size else (None, 0, -2)):
+            raise self.refusal("has a scale for each row, or for groups along it; omit --axis")
+        if tile != (1, 1):
+            self._tiles[qtype.name].add(tile)
+        return given
+
+    def adopt(self, tensors: list[Tensor]) -> None:
+        """Choose a dtype in which loading the model rounds neither its scales nor its floats."""
+        scales = []
+        for tensor in tensors:
+            if (scaled := tensor.scaled) and tensor.type in self.types and len(scaled.shape) == 2:
+                scales.append(scaled.scale)
+                if scaled.scale.shape[1] > 1:
+                    self._tiles[tensor.type].add(scaled.block_shape)
+        floats = {t.type for t in self.model.tensors.values() if t.type in OUTPUT_FLOATS}
+        narrow = [dtype for dtype in ("float16", "bfloat16") if floats <= {dtype}]
+        choices = (self.model.dtype, *narrow, "float32")
+        dtype = next(d for d in choices if all(holds(d, scale) for scale in scales))
+        self.scale_dtype = self.config_dtype = dtype
+        if dtype != self.model.dtype and self.model.is_folder:
+            self.warn(
+                "dtype_changed",
+                f"loaders cast scales to the model's dtype, and {self.model.dtype} would round "
+                f"these, so config.json now says {dtype}",
+            )
+
+    def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
+        size = 32 if type in _MX_FORMATS else blocks[1]
+        if blocks[0] == 1 and shape[1] % size:
+            return f"loaders need rows that divide into whole groups of {size}"
+        return None
+
+    def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
+        qtype, zero_point = TYPES[tensor.type], stored_zero_point(scaled)
+        unsigned = qtype.element.startswith("u")
+        if zero_point is None and unsigned:
+            zero_point = broadcast(constant(0, "uint8"), scaled.scale.shape)
+        if zero_point and _is_all(zero_point, unsigned << (qtype.bits - 1)):
+            zero_point = None
+        scheme = self._scheme(qtype, scaled, symmetric=zero_point is None)
+        self._schemes[module_of(tensor.name)] = scheme
+        self.require_config(_is_evident(scheme, scaled))
+        if qtype.scale_format:
+            codes = Packed(scaled.codes, 4) if qtype.bits == 4 else scaled.codes
+            exponents = reinterpret(stored_scale(scaled, qtype)[0], "uint8")
+            name = "weight_packed" if qtype.bits == 4 else "weight"
+            return {name: codes, "weight_scale": exponents}
+
+        if scheme.format == PACKED:
+            parts = {"weight_packed": _packed(scaled.codes, qtype.bits)}
+            parts["weight_shape"] = InMemory(np.array(scaled.shape, np.int64))
+        else:
+            parts = {"weight": _signed(scaled.codes, qtype.bits)}
+        grid = (1,) if scheme.strategy == "tensor" else scaled.scale.shape
+        parts["weight_scale"] = reshape(self.stored_scale(scaled.scale), grid)
+        if zero_point and scheme.format == PACKED and scheme.strategy in ("channel", "group"):
+            parts["weight_zero_point"] = transpose(_packed(transpose(zero_point), qtype.bits))
+        elif zero_point:
+            parts["weight_zero_point"] = reshape(_signed(zero_point, qtype.bits), grid)
+        return parts
+
+    def _scheme(self, qtype: QType, scaled: Scaled, symmetric: bool) -> Scheme:
+        shape, blocks = scaled.shape, scaled.block_shape
+        meant = (t for t in sorted(self._tiles[qtype.name], reverse=True) if t[1] == blocks[1])
+        tile = next((t for t in meant if clip_blocks(t, shape) == blocks), None)
+        if qtype.scale_format or (tile is None and blocks not in (shape, (1, shape[1]))):
+            tile = blocks
+        if tile:
+            strategy = "group" if tile[0] == 1 else "block"
+        else:
+            strategy = "channel" if blocks[0] == 1 else "tensor"
+        if not qtype.is_integer:
+            format = _MX_FORMATS.get(qtype.name, "float-quantized")
+        elif qtype.bits < 8 or strategy == "group" or self.layers.has_experts:
+            format = PACKED  # the only form of integers that transformers takes for experts
+        else:
+            format = "int-quantized"
+        type = "int" if qtype.is_integer else "float"
+        return Scheme(format, type, qtype.bits, symmetric, strategy, tile)
+
+    def quantization_config(self, tensors: list[Tensor]) -> Json | None:
+        if not self._schemes:
+            return None
+        packed = any(PACKED in scheme.format for scheme in self._schemes.values())
+        if packed and model_types.touches_weights(self.model.config):
+            self.warn(
+                "packed_weights",
+                'for this architecture, transformers may stop at packed layers with "no attribute '
+                "'weight'\"; then load it with CompressedTensorsConfig(dequantize=True), or write "
+                "int8 or fp8, which are not packed",
+            )
+        return describe(self._schemes, tensors, self.layers, self.model.config)
+
+
+def _is_all(zero_point: Array, value: int) -> bool:
+    """False for zero points that are yet to be fitted."""
+    parts = (zero_point.read(box) for box in zero_point.pieces())
+    return not zero_point.late and all((part == value).all() for part in parts)
+
+
+def _signed(codes: Array, bits: int) -> Array:
+    """Unsigned codes and their zero points move down together, which changes no value."""
+    if codes.dtype != "uint8":
+        return codes
+    return Mapped(partial(np.add, np.int8(-1 << (bits - 1))), "int8", reinterpret(codes, "int8"))
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Words hold each signed code plus half the range: just what an unsigned code is."""
+    if codes.dtype == "int8":
+        half = np.uint8(1 << (bits - 1))
+        codes = Mapped(partial(np.add, half), "uint8", reinterpret(codes, "uint8"))
+    return Packed(codes, bits, "int32")
+
+
+def _is_evident(scheme: Scheme, scaled: Scaled) -> bool:
+    """Whether the shapes of the stored arrays give away the width and the blocks."""
+    if scheme.format == PACKED:
+        return scheme.strategy != "block" and scaled.shape[1] % 32 == 0
+    try:
+        return inferred_blocks(scaled.shape, scaled.scale.shape) == scaled.block_shape
+    except QtoolError:
+        return False
+
+
+WRITER = CompressedTensorsWriter

@@ -1,0 +1,84 @@
+"""FP8 with a scale per tile (DeepSeek-V3, Qwen3) or per tensor (AutoFP8, vLLM)."""
+
+from dataclasses import replace
+
+from qtool.arrays import Array, broadcast, grid_shape
+from qtool.errors import QtoolError, listing
+from qtool.jsontext import Json
+from qtool.kernels.dtypes import E4M3, FLOAT4, FLOAT8
+from qtool.kernels.operands import Shape
+from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.shared import assembly
+from qtool.layouts.shared.declared import Declared
+from qtool.layouts.shared.linear import LinearWriter
+from qtool.layouts.shared.modules import Module, modules_with
+from qtool.layouts.writer import Model
+from qtool.models.roles import float_layers, is_expert, module_of
+from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
+from qtool.schemes.recipe import Recipe
+from qtool.schemes.scaled import Scaled, clip_blocks, one_block
+from qtool.schemes.settings import Settings
+from qtool.schemes.tensor import Tensor
+
+USUAL_TILE = (128, 128)
+
+
+def claim(pool: Pool) -> None:
+    declared = pool.method == "fp8"
+    config = Declared(pool.quantization if declared else {}, pool.declarer)
+    tile = config.counts("weight_block_size", 2)
+    # Stacks of experts have no `.weight`, so the suffix may follow any name.
+    for name in [name for name in pool.arrays if name.endswith("_scale_inv")]:
+        layer, dot, weight = name.removesuffix("_scale_inv").rpartition(".")
+        _claim(Module(pool, layer + dot, weight), f"{weight}_scale_inv", tile)
+    for module in modules_with(pool, "weight_scale") if declared else ():
+        _claim(module, "weight_scale", tile)
+    for module in modules_with(pool, "scale"):
+        telling = module.dtype("weight") in FLOAT8 or module.dtype("scale") in assembly.EXPONENTS
+        if declared or (module.prefix and telling and not module.has("weight_scale")):
+            _claim(module, "scale", tile)
+
+
+def _claim(module: Module, part: str, tile: Shape | None) -> None:
+    codes, scale = module.get(module.weight), module.get(part)
+    if codes and scale and codes.dtype in ("int8", *FLOAT8):
+        layout = "fp8" if scale.size == 1 and not tile and part != "scale" else "block-fp8"
+        module.claim(layout, (module.weight, part), _build, part, tile)
+
+
+def _build(module: Module, part: str, tile: Shape | None) -> Decoded:
+    codes = module.need(module.weight, ("int8", *FLOAT8))
+    scale = assembly.real_scale(module.need(part, assembly.SCALES))
+    if codes.dtype == "int8":
+        return _fp4(module, assembly.fp4_codes(codes), scale, tile)
+    blocks = _blocks(module, codes.shape, scale, tile)
+    return Decoded(Scaled(codes, codes.dtype, scale, blocks), codes.dtype)
+
+
+def _fp4(module: Module, codes: Array, scale: Array, tile: Shape | None) -> Decoded:
+    """Experts of 4 bits have groups of 32, whatever tiles the config gives the other weights."""
+    exponents, blocks = scale.dtype in assembly.EXPONENTS, in_groups(codes.shape, 32)
+    if exponents and assembly.fits(codes.shape, blocks, scale):
+        return assembly.microscaled("mxfp4", codes, scale)
+    if module.pool.method != "fp8":
+        raise QtoolError(
+            "ambiguous",
+            "it is int8 with a scale named as in block FP8, so each byte may be one integer or two "
+            "4-bit floats; put the model's config.json beside it",
+        )
+    if not assembly.fits(codes.shape, blocks, scale):
+        blocks = _blocks(module, codes.shape, scale, tile or USUAL_TILE)
+    return Decoded(Scaled(codes, FLOAT4, scale, blocks), FLOAT4)
+
+
+def _blocks(module: Module, shape: Shape, scale: Array, tile: Shape | None) -> Shape:
+    """Never the quotient of the shapes: 192 columns under 2 scales are 128 + 64, not 96 + 96."""
+    if tile is None and scale.size > 1 and (given := stated_blocks(shape, module.facts())):
+        return given
+    blocks = in_tiles(shape, tile or USUAL_TILE)
+    if assembly.fits(shape, blocks, scale):
+        return blocks
+    if tile:
+        found = f"shape {list(shape)} has scales of shape {list(scale.shape)}"
+        raise module.disagrees(f"weight_block_size {list(tile)}", found)
+    return assembly.evident_blocks(shape, scale) or assembly.asked_blocks(module, shape, scale)

@@ -1,0 +1,156 @@
+"""Codes with their parameters stored beside them under obvious names, or given by the user."""
+
+from collections.abc import Container
+from functools import partial
+
+from qtool.arrays import Array, Unreadable
+from qtool.errors import QtoolError, listing, suggest
+from qtool.kernels.dtypes import FLOAT8, INTEGERS, integer_bits
+from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.shared.retyping import can_hold, retyped
+from qtool.schemes.blocking import overrules
+from qtool.schemes.given import with_parameters
+from qtool.schemes.settings import NO_SETTINGS, Settings
+from qtool.schemes.types import TYPES, QType
+
+_WORDS = {"scale": ("scale", "scales"), "zero_point": ("zero_point", "zero_points", "zp", "offset")}
+_SUFFIXES = {
+    role: [sep + word for sep in "_./" for word in words] for role, words in _WORDS.items()
+}
+_ANY_SUFFIX = tuple(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
+
+
+def companions(name: str, names: Container[str]) -> dict[str, list[str]]:
+    """The names among `names` that would be read as the scale or zero point of `name`."""
+    return {
+        role: [name + suffix for suffix in suffixes if name + suffix in names]
+        for role, suffixes in _SUFFIXES.items()
+    }
+
+
+def claim(pool: Pool) -> None:
+    _Reader(pool).claim_all()
+
+
+class _Reader:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.any_companions = any(name.endswith(_ANY_SUFFIX) for name in pool.arrays)
+        # With no type given, a pattern means the narrow integers, not the int32 biases or ids.
+        self.narrow_globs = {
+            pool.params.glob_for(name)
+            for name, array in pool.arrays.items()
+            if pool.params.entries and _is_codes(array.dtype) and integer_bits(array.dtype) < 32
+        }
+
+    def claim_all(self) -> None:
+        """Owners of stored parameters go first, so that no pattern takes those for codes."""
+        if (
+            not self.pool.params.entries
+            and not self.any_companions
+            and "scale" not in self.pool.arrays
+        ):
+            return
+        for stored_first in (True, False):
+            for name in sorted(self.pool.arrays, key=len):
+                if name in self.pool.arrays:
+                    facts = self.facts(name)
+                    parts = self.parts(name, facts)
+                    if any(parts.values()) or (not stored_first and _says_something(facts)):
+                        self.claim(name, facts, parts)
+
+    def facts(self, name: str) -> Settings:
+        """What the user said of an array, unless a pattern caught an array it cannot mean."""
+        glob = self.pool.params.glob_for(name)
+        if glob is None:
+            return NO_SETTINGS
+        facts, array = self.pool.params.entries[glob], self.pool.stored(name)
+        if glob == name or isinstance(array, Unreadable):
+            return facts
+        if facts.type:
+            return facts if can_hold(array, facts) else NO_SETTINGS
+        bits = integer_bits(array.dtype)
+        alone = len(self.pool.origin) == 1  # NumPy saves a list of Python's integers as int64
+        if _is_codes(array.dtype) and (alone or bits < (32 if glob in self.narrow_globs else 64)):
+            return facts
+        return Settings(shape=facts.shape)
+
+    def parts(self, name: str, facts: Settings) -> dict[str, list[str]]:
+        """The stored arrays that are, or might be, this one's scale and zero point."""
+        arrays = self.pool.arrays
+        if not (facts.type in TYPES if facts.type else _is_codes(arrays[name].dtype)):
+            return {}
+        found = companions(name, arrays)
+        if not found["scale"] and len(self.pool.origin) <= 3 and name not in _WORDS:
+            bare = {role: [role] for role in _WORDS if role in arrays}
+            if len(self.pool.origin) == len(bare) + 1:
+                found |= bare
+        for role in _WORDS:
+            if isinstance(named := getattr(facts, role), str):
+                found[role] = [named]
+        wide = integer_bits(arrays[name].dtype) > 16
+        return {} if wide and not found["scale"] and facts.scale is None else found
+
+    def claim(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> None:
+        stored = [name, *(part for names in parts.values() for part in names)]
+        lacks_it = not parts.get("scale") or name in self.pool.params.entries
+        overridden = facts.scale is not None and not isinstance(facts.scale, str) and not lacks_it
+        if _says_something(facts) and not overridden:
+            self.pool.consulted.add(name)
+        self.pool.claim(name, "handmade", stored, partial(self.build, name, facts, parts))
+
+    def build(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> Decoded:
+        codes = retyped(self.pool.stored(name), facts)
+        type = facts.type or codes.dtype
+        scale, zero_point = (self.parameter(name, role, facts, parts) for role in _WORDS)
+        if scale is None:
+            if zero_point is not None or (type in TYPES and _needs_scale(TYPES[type])):
+                what = "has a zero point" if zero_point else f"is {type}"
+                raise QtoolError("missing_scale", f"it {what} but has no scale; give --scale")
+            return Decoded(codes, codes.dtype)
+        if type not in TYPES and type not in INTEGERS:
+            raise QtoolError(
+                "usage", f"it is {type}, and only integers and small floats take a scale"
+            )
+        qtype = TYPES.get(type) or QType(type, type, "tensor")
+        # Block options that came by a pattern are for the tensors whose file leaves them open.
+        by_pattern = (
+            facts.has_blocks and parts.get("scale") and name not in self.pool.params.entries
+        )
+        if by_pattern and overrules(codes.shape, facts, [scale, *filter(None, [zero_point])]):
+            facts = Settings(rounding=facts.rounding)
+        scaled = with_parameters(codes, qtype, scale, zero_point, facts)
+        return Decoded(scaled, type, rounding=facts.rounding)
+
+    def parameter(
+        self, name: str, role: str, facts: Settings, parts: dict[str, list[str]]
+    ) -> Array | None:
+        """The file's own, unless the user gave one for this very tensor."""
+        given, names = getattr(facts, role), parts.get(role, [])
+        if isinstance(given, Array) and (not names or name in self.pool.params.entries):
+            return given
+        if len(names) > 1:
+            raise QtoolError(
+                "ambiguous",
+                f"its {role} could be {listing(names)}; name one as `{role}` in --params",
+            )
+        for part in names:
+            if part not in self.pool.origin:
+                hint = suggest(part, self.pool.origin)
+                raise QtoolError("usage", f"its {role} '{part}' is not a stored tensor{hint}")
+            array = self.pool.stored(part)
+            return retyped(array, self.facts(part)) if isinstance(array, Unreadable) else array
+        return None
+
+
+def _is_codes(dtype: str) -> bool:
+    return dtype in INTEGERS or dtype in FLOAT8
+
+
+def _needs_scale(qtype: QType) -> bool:
+    """Whether the name only makes sense with a scale, as `qasymm8` does and `uint8` does not."""
+    return qtype.name != qtype.element or (not qtype.is_integer and qtype.bits < 8)
+
+
+def _says_something(facts: Settings) -> bool:
+    return bool(facts.said().keys() - {"permute"})

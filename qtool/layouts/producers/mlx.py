@@ -1,0 +1,94 @@
+"""MLX: a bit stream per row, with a scale and an added offset per group, or microscaled floats."""
+
+from qtool.arrays import Array, unpack
+from qtool.errors import QtoolError
+from qtool.kernels.dtypes import FLOATS
+from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.shared import assembly
+from qtool.layouts.shared.declared import Declared
+from qtool.layouts.shared.modules import Module, modules_with
+from qtool.schemes.blocking import in_groups
+from qtool.schemes.scaled import Scaled
+from qtool.schemes.types import TYPES
+
+_WIDTHS = (2, 3, 4, 5, 6, 8)
+#: The bits and the group size of each mode besides `affine`.
+_FLOAT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
+
+
+def claim(pool: Pool) -> None:
+    own = pool.config.get("quantization")
+    values = own if isinstance(own, dict) else {} if pool.method else pool.quantization
+    config = Declared(values, pool.declarer)
+    for module in modules_with(pool, "scales", "biases"):
+        if module.dtype("weight") == "uint32":
+            module.claim("mlx", ("weight", "scales", "biases"), _build, config)
+
+
+def _build(module: Module, config: Declared) -> Decoded:
+    own = config.values.get(module.name)
+    settings = config.section(module.name) if isinstance(own, dict) else config
+    mode = settings.word("mode")
+    if mode not in ("", "affine", *_FLOAT_MODES):
+        raise settings.unsupported("mode", ", ".join(["affine", *_FLOAT_MODES]))
+    if settings.values.get("global_scale"):
+        raise settings.unsupported("global_scale", "MLX without that further factor")
+    words, scales = module.need("weight", ("uint32",)), module.need("scales", (*FLOATS, "uint8"))
+    rows_match = words.shape and scales.shape and words.shape[:-1] == scales.shape[:-1]
+    if not rows_match or 32 * words.shape[-1] % scales.shape[-1]:
+        found = f"words of shape {list(words.shape)} and scales of shape {list(scales.shape)}"
+        raise QtoolError("bad_scale", f"it has {found}, which do not go together")
+    group_bits = 32 * words.shape[-1] // scales.shape[-1]
+    if scales.dtype == "uint8":
+        return _microscaled(module, settings, words, scales, group_bits)
+    if mode in _FLOAT_MODES:
+        raise module.disagrees(f"mode {mode}", f"its scales are {scales.dtype}, as in mode affine")
+    bits = _affine_bits(module, settings, group_bits)
+    codes = unpack(words, bits, 32 * words.shape[-1] // bits)
+    bias = module.need("biases", FLOATS, scales.shape)
+    blocks = in_groups(codes.shape, group_bits // bits)
+    return Decoded(Scaled(codes, f"uint{bits}", scales, blocks, bias=bias), f"uint{bits}")
+
+
+def _microscaled(
+    module: Module, settings: Declared, words: Array, scales: Array, group_bits: int
+) -> Decoded:
+    """The three modes differ in the bits of a group, so the shapes tell them apart."""
+    for mode, (bits, size) in _FLOAT_MODES.items():
+        if bits * size == group_bits and not module.has("biases"):
+            declared = (settings.word("mode"), settings.count("bits"), settings.count("group_size"))
+            if any(d and d != f for d, f in zip(declared, (mode, bits, size), strict=True)):
+                raise module.disagrees(_describe(settings), f"it is stored as {mode}")
+            codes = unpack(words, bits, 32 * words.shape[-1] // bits)
+            return assembly.microscaled(mode, codes, scales)
+    raise QtoolError(
+        "unsupported", f"its scales are bytes, but it is not {', '.join(_FLOAT_MODES)}"
+    )
+
+
+def _affine_bits(module: Module, settings: Declared, group_bits: int) -> int:
+    """The shapes fix only the product of the width and the group size."""
+    bits, size = settings.count("bits"), settings.count("group_size")
+    if declared := bool(bits or size):
+        if bits not in (None, *_WIDTHS):
+            raise settings.unsupported("bits", "MLX of 2 to 6 bits, and of 8")
+    else:
+        facts = module.facts()
+        bits, size = TYPES[facts.type].bits if facts.type in TYPES else None, facts.group_size
+    options = {b: group_bits // b for b in _WIDTHS if not group_bits % b}
+    fitting = [b for b, g in options.items() if (bits or b) == b and (size or g) == g]
+    if (bits or size) and fitting:
+        return fitting[0]
+    usual = {g: b for g in (64, 32, 128) for b in options if options[b] == g}
+    choices = ", or ".join(f"{b} bits in groups of {g}" for g, b in usual.items())
+    found = f"its shapes fit {choices}" if usual else f"it has groups of {group_bits} bits"
+    if declared:
+        raise module.disagrees(_describe(settings), found)
+    given = "--params does not fit it" if bits or size else "no config gives its group size"
+    example = next(iter(usual or options.values()), 64)
+    raise module.lacks(f"{given}, and {found}; find out which and", "*", group_size=example)
+
+
+def _describe(settings: Declared) -> str:
+    keys = ("mode", "bits", "group_size")
+    return ", ".join(f"{key} {settings.values[key]}" for key in keys if settings.values.get(key))

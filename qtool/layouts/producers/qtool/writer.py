@@ -1,0 +1,77 @@
+"""Writing qtool's own layout, as docs/format.md specifies it."""
+
+import json
+from collections.abc import Iterable
+from itertools import count
+
+from qtool.arrays import Array, Packed
+from qtool.errors import QtoolError
+from qtool.jsontext import Json
+from qtool.layouts.producers.handmade import companions
+from qtool.layouts.producers.qtool import HEADER_KEY, VERSION
+from qtool.layouts.writer import Model, Writer
+from qtool.schemes.blocking import inferred_blocks
+from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
+from qtool.schemes.scaled import Scaled
+from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import TYPES, QType
+
+
+class QtoolWriter(Writer):
+    name = "qtool"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._taken = set(model.tensors)
+        self._descriptions: dict[str, str] = {}  # as JSON text, which takes least memory
+
+    def store(self, tensor: Tensor) -> dict[str, Array]:
+        scaled, qtype = affine(tensor, self.name), TYPES[tensor.type]
+        parts = {"codes": Packed(scaled.codes, qtype.bits) if qtype.bits < 8 else scaled.codes}
+        parts["scale"], tensor_scale = stored_scale(scaled, qtype)
+        if zero_point := stored_zero_point(scaled):
+            parts["zero_point"] = zero_point
+        if tensor_scale:
+            parts["tensor_scale"] = tensor_scale
+        plainly = self._reads_plainly(tensor.name, scaled, qtype)
+        names = {"codes": tensor.name if plainly else self._free(f"{tensor.name}_packed")}
+        names |= {role: self._free(f"{tensor.name}_{role}") for role in parts if role != "codes"}
+        description = {
+            "type": qtype.name,
+            "shape": scaled.shape,
+            "block_shape": scaled.block_shape,
+            "dtype": tensor.dtype,
+        }
+        self._descriptions[tensor.name] = _compact(description | names)
+        return {names[role]: array for role, array in parts.items()}
+
+    def _reads_plainly(self, name: str, scaled: Scaled, qtype: QType) -> bool:
+        """Whether, with the header gone, the rules for hand-made files read it right or refuse."""
+        if qtype.bits < 8 or (self.model.container == "npz" and not qtype.is_integer):
+            return False
+        if any(companions(name, self._taken).values()):
+            return False
+        try:
+            return inferred_blocks(scaled.shape, scaled.scale.shape) == scaled.block_shape
+        except QtoolError:
+            return True
+
+    def _free(self, name: str) -> str:
+        numbered = (f"{name}_{n}" if n else name for n in count())
+        free = next(candidate for candidate in numbered if candidate not in self._taken)
+        self._taken.add(free)
+        return free
+
+    def metadata(self, names: Iterable[str]) -> dict[str, str]:
+        described = (name for name in names if name in self._descriptions)
+        tensors = ",".join(f"{_compact(name)}:{self._descriptions[name]}" for name in described)
+        return {HEADER_KEY: f'{{"version":{VERSION},"tensors":{{{tensors}}}}}'} if tensors else {}
+
+    def quantization_config(self, tensors: list[Tensor]) -> Json | None:
+        return {"quant_method": self.name} if self._descriptions else None
+
+
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+WRITER = QtoolWriter

@@ -1,0 +1,110 @@
+"""What the layouts of other programs share: they hold linear layers, of a few types."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from qtool.arrays import Array
+from qtool.errors import Finding, QtoolError
+from qtool.kernels.operands import Shape
+from qtool.layouts.writer import Model, Writer
+from qtool.models.roles import HEAD, Layers, module_of
+from qtool.schemes.parameters import affine, exactly
+from qtool.schemes.recipe import Recipe
+from qtool.schemes.scaled import Scaled
+from qtool.schemes.settings import Settings
+from qtool.schemes.tensor import Tensor
+
+
+class LinearWriter(Writer):
+    """A subclass names its types, says which blocks it cannot hold, and lays out one layer."""
+
+    types: Collection[str]
+    types_in_words: str
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.layers = Layers(model.tensors, model.config)
+        #: The dtype in which the layout stores scales.
+        self.scale_dtype = "float32"
+        if model.container != "safetensors":
+            raise self.refusal(f"is for safetensors, not .{model.container}; use --layout qtool")
+
+    def refusal(self, predicate: str) -> QtoolError:
+        return QtoolError("unsupported", f"layout {self.name} {predicate}")
+
+    def warn(self, code: str, message: str) -> None:
+        if all(finding.code != code for finding in self.findings):
+            self.findings.append(Finding(code, "warning", message))
+
+    def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
+        """Why its loaders cannot take a matrix of this shape in such blocks."""
+        return None
+
+    def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
+        """One layer's arrays, by the last part of their names, codes first."""
+        raise TypeError(f"{type(self).__name__} does not define parts()")
+
+    def settings(self, given: Settings) -> Settings:
+        self._require_type(given.type or "int8", "choose one of those, or --layout qtool")
+        if given.scale_dtype not in (None, self.scale_dtype):
+            raise self.refusal(f"stores these scales as {self.scale_dtype}; omit --scale-dtype")
+        return given
+
+    def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
+        reason = self.layers.why_float(tensor)
+        return reason or self.misfit(recipe.qtype.name, tensor.shape, recipe.block_shape)
+
+    def recipe(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, scale_dtype=recipe.qtype.scale_format or self.scale_dtype)
+
+    def store(self, tensor: Tensor) -> dict[str, Array]:
+        advice = "dequantize it, or quantize it anew"
+        self._require_type(tensor.type, advice)
+        scaled, layer = affine(tensor, self.name), module_of(tensor.name)
+        reason = self.layers.why_float(tensor)
+        if reason == HEAD and self.model.config.get("tie_word_embeddings") is not True:
+            reason = None  # it is a linear layer, and others have chosen to quantize it
+        if reason := reason or self.misfit(tensor.type, scaled.shape, scaled.block_shape):
+            raise self.refusal(f"cannot hold it, as {reason}; {advice}")
+        return {f"{layer}.{part}": array for part, array in self.parts(tensor, scaled).items()}
+
+    def _require_type(self, type: str, advice: str) -> None:
+        if type not in self.types:
+            raise self.refusal(f"holds {self.types_in_words}, not {type}; {advice}")
+
+    def stored_scale(self, scale: Array) -> Array:
+        """The scales in the layout's dtype, refused now if that would round them."""
+        if not holds(self.scale_dtype, scale):
+            raise QtoolError(
+                "inexact",
+                f"layout {self.name} stores scales as {self.scale_dtype}, which would round these "
+                f"{scale.dtype} ones; have them fitted anew, or use --layout qtool",
+            )
+        return exactly(scale, self.scale_dtype)
+
+    def require_config(self, is_evident: bool) -> None:
+        """Without its config, a file is written only if the tensors alone say what they are."""
+        if self.model.is_folder:
+            return
+        if not is_evident:
+            raise self.refusal("needs a config.json to describe this; end DST with / for a folder")
+        self.warn(
+            "no_config",
+            f"qtool reads this file as it is, but other loaders of {self.name} need a config.json; "
+            "end DST with / to write a folder that has one",
+        )
+
+
+def holds(dtype: str, scale: Array) -> bool:
+    """Whether a float dtype holds every one of these scales. Reads them if need be."""
+    if dtype in (scale.dtype, "float32"):
+        return True
+    narrow = exactly(scale, dtype)
+    try:
+        for box in narrow.pieces():
+            narrow.read(box)
+    except QtoolError as error:
+        if error.code != "inexact":
+            raise
+        return False
+    return True

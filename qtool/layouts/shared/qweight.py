@@ -1,0 +1,112 @@
+"""What GPTQ and AWQ share: the names `qweight`, `qzeros` and `scales`, and their settings."""
+
+from typing import NamedTuple
+
+from qtool.arrays.boxes import MAX_VALUES
+from qtool.errors import QtoolError
+from qtool.layouts.pool import Pool
+from qtool.layouts.shared.assembly import likely_block
+from qtool.layouts.shared.declared import Declared
+from qtool.layouts.shared.modules import Module, modules_with
+
+_PACKINGS = {"auto_gptq": "gptq", "auto_awq": "awq"}
+
+
+class Setting(NamedTuple):
+    bits: int | None
+    group_size: int | None
+
+    def __str__(self) -> str:
+        size = -1 if self.group_size == MAX_VALUES else self.group_size
+        facts = (("bits", self.bits), ("group_size", size))
+        return " and ".join(f"{key} {value}" for key, value in facts if value)
+
+
+def declared_family(pool: Pool) -> str:
+    """'gptq' or 'awq' if the config is one of theirs. Early ones have no `quant_method`."""
+    config = Declared(pool.quantization, pool.declarer)
+    if pool.method == "auto-round":
+        packing = config.word("packing_format") or config.word("backend")
+        family = _PACKINGS.get(packing.removeprefix("auto_round:"))
+        if family is None:
+            raise config.unsupported("packing_format", "auto_round:auto_gptq and auto_awq")
+        return family
+    if pool.method:
+        return pool.method if pool.method in ("gptq", "awq") else ""
+    if "w_bit" in config.values or "zero_point" in config.values:
+        return "awq"
+    # MLX's config has `bits` too.
+    return "gptq" if "bits" in config.values and modules_with(pool, "qweight") else ""
+
+
+def modules_of(pool: Pool, family: str) -> list[Module]:
+    """The layers of one family. The config decides, and failing that the shapes."""
+    declared = declared_family(pool)
+    if declared != family and (declared or pool.method):
+        return []
+    return [
+        module
+        for module in modules_with(pool, "qweight", "qzeros")
+        if declared or (module.has("qzeros", "scales") and _family(module) == family)
+    ]
+
+
+def _family(module: Module) -> str:
+    codes, scales = module.get("qweight"), module.get("scales")
+    is_awq = codes and scales and scales.shape[1:] == tuple(8 * n for n in codes.shape[1:])
+    return "awq" if is_awq else "gptq"
+
+
+class Widths:
+    """The width and group size that a config gives, with its exceptions for some layers."""
+
+    def __init__(self, config: Declared) -> None:
+        base = Setting(
+            config.count("bits") or config.count("w_bit"),
+            config.group_size() or config.group_size("q_group_size"),
+        )
+        self._named: dict[str, Setting] = {}
+        self._others = {base: None}
+        for key in ("dynamic", "extra_config"):
+            overrides = config.section(key)
+            for target in overrides.values:
+                if not target.startswith("-:"):
+                    override = overrides.section(target)
+                    self._named[target] = setting = Setting(
+                        override.count("bits") or base.bits,
+                        override.group_size() or base.group_size,
+                    )
+                    # Matching every pattern against every layer is quadratic, and the tensors
+                    # can tell which of the few distinct settings is theirs.
+                    self._others[setting] = None
+
+    def group_sizes(self, module: Module, bits: int, columns: int, groups: int) -> list[int]:
+        """The declared group sizes that fit the tensors; none if the config gives none."""
+        named = self._named.get(module.name)
+        declared = [named] if named else list(self._others)
+        fitting = [
+            setting.group_size
+            for setting in declared
+            if setting.bits in (None, bits)
+            and (setting.group_size is None or -(-columns // setting.group_size) == groups)
+        ]
+        if not fitting:
+            found = f"it has {bits}-bit codes, and {columns} columns in {groups} groups"
+            raise module.disagrees(str(declared[0]), found)
+        return sorted({min(size, columns) for size in fitting if size})
+
+
+def group_size(module: Module, declared: list[int], columns: int, groups: int) -> int:
+    """The one size that was declared, given, or that is a power of two and divides the rows."""
+    if len(declared) == 1:
+        return declared[0]
+    likely = likely_block(columns, groups)
+    if groups == 1 or (not declared and likely * groups == columns and likely.bit_count() == 1):
+        return likely
+    given = module.facts().group_size
+    if given is None:
+        reason = f"no config says how {columns} columns form {groups} groups; find their size and"
+        raise module.lacks(reason, "*", group_size=likely)
+    if -(-columns // given) != groups:
+        raise QtoolError("usage", f"{columns} columns do not form {groups} groups of {given}")
+    return given

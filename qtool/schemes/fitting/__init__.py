@@ -1,0 +1,1 @@
+"""Choosing parameters for real values, and encoding with them."""

@@ -1,0 +1,216 @@
+"""Fitting one tensor's parameters, piece by piece, and keeping them until they are written."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from qtool import kernels
+from qtool.arrays import Array, Box, Stored, boxes, extent, grid_shape, pieces
+from qtool.arrays.boxes import band, covered, flat_start, pieces_within, relative, touched
+from qtool.arrays.pipeline import BARRIER, Task
+from qtool.errors import QtoolError
+from qtool.kernels.dtypes import CARRIERS, E4M3
+from qtool.kernels.operands import Blocking, Data, Operand, Ranges, Scaling, Shape
+from qtool.schemes.fitting import mse
+from qtool.schemes.fitting.minmax import Fit, minmax, nvfp4_tensor_scale
+from qtool.schemes.parameters import narrowed
+from qtool.schemes.recipe import Recipe
+from qtool.schemes.scaled import Scaled, code_dtype, one_block
+from qtool.storage.spool import Spool
+
+
+def nan_error() -> QtoolError:
+    return QtoolError("nonfinite", "it holds NaN, which cannot be quantized; mend or --exclude it")
+
+
+class Fitter:
+    """Where whole blocks make up a piece, `fit` is called as each piece is encoded.
+
+    Otherwise, or if the parameters are wanted before the codes, they take a pass of their own.
+    """
+
+    __slots__ = ("_peak", "_spools", "grid", "in_passing", "recipe", "source", "started")
+
+    def __init__(self, source: Array, recipe: Recipe) -> None:
+        self.source = source
+        self.recipe = recipe
+        self.grid = grid_shape(source.shape, recipe.block_shape)
+        self.in_passing = prod(band(source.shape, recipe.block_shape)) <= 4 * boxes.PIECE
+        self.started = False
+        self._peak = 0.0
+        self._spools = {
+            role: Spool(prod(shape) * CARRIERS[dtype].itemsize)
+            for role, (shape, dtype) in self._outputs().items()
+        }
+
+    def _outputs(self) -> dict[str, tuple[Shape, str]]:
+        recipe = self.recipe
+        outputs = {"scale": (self.grid, recipe.scale_dtype)}
+        if recipe.fits_zero_point:
+            outputs["zero_point"] = (self.grid, code_dtype(recipe.qtype.element))
+        if recipe.scale_dtype == E4M3:
+            outputs["tensor_scale"] = ((1,) * len(self.grid), "float32")
+        return outputs
+
+    def parameters(self) -> tuple[Array, Array | None]:
+        """The scales and zero points, as arrays that can be read once they are prepared."""
+        arrays = {
+            role: _Fitted(self, self._spools[role], shape, dtype)
+            for role, (shape, dtype) in self._outputs().items()
+        }
+        scale: Array = arrays["scale"]
+        if "tensor_scale" in arrays:
+            scale = Scaled(scale, E4M3, arrays["tensor_scale"], one_block(self.grid))
+        return scale, arrays.get("zero_point", self.recipe.zero_point)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its passes simply run in order: threads would gain less than waiting costs."""
+        return self.source.size * 16 <= boxes.PIECE
+
+    @property
+    def weight(self) -> int:
+        """The memory that fitting takes, in units of what plain encoding does."""
+        tries_out = self.recipe.method == "mse" and not mse.is_searchable(self.recipe)
+        return 1 + 2 * tries_out + 3 // prod(self.recipe.block_shape)
+
+    @property
+    def has_first_pass(self) -> bool:
+        return not self.in_passing or "tensor_scale" in self._spools
+
+    def prepare(self, ahead_of_codes: bool) -> Iterator[Task]:
+        if self.started:
+            return
+        self.started = True
+        self.in_passing = self.in_passing and not ahead_of_codes
+        for task in self._passes():
+            if not self.is_small:
+                yield task
+            elif task is not BARRIER:
+                yield task._replace(late=True)
+
+    def _passes(self) -> Iterator[Task]:
+        shape, blocks = self.source.shape, self.recipe.block_shape
+        if "tensor_scale" in self._spools:
+            for box in pieces(shape):
+                work = partial(self._ranges, box, touched(box, one_block(shape))[1])
+                yield Task(work, self._note_peak, prod(extent(box)))
+            yield BARRIER
+        if self.in_passing:
+            return
+        if self.recipe.method == "mse" and prod(blocks) <= mse.WHOLE_BLOCK:
+            for box in pieces(shape, blocks):
+                yield Task(partial(self.fit, box), size=self.weight * prod(extent(box)))
+        else:
+            for region in pieces(self.grid, size=boxes.PIECE // 4):
+                yield from self._fit_in_pieces(region)
+        yield BARRIER
+
+    def fit(self, box: Box, source: Operand | None = None) -> Scaling:
+        """Fit and keep the parameters of a box made of whole blocks."""
+        source = source or self.source.operand(box)
+        blocks, blocking = touched(box, self.recipe.block_shape)
+        low, high, *_ = self._ranges(box, blocking, source)
+        if self.recipe.method == "mse" and not mse.is_searchable(self.recipe):
+            fit = mse.best(self._candidates(low, high), self._errors(source, blocking, low, high))
+        else:
+            fit = minmax(low, high, self.recipe, self._tensor_scale)
+            if self.recipe.method == "mse":
+                fit = mse.search(source, fit, self._midpoint(fit), self.recipe)
+        self._keep(blocks, fit)
+        return self._scaling(blocking, fit)
+
+    def _fit_in_pieces(self, region: Box) -> Iterator[Task]:
+        """Fit a box of the grid whose blocks are too large to read at once."""
+        block_shape, recipe = self.recipe.block_shape, self.recipe
+        low, high = np.zeros(extent(region), np.float32), np.zeros(extent(region), np.float32)
+        errors: list[Data] = []
+
+        def parts() -> Iterator[tuple[Box, Blocking, Box]]:
+            for box in pieces_within(covered(region, block_shape, self.source.shape)):
+                blocks, blocking = touched(box, block_shape)
+                yield box, blocking, relative(blocks, region)
+
+        def widen(at: Box, ranges: Ranges) -> None:
+            low[at], high[at] = np.minimum(low[at], ranges.low), np.maximum(high[at], ranges.high)
+
+        def try_out(box: Box, blocking: Blocking, at: Box) -> list[Data]:
+            ends = np.asarray(low[at]), np.asarray(high[at])
+            return list(self._errors(self.source.operand(box), blocking, *ends))
+
+        def add(at: Box, found: list[Data]) -> None:
+            errors.extend(np.zeros(low.shape, np.int64) for _ in found[len(errors) :])
+            for total, part in zip(errors, found, strict=True):
+                total[at] += part
+
+        def finish() -> None:
+            fit = minmax(low, high, recipe, self._tensor_scale)
+            self._keep(region, mse.best(self._candidates(low, high), errors) if errors else fit)
+
+        for box, blocking, at in parts():
+            yield Task(partial(self._ranges, box, blocking), partial(widen, at), prod(extent(box)))
+        if recipe.method == "mse":
+            yield BARRIER
+            for box, blocking, at in parts():
+                work = partial(try_out, box, blocking, at)
+                yield Task(work, partial(add, at), self.weight * prod(extent(box)))
+        yield Task(finish, late=True)
+
+    def _ranges(self, box: Box, blocking: Blocking, source: Operand | None = None) -> Ranges:
+        ranges = kernels.ranges(source or self.source.operand(box), blocking)
+        if ranges.nans and not self.recipe.lenient:
+            raise nan_error()
+        if ranges.infinities and not self.recipe.lenient:
+            raise QtoolError(
+                "nonfinite",
+                "it holds infinity, to which no scale can be fitted; give --scale, or --exclude it",
+            )
+        return ranges
+
+    def _note_peak(self, ranges: Ranges) -> None:
+        self._peak = max(self._peak, -ranges.low.item(), ranges.high.item())
+        self._spools["tensor_scale"].write(0, np.asarray(self._tensor_scale))
+
+    @property
+    def _tensor_scale(self) -> np.float32:
+        return nvfp4_tensor_scale(self._peak)
+
+    def _candidates(self, low: Data, high: Data) -> Iterator[Fit]:
+        return mse.candidates(low, high, self.recipe, self._tensor_scale)
+
+    def _errors(self, source: Operand, blocking: Blocking, low: Data, high: Data) -> Iterator[Data]:
+        scalings = (self._scaling(blocking, fit) for fit in self._candidates(low, high))
+        return mse.trial_errors(source, scalings, np.asarray(np.maximum(-low, high)), self.recipe)
+
+    def _midpoint(self, fit: Fit) -> Data | None:
+        midpoint = self.recipe.zero_point
+        return np.full(fit.scale.shape, midpoint.load().item(), np.int32) if midpoint else None
+
+    def _scaling(self, blocking: Blocking, fit: Fit) -> Scaling:
+        scale = np.asarray(fit.scale * self._tensor_scale) if self._peak else fit.scale
+        zero_point = self._midpoint(fit) if fit.zero_point is None else fit.zero_point
+        return Scaling(blocking, scale, zero_point)
+
+    def _keep(self, blocks: Box, fit: Fit) -> None:
+        stored = {"scale": narrowed(fit.scale, self.recipe.scale_dtype)}
+        if fit.zero_point is not None:
+            stored["zero_point"] = fit.zero_point.astype(CARRIERS[self.recipe.qtype.element])
+        for role, data in stored.items():
+            self._spools[role].write(flat_start(blocks, self.grid) * data.itemsize, data)
+
+
+class _Fitted(Stored):
+    __slots__ = ("fitter",)
+
+    def __init__(self, fitter: Fitter, spool: Spool, shape: Shape, dtype: str) -> None:
+        super().__init__(spool, 0, shape, dtype)
+        self.fitter = fitter
+
+    def prepare(self) -> Iterator[Task]:
+        return self.fitter.prepare(ahead_of_codes=True)
+
+    @property
+    def late(self) -> bool:
+        return True

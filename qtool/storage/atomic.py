@@ -1,0 +1,179 @@
+"""Writing a file so that its name only ever holds the old contents or all of the new."""
+
+import io
+import os
+import re
+import shutil
+import stat
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from qtool.errors import QtoolError, from_os_error
+from qtool.storage.datafile import DataFile
+
+#: Syncing as it goes keeps each wait short, and a process cannot be interrupted during one.
+_SYNC_BYTES = 64 << 20
+_RESERVE_BYTES = 128 << 20
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+_SLOW_TO_DELETE = 256 << 20
+
+
+def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "") -> None:
+    """Refuse a destination, or an open descriptor, that is a source by any name or link."""
+    with suppress(OSError):
+        target = os.stat(path)
+        for source in sources:
+            if stat.S_ISREG(target.st_mode) and os.path.samestat(target, source.origin):
+                message = f"the destination is the same file as the source {source.label}"
+                raise QtoolError("same_file", f"{message}; choose another name", label or str(path))
+
+
+def require_room(path: Path, nbytes: int, label: str = "") -> None:
+    """Refuse a destination whose folder is missing, cannot be written, or is too full."""
+    folder, label = path.parent, label or str(path)
+    if not folder.is_dir():
+        raise QtoolError("not_found", f"the folder {folder} does not exist; create it", label)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise QtoolError("io", f"the folder {folder} is read-only (permission denied)", label)
+    usage = shutil.disk_usage(folder)
+    if nbytes <= usage.free or not usage.total:  # some network file systems report no size at all
+        return
+    free = usage.free + sum(partial.stat().st_size for partial in _abandoned(path))
+    if nbytes > free:
+        message = f"not enough free space: the output needs {nbytes:,} bytes and {free:,} are free"
+        raise QtoolError("no_space", message, label)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take a lock that lasts until the file is closed or the process dies. False if it is held."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # a file system with no locks
+        pass
+    return True
+
+
+def hidden_name(path: Path) -> str:
+    """A name for work on `path` that stays within the usual limit of 255 bytes."""
+    name = path.name
+    return f".{name}" if len(name) <= 50 else f".{name[:50]}~{zlib.crc32(os.fsencode(name)):08x}"
+
+
+class _Output(io.FileIO):
+    """A new file, which with `durable` is synced as it grows."""
+
+    def __init__(self, path: Path, durable: bool) -> None:
+        super().__init__(path, "x")
+        self.durable = durable
+        self.planned = 0
+        self._unsynced = self._written = self._reserved = 0
+
+    def write(self, data: Any) -> int:
+        if self._reserved < min(self.planned, self._written + _RESERVE_BYTES // 2):
+            length = min(_RESERVE_BYTES, self.planned - self._reserved)
+            _reserve(self.fileno(), self._reserved, length)
+            self._reserved += length
+        count = super().write(data)
+        self._written += count
+        self._unsynced += count
+        if self.durable and self._unsynced >= _SYNC_BYTES:
+            os.fsync(self.fileno())
+            self._unsynced = 0
+        return count
+
+
+def expect(stream: IO[bytes], nbytes: int) -> None:
+    """Say how long a file from `creating` will be, which makes it quicker to write."""
+    if isinstance(raw := getattr(stream, "raw", None), _Output) and nbytes > _RESERVE_BYTES // 16:
+        raw.planned = nbytes
+
+
+def _reserve(descriptor: int, offset: int, length: int) -> None:
+    """Allocate blocks ahead, if the system can: ext4 then takes a quarter less time to write.
+
+    `os.posix_fallocate` would set the size too, so that a crash could leave zeros for data.
+    """
+    if sys.platform == "linux":
+        import ctypes
+
+        if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+            fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+def replacing(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """A stream whose contents get the name `path` if the block succeeds, and else vanish.
+
+    The data is synced first if it replaces a file. A link is written through.
+    """
+    target = Path(os.path.realpath(path))
+    for partial in _abandoned(target):
+        with suppress(OSError):
+            partial.unlink()
+    return creating(target, target.exists(), str(path))
+
+
+@contextmanager
+def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
+    """Write beside `target` and rename, syncing first if `durable`. Errors name `label`."""
+    partial = None
+    try:
+        while True:
+            partial = target.with_name(f"{hidden_name(target)}.{os.urandom(4).hex()}.partial")
+            with _Output(partial, durable) as raw:
+                if not try_lock(raw.fileno()) or not partial.exists():
+                    continue  # another run took it for abandoned before it could be locked
+                stream = io.BufferedWriter(raw, 64 << 10)
+                try:
+                    yield stream
+                except BaseException as error:
+                    if not isinstance(error, Exception):
+                        _free_later(raw.fileno())
+                    raise
+                stream.flush()
+                if durable or target.exists():
+                    os.fsync(raw.fileno())
+                if sys.platform == "win32":  # where an open file cannot be renamed
+                    raw.close()
+                os.replace(partial, target)
+                return
+    except OSError as error:
+        raise from_os_error(error, label) from error
+    finally:
+        if partial:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _free_later(descriptor: int) -> None:
+    """Spare an interrupted run the wait for a large file's deletion, about a second a gigabyte.
+
+    That work falls to whoever closes the file last, so a `sleep` is left holding it.
+    """
+    if sys.platform != "win32" and os.fstat(descriptor).st_size > _SLOW_TO_DELETE:
+        # In place of the standard streams, on which a pipeline would wait.
+        held = [(os.POSIX_SPAWN_DUP2, descriptor, standard) for standard in (0, 1, 2)]
+        with suppress(OSError):
+            os.posix_spawnp("sleep", ["sleep", "1"], {}, file_actions=held)
+
+
+def _abandoned(target: Path) -> Iterator[Path]:
+    """What killed runs left, each locked while it is yielded. A live run holds its own lock."""
+    pattern = re.compile(re.escape(hidden_name(target)) + r"\.[0-9a-f]{8}\.partial")
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(target.parent)):
+            with suppress(OSError), target.with_name(name).open("r+b") as file:
+                if try_lock(file.fileno()):
+                    yield target.with_name(name)

@@ -1,0 +1,168 @@
+import functools
+import sys
+
+import numpy as np
+import pytest
+
+from tests.formats.files import decoded, integers, listed, normal
+from tests.helpers import assert_same, peak_megabytes, refused, run
+
+pytest.importorskip("tflite")
+
+from samples.tflite_builder import Operator, Subgraph, Tensor, build
+
+CODES = integers(-127, 127, (2, 3, 4), np.int8)
+SCALES = np.float32([0.5, 0.1, 0.03])
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*subgraphs, **options):
+        graphs = [each if isinstance(each, Subgraph) else Subgraph(each) for each in subgraphs]
+        (tmp_path / "model.tflite").write_bytes(build(*graphs, **options))
+        return tmp_path / "model.tflite"
+
+    return write
+
+
+def constant(name, array, scale=(), zero_point=(), axis=0, **more):
+    type = array.dtype.name.upper()
+    return Tensor(name, type, array.shape, array.tobytes(), scale, zero_point, axis, **more)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_constants(write, backend, small_pieces, outside):
+    unsigned, wide = CODES.view(np.uint8), np.int64([1 << 40, -7, 0])
+    half = normal(2, 2).astype(np.float16)
+    tensors = [
+        constant("channels", CODES, SCALES, [0, 1, -2], axis=1),
+        constant("legacy", unsigned, 0.25, 130),
+        constant("", wide, SCALES, [0, 0, 0], axis=3),
+        constant("half", half),
+        constant("shape", np.int32([1, -1])),
+        Tensor("odd", "INT4", (3, 1), bytes([0xF8, 0x07]), SCALES, [0, 0, 0]),
+        Tensor("even", "INT4", (1, 4), bytes([0x21, 0xED]), 2.0),
+    ]
+    expected = {
+        "channels": (CODES - np.float32([[0], [1], [-2]])) * SCALES[:, None],
+        "legacy": (unsigned - np.float32(130)) / 4,
+        "tensor_2": wide.astype(np.float32) * SCALES,
+        "half": half.astype(np.float32),
+        "odd": (np.float32([-8, -1, 7]) * SCALES)[:, None],
+        "even": np.float32([[2, 4, -6, -4]]),
+    }
+    actual = decoded(write(tensors, outside=outside))
+    assert sorted(actual) == sorted(expected)
+    for name, values in expected.items():
+        assert_same(actual[name], values)
+
+
+def test_repeated_names_are_numbered_and_shared_weights_are_listed_once(write):
+    first, second = constant("w", CODES, 0.5), constant("w", -CODES, 0.5)
+    path = write([first, second, constant("w_scale", normal(2))], [first, constant("w", CODES, 2)])
+    assert list(listed(path)) == ["w", "w#2", "w_scale", "w#3"]
+    actual = decoded(path)
+    for name, factor in (("w", 0.5), ("w#2", -0.5), ("w#3", 2)):
+        np.testing.assert_array_equal(actual[name], CODES * np.float32(factor))
+    assert_same(actual["w_scale"], normal(2))
+
+
+def computed(name, scale=(), zero_point=()):
+    return Tensor(name, "INT8" if scale else "FLOAT32", (1, 4), b"", scale, zero_point)
+
+
+def codes_like(path, name):
+    np.save(path.parent / "x.npy", np.float32([[0.25, -0.25, 1.25, 100]]))
+    out = path.parent / "x.raw"
+    run("quantize", path.parent / "x.npy", out, "--like", f"{path}::{name}")
+    return np.fromfile(out, np.int8).tolist()
+
+
+def test_activations_come_inputs_first_and_serve_like(write):
+    tensors = [computed("logits", 0.25, -3), computed("hidden", 1.0, 0), computed("image", 0.5, 1)]
+    path = write(Subgraph([*tensors, computed("float")], inputs=[2], outputs=[0]))
+    activations = listed(path, "activations")
+    assert list(activations) == ["image", "logits", "hidden"]
+    facts = {"name": "image", "type": "int8", "shape": [1, 4], "scale": 0.5, "zero_point": 1}
+    assert activations["image"] == facts
+    assert codes_like(path, "image") == codes_like(path, "input") == [2, 0, 4, 127]  # ties away
+    assert codes_like(path, "output") == [-2, -4, 2, 127]
+
+
+def test_check_reports_an_activation_whose_scale_is_not_finite(write):
+    path = write([constant("w", CODES, 0.5, 0), computed("hidden", np.inf, 0)])
+    [finding] = run("check", path, "--json", status=1).json["findings"]
+    assert finding["code"] == "bad_scale"
+    assert finding["message"] == "activation 'hidden': its scale is not finite"
+
+
+def test_input_means_the_codes_that_a_float_input_becomes(write):
+    tensors = [computed("x"), computed("y"), computed("last", 0.25, -3), computed("first", 0.5, 1)]
+    operators = [Operator("QUANTIZE", [0], [3]), Operator("DEQUANTIZE", [2], [1])]
+    path = write(Subgraph(tensors, operators, [0], [1]))
+    assert (codes_like(path, "input")[0], codes_like(path, "output")[0]) == (2, -2)
+
+
+def test_a_real_name_wins_over_the_word_and_two_inputs_need_names(write):
+    tensors = [computed("a", 0.5, 1), computed("b", 0.5, 2), computed("output", 0.5, 3)]
+    path = write(Subgraph(tensors, inputs=[0, 1], outputs=[1]))
+    assert codes_like(path, "output")[0] == 4
+    like = ("--like", f"{path}::input")
+    assert "'a', 'b'" in refused("quantize", path.parent / "x.npy", path.parent / "y.raw", *like)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"more_quantization": {"DetailsType": 2}}, "blockwise quantization"),
+        ({"more": {"Sparsity": lambda builder: builder.table("SparsityParameters")}}, "sparse"),
+        ({"more": {"Type": 99}}, "type 99"),
+        ({"scale": SCALES}, "needs [2, 1, 1]"),
+        ({"scale": SCALES, "axis": 5}, "axis 5"),
+        ({"scale": 1.0, "zero_point": 300}, "zero point 300"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_decoded_is_listed_and_refused_by_name(write, changes, words):
+    path = write([constant("w", CODES, **changes)])
+    assert words in listed(path)["w"]["findings"][0]["message"]
+    assert words in refused("dequantize", path, path.with_suffix(".npz"))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "words"),
+    [
+        (Tensor("w", "INT8", (5, 5), CODES.tobytes(), 1.0), "takes 25 bytes, but it has 24"),
+        (Tensor("w", "INT8", (-1, 4), CODES.tobytes(), 1.0), "not a shape"),
+        (Tensor("w", "INT8", (2,), more={"Buffer": 9}), "buffer 9"),
+    ],
+    ids=["size", "shape", "buffer"],
+)
+def test_an_inconsistent_model_is_refused(write, tensor, words):
+    assert words in refused("inspect", write([tensor]))
+
+
+def test_tables_that_share_their_bytes_cannot_multiply_the_work(write):
+    shared = {"Name": functools.cache(lambda builder: builder.CreateString("n" * 10_000))}
+    tensors = [Tensor("", "INT8", (1,), more=shared)] * 50
+    assert "far more than" in refused("inspect", write(tensors))
+
+
+def test_what_is_left_out_is_mentioned(write):
+    tensors = [constant("blob", np.zeros(1000, np.uint8)), computed("bad", float("nan"))]
+    path = write(Subgraph(tensors, [Operator("ethos-u", [0], [1])]))
+    notes = " ".join(note["message"] for note in run("inspect", path, "--json").json["notes"])
+    assert all(words in notes for words in ("'blob'", "'ethos-u'", "activation 'bad'"))
+
+
+def test_a_missing_package_gives_the_install_command(write, monkeypatch):
+    path = write([constant("w", CODES, 0.5)])
+    monkeypatch.setitem(sys.modules, "tflite", None)
+    assert "pip install" in refused("inspect", path)
+
+
+@pytest.mark.slow
+def test_the_file_is_not_loaded(write):
+    layers = [np.full((512, 512), n, np.int32) for n in range(300)]
+    path = write([constant(f"w{n}", layer, 0.5) for n, layer in enumerate(layers)])
+    assert peak_megabytes("dequantize", path, "-") < 200

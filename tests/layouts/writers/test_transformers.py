@@ -1,0 +1,228 @@
+"""Transformers loads what qtool writes, and computes just what it does with the decoded copy."""
+
+import json
+
+import pytest
+
+from tests.helpers import corpus_cases, refused, run
+from tests.layouts.writers.models import config_of
+
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
+
+CT = "compressed-tensors"
+SMALL = {
+    "vocab_size": 160,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+}
+MIXED = {
+    "*.0.mlp.down_proj.*": {"type": "int8"},
+    "*.1.self_attn.o_proj.*": {"type": "bfloat16"},
+    "*.mlp.up_proj.*": {"type": "fp8"},
+    "*.v_proj.*": {"type": "uint3", "group_size": 64},
+    "*": {"type": "int4"},
+}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    pytest.importorskip("compressed_tensors")
+    pytest.importorskip("torch").set_num_threads(1)
+    return pytest.importorskip("transformers")
+
+
+def saved(transformers, folder, type, dtype="bfloat16", auto="AutoModelForCausalLM", **config):
+    """A model with random weights and biases."""
+    import torch
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(type, **config)
+    model = getattr(transformers, auto).from_config(config, dtype=getattr(torch, dtype))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.05)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(transformers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    extras = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+    return saved(transformers, folder, "llama", **SMALL, **extras)
+
+
+def downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+
+
+def outputs(transformers, folder, auto, **options):
+    import torch
+
+    loader = getattr(transformers, auto)
+    model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        return model(input_ids=torch.arange(3, 11)[None])[0]
+
+
+def assert_loads(transformers, folder, reference=None, auto="AutoModelForCausalLM", **options):
+    """The model in `folder` gives the very outputs of `reference`, or of itself, dequantized."""
+    dtype = config_of(folder).get("dtype", "auto")
+    run("dequantize", reference or folder, f"{folder}-float/", "--dtype", dtype)
+    actual = outputs(transformers, folder, auto, **options)
+    expected = outputs(transformers, f"{folder}-float", auto)
+    assert actual.dtype == expected.dtype
+    assert actual.equal(expected), (actual - expected).abs().max()
+
+
+def quantized(source, tmp_path, layout, *options):
+    run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options)
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize("type", ["int8", "int4", "fp8"])
+def test_smollm2(transformers, tmp_path, type):
+    source = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--type", type))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        f"{CT} --type int8",
+        f"{CT} --type int8 --group-size 128",
+        f"{CT} --type int8 --block-shape 48,64",
+        f"{CT} --type uint8",
+        f"{CT} --type uint8 --group-size 32",
+        f"{CT} --type qasymm8",
+        f"{CT} --type int4 --group-size 256",
+        f"{CT} --type int4 --asymmetric",
+        f"{CT} --type uint4 --symmetric",
+        f"{CT} --type uint4 --axis 0",
+        f"{CT} --type uint4 --per-tensor",
+        f"{CT} --type uint4 --block-shape 32,32",
+        f"{CT} --type int2",
+        f"{CT} --type uint3",
+        f"{CT} --type int6 --exclude *.1.mlp.*",
+        f"{CT} --type fp8",
+        f"{CT} --type fp8 --per-tensor",
+        f"{CT} --type fp8 --group-size 32",
+        f"{CT} --type fp8 --block-shape 128,128",
+        f"{CT} --type fp8 --block-shape 96,96",
+        f"{CT} --type mxfp4",
+        f"{CT} --type mxfp8",
+        f"{CT} --rules {json.dumps(MIXED, separators=',:')}",
+        "block-fp8",
+        "block-fp8 --block-shape 64,32 --exclude *.o_proj.*",
+    ],
+    ids=lambda options: options[:64],
+)
+def test_model_with_biases_and_untied_head(transformers, llama, tmp_path, options):
+    assert_loads(transformers, quantized(llama, tmp_path, *options.split()))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("options", [f"{CT} --type uint4", f"{CT} --type fp8", "block-fp8"])
+def test_other_dtypes(transformers, tmp_path, dtype, options):
+    source = saved(transformers, tmp_path / "in", "llama", dtype, **SMALL)
+    assert_loads(transformers, quantized(source, tmp_path, *options.split()))
+
+
+def test_base_model_class_drops_the_prefix(transformers, tmp_path):
+    source = saved(transformers, tmp_path / "in", "llama", **SMALL, tie_word_embeddings=True)
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--rules", MIXED), auto="AutoModel")
+
+
+def test_checkpoint_without_the_base_models_prefix(transformers, tmp_path):
+    config = SMALL | {"tie_word_embeddings": True}
+    source = saved(transformers, tmp_path / "in", "llama", auto="AutoModel", **config)
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--rules", MIXED))
+
+
+def test_multimodal_renaming(transformers, tmp_path):
+    auto, vision = "AutoModelForImageTextToText", SMALL | {"image_size": 28, "patch_size": 14}
+    parts = {"text_config": SMALL, "vision_config": vision}
+    source = saved(transformers, tmp_path / "in", "llava", auto=auto, **parts)
+    rules = {"*vision*": {"type": "bfloat16"}, "*.0.self_attn.q_proj.*": {"type": "int8"}} | MIXED
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--rules", rules), auto=auto)
+
+
+def test_tied_head_of_another_name(transformers, tmp_path):
+    auto = "AutoModelForMaskedLM"
+    source = saved(transformers, tmp_path / "in", "bert", auto=auto, **SMALL)
+    assert_loads(transformers, quantized(source, tmp_path, CT), auto=auto)
+
+
+@pytest.mark.parametrize("type", ["mixtral", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        f"{CT} --type int8",
+        f"{CT} --type fp8",
+        f"{CT} --type fp8 --per-tensor",
+        f"{CT} --type fp8 --exclude *.experts.*",
+        f'{CT} --rules {{"*.experts.*":{{"type":"int4"}},"*":{{"type":"fp8"}}}}',
+        "block-fp8",
+        f"{CT} --type mxfp4",
+    ],
+)
+def test_mixture_of_experts(transformers, tmp_path, type, options):
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    experts = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2}
+    source = saved(transformers, tmp_path / "in", type, **SMALL, **sizes, **experts)
+    assert_loads(transformers, quantized(source, tmp_path, *options.split()))
+
+
+def test_stacked_experts_stay_float(transformers, tmp_path):
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 2}
+    source = saved(transformers, tmp_path / "in", "gpt_oss", **SMALL, **experts)
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--type", "int4"))
+
+
+@pytest.mark.parametrize("layout", [CT, "block-fp8"])
+def test_gpt2_is_refused(tmp_path, layout):
+    source = downloaded("distilbert/distilgpt2")
+    assert "Conv1D" in refused("quantize", source, f"{tmp_path}/out/", "--layout", layout)
+
+
+def test_gpt2s_names_on_true_linear_layers(transformers, tmp_path):
+    source = saved(transformers, tmp_path / "in", "gpt_bigcode", n_embd=128, n_layer=1, n_head=2)
+    assert_loads(transformers, quantized(source, tmp_path, CT))
+
+
+def test_advice_for_architectures_that_trip_over_packed_layers(transformers, tmp_path):
+    source = saved(transformers, tmp_path / "in", "falcon", **SMALL)
+    outcome = run("quantize", source, tmp_path / "out", "--layout", CT, "--type", "int4")
+    assert "CompressedTensorsConfig(dequantize=True)" in outcome.err
+    advised = transformers.CompressedTensorsConfig(dequantize=True)
+    assert_loads(transformers, tmp_path / "out", quantization_config=advised)
+
+
+@pytest.mark.parametrize(("options", "floats"), [("", "bfloat16"), ("--type uint3", "float16")])
+def test_converted_scales_that_the_models_dtype_would_round(
+    transformers, tmp_path, options, floats
+):
+    source, own = saved(transformers, tmp_path / "in", "llama", floats, **SMALL), tmp_path / "own"
+    options = ("--include", "*_proj.weight", "--scale-dtype", "float16", *options.split())
+    run("quantize", source, own, "--layout", "qtool", *options)
+    (own / "config.json").write_text(json.dumps(config_of(own) | {"dtype": "bfloat16"}))
+    run("convert", own, tmp_path / "out", "--layout", CT)
+    assert_loads(transformers, tmp_path / "out", own)
+
+
+PUBLISHED = ("gptq-4bit-g128", "gptq-4bit-v2", "gptq-2bit", "gptq-8bit-channel", "gptq-dynamic")
+PUBLISHED += ("gptq-4bit-zero-wrap", "awq-g32-skip", "awq-g128", "ct-fp8-block", "no-corpus")
+
+
+@pytest.mark.parametrize("case", [c for c in corpus_cases("layouts") if c.id in PUBLISHED])
+def test_converted(transformers, tmp_path, case):
+    source = case["root"] / case["input"]
+    run("convert", source, f"{tmp_path}/out/", "--layout", CT)
+    assert_loads(transformers, tmp_path / "out", source)
