@@ -1,20 +1,9 @@
 """ComfyUI's single files: scaled FP8 in its older and newer forms, and its own NVFP4."""
 
-import json
-from dataclasses import replace
-
-import numpy as np
-
 from qtool.arrays import (
     Array,
-    Box,
     Cast,
-    InMemory,
-    Mapped,
-    Packed,
-    View,
     crop,
-    extent,
     reinterpret,
     reshape,
     transpose,
@@ -22,19 +11,11 @@ from qtool.arrays import (
 )
 from qtool.errors import QtoolError
 from qtool.jsontext import parse_object
-from qtool.kernels.dtypes import CARRIERS, E4M3, FLOAT8, FLOATS
-from qtool.kernels.operands import Data, Shape
+from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
-from qtool.layouts.shared.linear import LinearWriter, holds
 from qtool.layouts.shared.modules import Module, modules_with
-from qtool.layouts.writer import Model
-from qtool.schemes.parameters import stored_scale
-from qtool.schemes.scaled import Scaled, one_block
-from qtool.schemes.settings import Settings
-from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES
 
 _HEADER_KEY = "_quantization_metadata"
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4")

@@ -1,24 +1,15 @@
 """FP8 with a scale per tile (DeepSeek-V3, Qwen3) or per tensor (AutoFP8, vLLM)."""
 
-from dataclasses import replace
-
-from qtool.arrays import Array, broadcast, grid_shape
-from qtool.errors import QtoolError, listing
-from qtool.jsontext import Json
-from qtool.kernels.dtypes import E4M3, FLOAT4, FLOAT8
+from qtool.arrays import Array
+from qtool.errors import QtoolError
+from qtool.kernels.dtypes import FLOAT4, FLOAT8
 from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
-from qtool.layouts.shared.linear import LinearWriter
 from qtool.layouts.shared.modules import Module, modules_with
-from qtool.layouts.writer import Model
-from qtool.models.roles import float_layers, is_expert, module_of
 from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
-from qtool.schemes.recipe import Recipe
-from qtool.schemes.scaled import Scaled, clip_blocks, one_block
-from qtool.schemes.settings import Settings
-from qtool.schemes.tensor import Tensor
+from qtool.schemes.scaled import Scaled
 
 USUAL_TILE = (128, 128)
 

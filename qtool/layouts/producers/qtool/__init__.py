@@ -1,12 +1,9 @@
 """qtool's own layout, as docs/format.md specifies it. Version 1 must stay readable for good."""
 
-import json
-from collections.abc import Iterable
 from functools import partial
-from itertools import count
 from typing import Any
 
-from qtool.arrays import Array, Packed, grid_shape, reshape, unpack
+from qtool.arrays import Array, grid_shape, reshape, unpack
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError, blame
 from qtool.formats.base import Contents
@@ -14,12 +11,7 @@ from qtool.jsontext import Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, FLOATS
 from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
-from qtool.layouts.producers.handmade import companions
-from qtool.layouts.writer import Model, Writer
-from qtool.schemes.blocking import inferred_blocks
-from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
 from qtool.schemes.scaled import Scaled, code_dtype, one_block
-from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType, float_name
 
 VERSION = 1
