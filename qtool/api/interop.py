@@ -7,8 +7,7 @@ import numpy as np
 
 from qtool.arrays import Array, InMemory
 from qtool.arrays.boxes import checked_shape
-from qtool.arrays.pipeline import run_tasks
-from qtool.checkpoints.writing.shard import materialize
+from qtool.arrays.filling import materialize
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, integer_bits
 from qtool.kernels.operands import Data
@@ -50,14 +49,9 @@ def _from_torch(torch: Any, tensor: Any) -> InMemory:
     return InMemory(tensor.numpy().view(carrier), name)
 
 
-def computed(array: Array, threads: int | None = None) -> Data:
-    """A lazy array's elements in new memory, in the carrier dtype."""
-    return materialize(array, lambda tasks: run_tasks(tasks, threads))
-
-
 def as_numpy(array: Array, threads: int | None = None) -> Data:
     """A lazy array's elements as callers see them: bfloat16 and FP8 in ml_dtypes' types."""
-    data = computed(array, threads)
+    data = materialize(array, threads)
     if data.dtype.name == array.dtype:
         return data
     import ml_dtypes

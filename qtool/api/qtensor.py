@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from qtool.api.interop import as_array, computed
+from qtool.api.interop import as_array
 from qtool.arrays import Array, Cast, InMemory
+from qtool.arrays.filling import materialize
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, INTEGERS, integer_range
 from qtool.kernels.operands import Data, Shape
@@ -84,14 +85,14 @@ class QTensor:
     @cached_property
     def scale(self) -> Data:
         """float32, with the tensor's rank and one entry per block."""
-        return _frozen(computed(Cast(self._scaled.scale, overflow="inf")))
+        return _frozen(materialize(Cast(self._scaled.scale, overflow="inf")))
 
     @cached_property
     def zero_point(self) -> Data:
         """Shaped like `scale`, in the dtype of the codes."""
         scaled = self._scaled
         zero_point = (
-            computed(scaled.zero_point) if scaled.zero_point else np.zeros(scaled.scale.shape)
+            materialize(scaled.zero_point) if scaled.zero_point else np.zeros(scaled.scale.shape)
         )
         return _frozen(zero_point.astype(CARRIERS[scaled.element]))
 
@@ -119,7 +120,7 @@ def parameter_options(options: dict[str, Any]) -> dict[str, Any]:
         if hasattr(options.get(key), "dtype"):
             array = as_array(options[key])
             native = CARRIERS[array.dtype].name == array.dtype
-            options[key] = array.data if native else computed(Cast(array))
+            options[key] = array.data if native else materialize(Cast(array))
     if isinstance(options.get("like"), QTensor):
         options["like"] = as_tensor(options["like"])
     return options
@@ -145,7 +146,7 @@ def _in_memory(scaled: Scaled, threads: int | None) -> Scaled:
     def read(array: Array) -> Array:
         if isinstance(array, Scaled):
             return _in_memory(array, threads)
-        return InMemory(computed(array, threads), array.dtype)
+        return InMemory(materialize(array, threads), array.dtype)
 
     return Scaled(
         read(scaled.codes),

@@ -31,6 +31,9 @@ class Task(NamedTuple):
     late: bool = False  # `work` too runs in order, so it sees all that earlier tasks did
 
 
+Advance = Callable[[int], None] | None
+Execute = Callable[[Iterable[Task]], None]
+
 #: Yield this to have every earlier task done before the next one is even drawn.
 BARRIER = Task(lambda: None)
 
@@ -53,11 +56,7 @@ def backend() -> str:
         raise QtoolError("usage", str(error)) from None
 
 
-def run_tasks(
-    tasks: Iterable[Task],
-    threads: int | None = None,
-    advance: Callable[[int], None] | None = None,
-) -> None:
+def run_tasks(tasks: Iterable[Task], threads: int | None = None, advance: Advance = None) -> None:
     """Run the tasks. The first failure in task order is raised, whatever the thread count."""
     _Pool(tasks, thread_count(threads), advance).run()
 
@@ -90,9 +89,7 @@ class _Pool:
     The calling thread works too, and others start only once a large task has been drawn.
     """
 
-    def __init__(
-        self, tasks: Iterable[Task], threads: int, advance: Callable[[int], None] | None
-    ) -> None:
+    def __init__(self, tasks: Iterable[Task], threads: int, advance: Advance) -> None:
         self._capacity = BUDGET // _BYTES_PER_VALUE[backend()]
         self._unstarted = min(threads, self._capacity // boxes.PIECE) - 1
         self._window = 2 * (self._unstarted + 1)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from qtool.arrays.stored import forget_panels
 from qtool.errors import Finding, QtoolError
+from qtool.formats import FORMATS
 from qtool.formats.base import Contents
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
-from qtool.layouts import LAYOUT_FILES, LAYOUT_METADATA
+from qtool.layouts import FOLDING, LAYOUT_FILES, LAYOUT_METADATA, STANDALONE
 from qtool.models.config import dtype_of, quantization_of
 from qtool.schemes.tensor import Activation, Tensor
 from qtool.storage.datafile import DataFile
@@ -55,21 +56,31 @@ class Checkpoint:
 
     @property
     def holds_named_arrays(self) -> bool:
-        """Whether its files are of the kinds that qtool writes, so stored arrays can be copied."""
-        return all(contents.container in ("safetensors", "npz") for contents in self.files)
+        """Whether its files are of the kinds whose stored arrays can be copied."""
+        return all(FORMATS[contents.container].holds == "names" for contents in self.files)
 
     @cached_property
     def has_description_beside(self) -> bool:
         """Whether a config or side file has a say in what the stored arrays mean."""
         method = quantization_of(self.config)
         in_files = self.folder and any((self.folder / name).exists() for name in LAYOUT_FILES)
-        return bool(in_files or (method and method.get("quant_method") != "qtool"))
+        return bool(in_files or (method and str(method.get("quant_method")) not in STANDALONE))
 
     @cached_property
     def describes_itself(self) -> bool:
         """Whether each tensor's own stored arrays are enough to say what it is."""
-        marked = self.dropped or self.metadata.keys() & LAYOUT_METADATA - {"qtool"}
+        marked = self.dropped or self.metadata.keys() & LAYOUT_METADATA - STANDALONE
         return self.holds_named_arrays and not marked and not self.has_description_beside
+
+    @property
+    def folded_by(self) -> str:
+        """The producer, if any, that has moved factors between the tensors."""
+        return next((FOLDING[t.layout] for t in self.tensors.values() if t.layout in FOLDING), "")
+
+    def is_evident(self, tensor: Tensor) -> bool:
+        """Whether a tensor needs no config of the source's, so can go into another checkpoint."""
+        by_names = tensor.layout == "handmade" and not self.has_description_beside
+        return by_names or tensor.layout in STANDALONE or not self.holds_named_arrays
 
     def float_dtype(self) -> str:
         """The dtype of the model's floats: the config's, else the one that most of them have."""

@@ -5,9 +5,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from qtool.arrays import Array
-from qtool.errors import QtoolError
+from qtool.arrays import Array, Unreadable
+from qtool.errors import Finding, QtoolError, located
 from qtool.kernels.operands import Data
+from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
 MAX_TENSORS = 1_000_000
@@ -31,6 +32,7 @@ class Sink:
     """One file to write: a header, then the bytes of `arrays`, in that order and nothing else."""
 
     has_members = False  # whether it needs `begin` to be called
+    findings: tuple[Finding, ...] = ()
 
     def __init__(self, header: bytes | bytearray, arrays: dict[str, Array]) -> None:
         self.header = header
@@ -52,6 +54,18 @@ class Sink:
 
     def close(self) -> None:
         """Let go of the stream, whether finished or not."""
+
+
+def stored_arrays(tensors: list[Tensor]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for tensor in tensors:
+        for name, array in tensor.stored.items():
+            if isinstance(array, Unreadable):
+                raise located(array.error, tensor.place)
+            if arrays.setdefault(name, array) is not array:
+                message = f"two tensors would both be stored as '{name}'"
+                raise QtoolError("ambiguous", message, tensor.place)
+    return arrays
 
 
 def require_count(count: int) -> None:

@@ -5,7 +5,8 @@ from pathlib import PurePath
 
 from qtool.arrays import Stored, Unreadable
 from qtool.errors import QtoolError
-from qtool.formats.base import Contents, as_text
+from qtool.formats.base import Contents, Sink, as_text, stored_arrays
+from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
 SUFFIXES = (".raw", ".bin", ".dat")
@@ -29,3 +30,7 @@ def read(file: DataFile) -> Contents:
     )
     raw = Stored(file, 0, (file.size,), "uint8")
     return Contents("raw", file, {name: Unreadable(raw.shape, "bytes", error, raw)})
+
+
+def sink(tensors: list[Tensor], metadata: object) -> Sink:
+    return Sink(b"", stored_arrays(tensors))

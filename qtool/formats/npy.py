@@ -11,11 +11,12 @@ from numpy.lib import format as npy_format
 
 from qtool.arrays import Array, Mapped, Stored, Unreadable, as_bytes, transpose
 from qtool.arrays.boxes import checked_shape
-from qtool.errors import QtoolError
+from qtool.errors import Finding, QtoolError
 from qtool.formats import dump
-from qtool.formats.base import Contents, Sink
-from qtool.kernels.dtypes import CARRIERS
-from qtool.kernels.operands import Shape
+from qtool.formats.base import Contents, Sink, stored_arrays
+from qtool.kernels.dtypes import CARRIERS, FLOAT8
+from qtool.kernels.operands import Data, Shape
+from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
 #: NumPy refuses headers over 10,000 bytes, so this much always holds one.
@@ -97,12 +98,12 @@ def typed(header: Header, stored: Callable[[Shape, str], Array]) -> Array:
 def portable(array: Array) -> Array:
     """The array in a dtype that NumPy has: bfloat16 as float32, small floats as their codes."""
     if array.dtype == "bfloat16":
-        return Mapped(
-            lambda bits: (bits.astype(np.uint32) << np.uint32(16)).view(np.float32),
-            "float32",
-            array,
-        )
+        return Mapped(_widened, "float32", array)
     return array if CARRIERS[array.dtype].name == array.dtype else as_bytes(array)
+
+
+def _widened(bits: Data) -> Data:
+    return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def header_for(shape: Shape, dtype: np.dtype[Any]) -> bytes:
@@ -113,6 +114,14 @@ def header_for(shape: Shape, dtype: np.dtype[Any]) -> bytes:
     return stream.getvalue()
 
 
-def sink(name: str, array: Array) -> Sink:
+def sink(tensors: list[Tensor], metadata: object) -> Sink:
+    (tensor,), ((name, array),) = tensors, stored_arrays(tensors).items()
+    if tensor.type in FLOAT8 and not tensor.quantized:
+        advice = "dequantize the tensor, or write .safetensors or .npz"
+        raise QtoolError("usage", f"a .npy file holds no {tensor.type}; {advice}")
     array = portable(array)
-    return Sink(header_for(array.shape, CARRIERS[array.dtype]), {name: array})
+    made = Sink(header_for(array.shape, CARRIERS[array.dtype]), {name: array})
+    if tensor.type == "bfloat16":
+        message = "npy has no bfloat16, so the values are saved as float32"
+        made.findings = (Finding("widened", "note", message),)
+    return made

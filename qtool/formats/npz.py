@@ -12,18 +12,19 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import IO, Any
 
 import numpy as np
 
 from qtool.arrays import Array, Mapped, Stored, reinterpret
 from qtool.errors import QtoolError, blame, place_of
-from qtool.formats import accidents, npy, signatures
-from qtool.formats.base import Contents, Sink, require_count
+from qtool.formats import FORMATS, accidents, npy
+from qtool.formats.base import Contents, Sink, require_count, stored_arrays
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT8
 from qtool.kernels.operands import Data
+from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 from qtool.storage.spool import Spool
 
@@ -89,7 +90,7 @@ def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> npy.Header:
         )
     with archive.open(info) as member:
         head = member.read(npy.HEAD_BYTES)
-    if not signatures.npy(head):
+    if not FORMATS["npy"].recognise(head):
         raise QtoolError("unsupported", "it is no npy array, so this zip archive is no npz file")
     return npy.parse_header(head, info.file_size)
 
@@ -159,7 +160,7 @@ class _Member:
         self, file: DataFile, archive: zipfile.ZipFile, info: zipfile.ZipInfo, spool: Spool, at: int
     ) -> None:
         self.size = info.file_size
-        self._archive, self._info = archive, info
+        self._file, self._archive, self._info = file, archive, info
         self._lock = threading.Lock()
         self._checked = False
         self._home: DataFile | Spool = spool if info.compress_type else file
@@ -169,6 +170,9 @@ class _Member:
             raise QtoolError(
                 "truncated", f"it claims {info.compress_size:,} bytes past the file's end"
             )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopened, (self._file, self._info)
 
     def read_runs(self, offsets: Iterable[int], out: Data) -> None:
         with self._lock:
@@ -188,12 +192,20 @@ class _Member:
             raise QtoolError("truncated", f"it claims {self.size:,} bytes but holds {done:,}")
 
 
-class NpzSink(Sink):
+def _reopened(file: DataFile, info: zipfile.ZipInfo) -> _Member:
+    return _Member(file, _last_archive(file), info, Spool(info.file_size), 0)
+
+
+_last_archive = lru_cache(1)(lambda file: zipfile.ZipFile(_Reader(file)))
+
+
+class _NpzSink(Sink):
     """Writes members uncompressed and with a fixed date, so that the bytes depend on the data."""
 
     has_members = True
 
-    def __init__(self, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    def __init__(self, tensors: list[Tensor], metadata: Mapping[str, str]) -> None:
+        arrays = stored_arrays(tensors)
         for name in arrays:
             if (
                 name == _METADATA
@@ -240,3 +252,6 @@ class NpzSink(Sink):
                 self._member.close()
         finally:
             self._archive.close()
+
+
+sink = _NpzSink

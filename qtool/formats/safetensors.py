@@ -1,7 +1,7 @@
 """safetensors: an 8-byte length, a JSON header, then each entry's bytes with no gaps.
 
-The library validates what is read. qtool moves the data and writes the header itself, because the
-library's NumPy binding cannot load FP8, cannot write in pieces, and orders metadata at random.
+The safetensors library is not used: it needs a local file that it can map, its NumPy binding cannot
+load FP8 or write in pieces, and it orders metadata at random.
 """
 
 import json
@@ -12,10 +12,18 @@ from typing import Any, NamedTuple
 
 from qtool.arrays import Array, Stored, Unreadable
 from qtool.arrays.boxes import checked_shape
-from qtool.errors import QtoolError, blame, located, place_of
-from qtool.formats.base import Contents, Sink, refuse_trailing, require_count, require_size
+from qtool.errors import QtoolError, located, place_of
+from qtool.formats.base import (
+    Contents,
+    Sink,
+    refuse_trailing,
+    require_count,
+    require_size,
+    stored_arrays,
+)
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, INTEGERS
+from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
 _DTYPES = {
@@ -32,6 +40,8 @@ _DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_BITS = {spelling: 8 * CARRIERS[name].itemsize for spelling, name in _DTYPES.items()}
+_BITS |= {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _SPELLINGS = {name: spelling for spelling, name in _DTYPES.items()}
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
@@ -57,17 +67,12 @@ def read(file: DataFile) -> Contents:
     require_size(file, start, "its header alone needs")
     header = _header(file.read(8, length))
     metadata = header.pop("__metadata__", None) or {}
-    complaint = _library_complaint(file)
-    if complaint is not None:
-        _name_the_fault(file, start, header, metadata)
-    if complaint:
-        raise QtoolError("damaged", f"the safetensors header is not valid: {complaint:.300}")
-    arrays = {}
-    for name in list(header):
-        try:
-            arrays[name] = _array(file, start, header.pop(name))
-        except QtoolError as error:
-            raise located(error, place_of(file.label, name)) from None
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
+    size = _data_size(file, header)
+    require_size(file, start + size, "its header describes")
+    refuse_trailing(file, start + size)
+    arrays = {name: _array(file, start, header.pop(name)) for name in list(header)}
     return Contents("safetensors", file, arrays, metadata)
 
 
@@ -83,64 +88,47 @@ def _as_entry(found: Json) -> Json | _Entry:
     return found
 
 
-def _library_complaint(file: DataFile) -> str | None:
-    """None for a valid file; '' if the library cannot map it, as under `ulimit -v`."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(file.path, framework="numpy"):
-            return None
-    except SafetensorError as error:
-        return str(error).removeprefix("Error while deserializing header: ")
-    except (OSError, MemoryError):
-        return ""
-
-
-def _name_the_fault(file: DataFile, start: int, header: dict[str, Any], metadata: Any) -> None:
-    """Raise for a broken rule of the format, with the names and sizes that the library omits."""
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
-    spans = []
+def _data_size(file: DataFile, header: dict[str, Any]) -> int:
+    """The entries must each fit their type and shape, and together leave no gap."""
     for name, entry in header.items():
-        with blame(place_of(file.label, name)):
-            spans.append((*_span(entry), name))
+        try:
+            _check(entry)
+        except QtoolError as error:
+            raise located(error, place_of(file.label, name)) from None
     size = 0
-    for begin, end, name in sorted(spans):
-        if begin != size:
+    for name in sorted(header, key=lambda name: header[name][2:]):
+        if (begin := header[name].begin) != size:
             fault = "overlaps the tensor before it" if begin < size else "leaves a gap"
             message = f"its data starts at offset {begin}, not {size}, so it {fault}"
             raise QtoolError("damaged", message, place_of(file.label, name))
-        size = end
-    require_size(file, start + size, "its header describes")
-    refuse_trailing(file, start + size)
+        size = header[name].end
+    return size
 
 
-def _span(entry: Any) -> tuple[int, int]:
+def _check(entry: Any) -> None:
     if not isinstance(entry, _Entry):
         message = "its header entry needs a `dtype`, a `shape` and two `data_offsets`"
         raise QtoolError("damaged", f"{message}, not {entry!r:.100}")
-    spelling, shape, begin, end = entry.spelling, list(entry.shape), entry.begin, entry.end
-    count = prod(checked_shape(shape))
-    needed = count * CARRIERS[_DTYPES[spelling]].itemsize if spelling in _DTYPES else None
-    if not 0 <= begin <= end or needed not in (None, end - begin):
-        size = "" if needed is None else f", which takes {needed} bytes"
-        message = f"its data_offsets {[begin, end]} do not fit {spelling} of shape {shape}{size}"
-        raise QtoolError("damaged", message)
-    return begin, end
+    spelling, shape, begin, end = entry
+    if spelling not in _BITS:
+        raise QtoolError("damaged", f"its dtype {spelling!r:.40} is not valid in safetensors")
+    bits = prod(checked_shape(shape)) * _BITS[spelling]
+    if begin < 0 or bits != 8 * (end - begin) or bool in (type(begin), type(end)):
+        fit = f"{spelling} of shape {list(shape)}, which takes {bits / 8:.16g} bytes"
+        raise QtoolError("damaged", f"its data_offsets {[begin, end]} do not fit {fit}")
 
 
-def _array(file: DataFile, start: int, entry: Any) -> Array:
-    begin, end = _span(entry)
-    shape, spelling = entry.shape, entry.spelling
+def _array(file: DataFile, start: int, entry: _Entry) -> Array:
+    spelling, shape, begin, end = entry
     if spelling in _DTYPES:
         return Stored(file, start + begin, shape, _DTYPES[spelling])
     error = QtoolError("unsupported", f"safetensors' {spelling} dtype is not supported")
     return Unreadable(shape, spelling, error, Stored(file, start + begin, (end - begin,), "uint8"))
 
 
-def sink(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> Sink:
+def sink(tensors: list[Tensor], metadata: Mapping[str, str]) -> Sink:
     """The header lists the arrays in the order given; their data may follow in another."""
-    if "__metadata__" in arrays:
+    if "__metadata__" in (arrays := stored_arrays(tensors)):
         raise QtoolError("unsupported", "no tensor in a safetensors file can be '__metadata__'")
     ordered, starts, end = _aligned(arrays), {}, 0
     for name, array in ordered.items():

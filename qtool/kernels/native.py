@@ -10,6 +10,7 @@ from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import Search
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import (
     Blocking,
     Data,
@@ -26,14 +27,7 @@ from qtool.kernels.reference.values import real_values
 _run = partial(run, len(instruction_sets()) - 1)
 _contiguous = np.ascontiguousarray
 
-#: The bytes and the values of one block.
-_GGML_BLOCKS = {
-    "Q8_0": (34, 32),
-    "Q4_0": (18, 32),
-    "Q4_K": (144, 256),
-    "Q5_K": (176, 256),
-    "Q6_K": (210, 256),
-}
+_GGML_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 
 
 def instruction_set() -> str:
@@ -159,9 +153,9 @@ def transpose(data: Data, out: Data) -> None:
 
 
 def decode_ggml(data: Data, type: str, dtype: str, overflow: Overflow) -> tuple[Data, int] | None:
-    if type not in _GGML_BLOCKS:
+    if type not in _GGML_TYPES:
         return None
-    size, values = _GGML_BLOCKS[type]
+    _, values, size = BLOCKS[type]
     if data.dtype != np.uint8 or not data.ndim or data.shape[-1] % size:
         raise ValueError(f"{data.dtype} of shape {data.shape} is not rows of whole {type} blocks")
     out = np.empty((*data.shape[:-1], data.shape[-1] // size * values), CARRIERS[dtype])

@@ -22,12 +22,15 @@ class Layout(NamedTuple):
     #: How the names of its stored arrays end. If it has any, it is not even imported unless one
     #: of these, of its methods or of its header entries is there.
     endings: tuple[str, ...] = ()
+    standalone: bool = False  # whether its header entry says all, whatever lies beside the file
+    #: What to call it, if it moves factors between a model's tensors and so changes their values.
+    folds: str = ""
     written: str = ""  # its name for `--layout`, if it has a `writer.py` with a `WRITER`
 
 
 #: In the order in which they may claim arrays.
 LAYOUTS = (
-    Layout("qtool", ("qtool",), metadata=("qtool",), written="qtool"),
+    Layout("qtool", ("qtool",), metadata=("qtool",), standalone=True, written="qtool"),
     Layout(
         "comfyui",
         metadata=("_quantization_metadata",),
@@ -60,7 +63,7 @@ LAYOUTS = (
         ("quantize_config.json", "quantization_config.json", "quant_log.csv"),
         endings=("qweight", "qzeros"),
     ),
-    Layout("awq", ("awq",), ("quant_config.json",), endings=("qweight", "qzeros")),
+    Layout("awq", ("awq",), ("quant_config.json",), endings=("qweight", "qzeros"), folds="AWQ"),
     Layout(
         "bitsandbytes",
         ("bitsandbytes",),
@@ -78,6 +81,8 @@ LAYOUTS = (
 
 LAYOUT_FILES = {name for layout in LAYOUTS for name in layout.side_files}
 LAYOUT_METADATA = {key for layout in LAYOUTS for key in layout.metadata}
+STANDALONE = {layout.module for layout in LAYOUTS if layout.standalone}
+FOLDING = {layout.module: layout.folds for layout in LAYOUTS if layout.folds}
 WRITERS = {layout.written: layout.module for layout in LAYOUTS if layout.written}
 
 
@@ -85,6 +90,11 @@ def writer_for(layout: str, model: Model) -> Writer:
     module = WRITERS[choice("--layout", layout, WRITERS)]
     writer: type[Writer] = importlib.import_module(f"{__name__}.producers.{module}.writer").WRITER
     return writer(model)
+
+
+def is_found_in(container: str, layout: str | None) -> bool:
+    """False where a layout's names could be another's, so that it is not looked for."""
+    return all(container in row.containers for row in LAYOUTS if row.written == layout)
 
 
 def without_layout(metadata: dict[str, str]) -> dict[str, str]:
@@ -126,7 +136,7 @@ def _claim_all(pool: Pool) -> None:
     endings = tuple({ending for row in LAYOUTS for ending in row.endings})
     telling = {name[-20:] for name in pool.arrays if name.endswith(endings)}
     with pool.tolerating():
-        described = telling and "qtool" not in entries
+        described = telling and STANDALONE.isdisjoint(entries)
         pool.read_description(sorted(n for n in LAYOUT_FILES if described and n.endswith(".json")))
     for row in LAYOUTS:
         if containers.isdisjoint(row.containers):

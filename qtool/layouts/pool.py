@@ -107,19 +107,8 @@ class Pool:
             block_shape = made.data.block_shape
         file = self.origin[first].file.label
         layout = None if block_shape is None else layout
-        self.tensors.append(
-            Tensor(
-                name,
-                made.data,
-                made.type,
-                block_shape,
-                layout,
-                arrays,
-                made.dtype,
-                file,
-                made.rounding,
-            )
-        )
+        facts = made.type, block_shape, layout, arrays, made.dtype, file, made.rounding
+        self.tensors.append(Tensor(name, made.data, *facts))
 
     def drop(self, *names: str) -> None:
         """Set aside those of these arrays that exist: they describe activations, or are markers."""

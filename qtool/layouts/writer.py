@@ -1,7 +1,8 @@
 """What a command asks of a layout in order to write it."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import Finding
@@ -16,16 +17,17 @@ class Model(NamedTuple):
 
     tensors: Mapping[str, Tensor]  # the source's
     config: Json
+    has_config: bool
     dtype: str  # the float dtype in which it will be loaded
     container: str  # the destination's
     is_folder: bool  # whether the destination has room for a config
 
 
-class Writer:
+class Writer(ABC):
     """A layout being written. Whatever it cannot hold, it refuses before any data is written.
 
     For each tensor that `quantize` selects it calls `settings`, `declines`, `recipe` and `store`;
-    `convert` calls `adopt` once, then `store` alone.
+    `convert` calls `adopt` once, then `adapted` and `store`.
     """
 
     name: str
@@ -48,20 +50,32 @@ class Writer:
         """The recipe with whatever the layout dictates, such as the dtype of scales."""
         return recipe
 
-    def adopt(self, tensors: list[Tensor]) -> None:
+    def adopt(self, tensors: list[Tensor]) -> None:  # noqa: B027
         """Settle what the whole model shares, given the quantized tensors to be kept exactly."""
 
+    def adapted(self, tensor: Tensor) -> Tensor:
+        """The same values, described in a way that the layout can hold."""
+        return tensor
+
+    def admits(self, tensor: Tensor) -> bool:
+        """Whether a tensor that describes itself may be copied in its own layout."""
+        return False
+
+    @abstractmethod
     def store(self, tensor: Tensor) -> dict[str, Array]:
         """Lazy arrays that hold a quantized tensor exactly, codes first.
 
-        The codes may be made on demand, so only views that keep their source's `pieces` may be
-        laid over them: `Packed`, `Mapped`, and `reinterpret` to a dtype of the same size.
+        Codes that are made on demand are made once under the views that keep their source's
+        `pieces`: `Packed`, `Mapped`, and `reinterpret` to a dtype of the same size.
         """
-        raise TypeError(f"{type(self).__name__} does not define store()")
 
-    def metadata(self, names: Iterable[str]) -> dict[str, str]:
-        """The header entries for a file that holds these logical tensors."""
-        return {}
+    def header_bytes(self, tensor: Tensor) -> int:
+        """At least what the tensor adds to a file's header."""
+        return sum(128 + len(name) for name in tensor.stored)
+
+    def metadata(self, tensors: list[Tensor], inherited: dict[str, str]) -> Mapping[str, Any]:
+        """The header of a file of these tensors, given the source's entries that are still true."""
+        return inherited | {"format": inherited.get("format", "pt")}
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
         """The entry for `config.json`, given every tensor that is written."""

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from qtool.arrays import Array, Gathered, Generated, crop, reshape
 from qtool.arrays.boxes import replace_axis, whole
 from qtool.errors import Finding, QtoolError, blame, counted, listing
 from qtool.formats.base import Contents, require_count
 from qtool.formats.gguf import Header
+from qtool.kernels.operands import Data
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
 
@@ -165,9 +169,12 @@ def _deinterleaved(tensor: Tensor, heads: int) -> Tensor:
             f"the header gives {counted(heads, 'head')} for the {rows} rows of '{tensor.name}', "
             "so llama.cpp's order of those rows cannot be undone",
         )
-    half = rows // heads // 2
-    index = Generated((rows,), "int64", lambda r: r - r % (2 * half) + r % half * 2 + r // half % 2)
+    index = Generated((rows,), "int64", partial(_interleaved_row, rows // heads // 2))
     return _with_rows(tensor, lambda data: Gathered(data, 0, index))
+
+
+def _interleaved_row(half: int, row: Data) -> Data:
+    return np.asarray(row - row % (2 * half) + row % half * 2 + row // half % 2)
 
 
 def _expert(tensor: Tensor, number: int) -> Tensor:
@@ -188,5 +195,5 @@ def _with_rows(tensor: Tensor, choose: Callable[[Array], Array]) -> Tensor:
     """Whole rows are chosen while they are still blocks, which are smaller than their values."""
     data = tensor.data
     if isinstance(data, Blocks) and len(data.shape) > 1:
-        return replace(tensor, data=data.with_rows(choose(data.data)))
+        return replace(tensor, data=Blocks(choose(data.data), data.type))
     return replace(tensor, data=choose(data))

@@ -1,14 +1,10 @@
 """`convert`: the same values in another container, layout or shard size."""
 
-from dataclasses import replace
-from math import prod
-
-from qtool.arrays import Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, listing, reason_of
-from qtool.kernels.dtypes import FLOAT4
+from qtool.layouts import is_found_in
 from qtool.ops.output import Output
 from qtool.ops.result import Result
 from qtool.ops.run import Globs, Run, require_readable, select
@@ -38,12 +34,12 @@ def convert(
         destination = parse_destination(dst, source.is_folder, max_shard_size)
         selected = set(select(source.tensors, include, exclude))
         require_readable(tensor for tensor in source.tensors.values() if tensor.name in selected)
-        output = Output(run, source, destination, layout or "qtool")
+        output = Output(run, source, destination, layout)
         keeps = output.plan.keeps_layout = layout is None and _travels_whole(source, destination)
         output.writer.adopt([tensor for tensor in source.tensors.values() if tensor.quantized])
         for tensor in source.tensors.values():
             with blame(tensor.place):
-                if not tensor.quantized or (keeps and tensor.layout != "qtool"):
+                if not tensor.quantized or (keeps and output.writer.admits(tensor)):
                     output.add_verbatim(tensor)
                 elif tensor.name not in selected:
                     output.add_unchanged(tensor)
@@ -54,7 +50,7 @@ def convert(
         elif source.dropped and not source.single:
             message = f"only weights are carried over, not {listing(source.dropped)}"
             run.note("dropped", "warning", message)
-        if keeps and destination.kind != "folder" and not destination.holds_one_array:
+        if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
             _restore_order(output)
         return run.result(output.write(dry_run), output.entries)
 
@@ -63,9 +59,9 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     """Whether all that describes the source's layout can go along to the destination."""
     if source.described or not source.holds_named_arrays:
         return False
-    layouts = {tensor.layout for tensor in source.tensors.values()}
-    if destination.container == "npz" and "compressed-tensors" in layouts:
-        return False  # it is not looked for there, where its names could be qtool's own
+    found = (is_found_in(destination.container, t.layout) for t in source.tensors.values())
+    if not destination.format.holds_one_array and not all(found):
+        return False
     whole_model = source.is_folder or (
         source.config and len(source.opened) == 1 and not source.single
     )
@@ -77,14 +73,8 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
 
 def _store(output: Output, tensor: Tensor) -> None:
     """Add a tensor in the writer's layout, unless that would change it or make it much larger."""
-    if (scaled := tensor.scaled) and output.writer.name == "qtool":
-        if tensor.type == "nvfp4" and isinstance(scaled.scale, Mapped):
-            tensor = replace(tensor, type=FLOAT4)  # its scales are quotients, which float32 holds
-        if prod(scaled.block_shape) > 1:
-            # Blocks that run across the ends of rows are kept as the parts that do not.
-            tensor = replace(tensor, block_shape=scaled.block_shape)
     try:
-        size = output.add_stored(tensor).bytes
+        size = output.add_stored(output.writer.adapted(tensor)).bytes
         if size > _GROWTH * tensor.nbytes + _SLACK_BYTES:
             raise QtoolError(
                 "inexact",
@@ -103,6 +93,6 @@ def _restore_order(output: Output) -> None:
     tensors = output.plan.tensors
     names = (name for contents in output.source.files for name in contents.arrays)
     position = {name: index for index, name in enumerate(names)}
-    if all(tensor.layout != "qtool" for tensor in tensors):
+    if all(map(output.writer.admits, tensors)):
         arrays = [Tensor.plain(n, array, t.file) for t in tensors for n, array in t.stored.items()]
         tensors[:] = sorted(arrays, key=lambda array: position.get(array.name, len(position)))

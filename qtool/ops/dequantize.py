@@ -103,9 +103,7 @@ def _vet_bare_codes(
 
 def _require_describable(output: Output, source: Checkpoint, tensor: Tensor) -> None:
     """A published layout's config is not carried over, and loaders know no other way to read it."""
-    ours = tensor.layout == "qtool" or not source.holds_named_arrays
-    ours = ours or (tensor.layout == "handmade" and not source.has_description_beside)
-    if not ours and not output.can_copy(tensor):
+    if not source.is_evident(tensor) and not output.can_copy(tensor):
         raise QtoolError(
             "partial",
             "it would stay quantized, but the written config and header would not describe it; "

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -95,7 +96,7 @@ def result_of(
         _refuse_parameters(settings, f"the result of {op}")
         truth = Cast(computed, "bool")
         if settings.type == "uint8":
-            return Mapped(lambda flags: flags * np.uint8(255), "uint8", truth), None
+            return Mapped(partial(np.multiply, np.uint8(255)), "uint8", truth), None
         return truth, None
     type = settings.type or _default_type(model, settings)
     if type not in TYPES:

@@ -6,8 +6,9 @@ from typing import Any
 
 from qtool.arrays import Array, Cast, Packed
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import Destination
-from qtool.checkpoints.writing.plan import Plan, write
+from qtool.checkpoints.writing.plan import Plan
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import integer_bits
 from qtool.kernels.operands import Overflow
@@ -25,7 +26,7 @@ class Output:
     """Each `add_` method takes one tensor and returns its entry in the result."""
 
     def __init__(
-        self, run: Run, source: Checkpoint, destination: Destination, layout: str = "qtool"
+        self, run: Run, source: Checkpoint, destination: Destination, layout: str | None = None
     ) -> None:
         self.run = run
         self.source = source
@@ -33,9 +34,14 @@ class Output:
         self.float_dtype = source.float_dtype()
         is_folder = destination.kind == "folder"
         model = Model(
-            source.tensors, source.config, self.float_dtype, destination.container, is_folder
+            source.tensors,
+            source.config,
+            source.has_config,
+            self.float_dtype,
+            destination.container,
+            is_folder,
         )
-        self.writer = writer_for(layout, model)
+        self.writer = writer_for(layout or destination.format.layout, model)
         self.plan = Plan(source, destination, self.writer)
         self.entries: list[Record] = []
         self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
@@ -53,16 +59,9 @@ class Output:
         """The real values, quantized. What that loses is noted in `plan.tallies` as they are."""
         tally = self.plan.tallies[tensor.name] = Tally()
         scaled = encode(tensor.data, recipe, tally, measure)
-        dtype = tensor.original_dtype or self.float_dtype
-        made = Tensor(
-            tensor.name,
-            scaled,
-            recipe.qtype.name,
-            scaled.block_shape,
-            dtype=dtype,
-            file=tensor.file,
-        )
-        if not self.destination.holds_one_array:
+        dtype, type = tensor.original_dtype or self.float_dtype, recipe.qtype.name
+        made = Tensor(tensor.name, scaled, type, scaled.block_shape, dtype=dtype, file=tensor.file)
+        if not self.destination.format.holds_one_array:
             return self.add_stored(made)
         container, bits = self.destination.container, recipe.qtype.bits
         if recipe.scale is None:
@@ -72,7 +71,11 @@ class Output:
                 "or write .safetensors or .npz",
                 self.destination.label,
             )
-        codes = Packed(scaled.codes, bits) if container == "raw" and bits < 8 else scaled.codes
+        codes = (
+            Packed(scaled.codes, bits)
+            if self.destination.format.holds == "packed" and bits < 8
+            else scaled.codes
+        )
         return self._add(replace(made, stored={tensor.name: codes}))
 
     def add_stored(self, tensor: Tensor) -> Record:
@@ -93,9 +96,8 @@ class Output:
         """Whether its stored arrays will mean the same with no config, header or option."""
         if not tensor.quantized:
             return True
-        rewritten = self.writer.name != "qtool" or tensor.layout == "qtool"
         described = tensor.name in self.source.described and not tensor.problem
-        return self.source.describes_itself and not rewritten and not described
+        return self.source.describes_itself and self.writer.admits(tensor) and not described
 
     def warn_of_bare_codes(self, tensors: list[Tensor]) -> None:
         if names := [tensor.name for tensor in tensors if is_bare(tensor)]:
@@ -111,13 +113,14 @@ class Output:
 
     def write(self, dry_run: bool) -> dict[str, Any]:
         """Check all that can be checked, write unless `dry_run`, and give the shared summary."""
-        sizes = write(self.run, self.plan, dry_run)
-        self.run.relay(self.writer.findings)
+        self.plan.settle()
+        commit(self.plan, self.run, dry_run)
+        self.run.relay(self.plan.findings + self.writer.findings)
         return {
             "tensors": len(self.entries),
             "source_bytes": sum(tensor.nbytes for tensor in self.source.tensors.values()),
-            "bytes": sum(sizes),
-            "files": len(sizes),
+            "bytes": sum(shard.sink.size for shard in self.plan.shards.values()),
+            "files": len(self.plan.shards),
             "dry_run": bool(dry_run),
         }
 

@@ -106,7 +106,7 @@ def _default_layout(source: Checkpoint, destination: Destination) -> str:
             f"that it does not know for weights; choose from {', '.join(WRITERS)}",
             source.label,
         )
-    return "qtool"
+    return destination.format.layout
 
 
 def _of_rank(source: Checkpoint, selected: list[Tensor], min_rank: int | None) -> set[str]:

@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from types import TracebackType
 from typing import Any, Self
 
-from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
+from qtool.arrays.pipeline import Advance, Execute, Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.like import resolve_like
 from qtool.checkpoints.reading.source import PathName, open_source, split_source
@@ -23,7 +22,6 @@ from qtool.version import VERSION
 #: A path, or a checkpoint that the Python API made of tensors in memory.
 Source = PathName | Checkpoint
 Globs = str | Iterable[str]
-Advance = Callable[[int], None] | None
 
 
 def no_progress(total: int) -> AbstractContextManager[Advance]:
@@ -52,9 +50,7 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for checkpoint in self.sources:
             checkpoint.close()
         if isinstance(error, OSError):
@@ -118,7 +114,7 @@ class Run:
             self.note(code, "note" if severity == "note" else "warning", message)
 
     @contextmanager
-    def executing(self, total: int) -> Iterator[Callable[[Iterable[Task]], None]]:
+    def executing(self, total: int) -> Iterator[Execute]:
         """A function that runs tasks, under one progress bar of `total` bytes."""
         with progress.get()(total) as advance:
             yield lambda tasks: run_tasks(tasks, self.threads, advance)

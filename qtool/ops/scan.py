@@ -5,13 +5,12 @@ from functools import partial
 from math import prod
 from typing import Any, Generic, TypeVar
 
-from qtool.arrays import Array, Box, Cast, Mapped, extent, reinterpret, reshape
+from qtool.arrays import Array, Box, extent, reinterpret, reshape
 from qtool.arrays.pipeline import Task
 from qtool.errors import QtoolError, located
 from qtool.kernels.dtypes import INTEGERS
 from qtool.kernels.operands import Data
 from qtool.ops.run import Run
-from qtool.schemes.scaled import Scaled
 from qtool.schemes.tensor import Tensor
 
 Summary = TypeVar("Summary")
@@ -24,14 +23,6 @@ def real_array(data: Array) -> Array:
     if data.dtype in _PARTS:
         return reinterpret(reshape(data, (*data.shape, 1)), _PARTS[data.dtype])
     return data
-
-
-def codes_of(array: Array) -> Scaled | None:
-    """The codes and parameters behind some values, even where a layout applies a last factor."""
-    if isinstance(array, Mapped) and isinstance(inner := array.source, Scaled):
-        scale = Mapped(array.function, "float32", Cast(inner.scale, overflow="inf"))
-        return Scaled(inner.codes, inner.element, scale, inner.block_shape, inner.zero_point)
-    return array if isinstance(array, Scaled) else None
 
 
 def numbers(array: Array, box: Box) -> Data:

@@ -15,9 +15,10 @@ from qtool.ops import slices
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, require_readable, select
-from qtool.ops.scan import Scan, Summary, codes_of, complete, numbers, real_array
+from qtool.ops.scan import Scan, Summary, complete, numbers, real_array
 from qtool.ops.slices import Selection
 from qtool.ops.statistics import Statistics, bin_counts, statistics_scan
+from qtool.schemes.scaled import codes_of
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 

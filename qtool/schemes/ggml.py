@@ -7,6 +7,7 @@ from qtool.arrays import Array, Box
 from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.extras import optional_package
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Data, Overflow, Piece
 
 #: Values handed to the `gguf` package at once: its temporary arrays should stay in the cache.
@@ -14,20 +15,17 @@ _STRIP = 1 << 17
 
 
 class Blocks(Array):
-    """The real values of `data`, whose rows are blocks of `length` values in `size` bytes."""
+    """The real values of `data`, whose rows are the bytes of blocks of a `type`."""
 
     __slots__ = ("block_bytes", "data", "length", "type")
 
-    def __init__(self, data: Array, type: str, length: int, size: int) -> None:
+    def __init__(self, data: Array, type: str) -> None:
+        _, length, size = BLOCKS[type]
         super().__init__((*data.shape[:-1], data.shape[-1] // size * length), "float32")
         self.data = data
         self.type = type
         self.length = length
         self.block_bytes = size
-
-    def with_rows(self, data: Array) -> "Blocks":
-        """Other rows of blocks of the same type."""
-        return Blocks(data, self.type, self.length, self.block_bytes)
 
     def read(self, box: Box) -> Data:
         return self.decode(box, "float32", "inf")[0]

@@ -105,9 +105,9 @@ def stored_zero_point(scaled: Scaled) -> Array | None:
         return zero_point
     if CARRIERS[zero_point.dtype].name != zero_point.dtype:
         zero_point = Cast(zero_point)
+    return Mapped(partial(_checked, scaled.element), code_dtype(scaled.element), zero_point)
 
-    def checked(data: Data) -> Data:
-        checked_zero_point(data, scaled.element)
-        return data
 
-    return Mapped(checked, code_dtype(scaled.element), zero_point)
+def _checked(element: str, zero_point: Data) -> Data:
+    checked_zero_point(zero_point, element)
+    return zero_point

@@ -1,7 +1,7 @@
 """Codes with parameters per block: the scheme behind every type but GGUF's."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from qtool import kernels
 from qtool.arrays import (
     Array,
     Box,
+    Cast,
     InMemory,
     Mapped,
     broadcast,
@@ -133,6 +134,14 @@ class Scaled(Array):
         )
 
 
+def codes_of(array: Array) -> Scaled | None:
+    """The codes and parameters behind some values, even where a layout applies a last factor."""
+    if isinstance(array, Mapped) and isinstance(inner := array.source, Scaled):
+        scale = Mapped(array.function, "float32", Cast(inner.scale, overflow="inf"))
+        return Scaled(inner.codes, inner.element, scale, inner.block_shape, inner.zero_point)
+    return array if isinstance(array, Scaled) else None
+
+
 def is_harmless(scale: Data) -> bool:
     """Whether no code is large enough to overflow float32 when multiplied by these scales."""
     return bool(scale.max() < 1e19 and scale.min() > -1e19)
@@ -185,19 +194,19 @@ def checked_codes(codes: Array, element: str) -> Array:
     """Narrow codes that arrive one per byte, refused on reading if the type has no such code."""
     if element_bits(element) >= 8:
         return codes
+    return Mapped(partial(_checked_codes, element), codes.dtype, codes)
+
+
+def _checked_codes(element: str, data: Data) -> Data:
     lowest, highest = integer_range(element) if integer_bits(element) else (0, 15)
-
-    def check(data: Data) -> Data:
-        if data.min() < lowest or data.max() > highest:
-            found = data.min() if data.min() < lowest else data.max()
-            raise QtoolError(
-                "undecodable",
-                f"code {found} is outside {element}'s range, {lowest} to {highest}; "
-                "if the codes are packed, give the true `shape` in --params",
-            )
-        return data
-
-    return Mapped(check, codes.dtype, codes)
+    if data.min() < lowest or data.max() > highest:
+        found = data.min() if data.min() < lowest else data.max()
+        raise QtoolError(
+            "undecodable",
+            f"code {found} is outside {element}'s range, {lowest} to {highest}; "
+            "if the codes are packed, give the true `shape` in --params",
+        )
+    return data
 
 
 def given_zero_point(zero_point: Array | None, qtype: QType) -> Array | None:

@@ -23,9 +23,7 @@ class Tensor:
     type: str
     block_shape: Shape | None = None  # None unless quantized
     layout: str | None = None
-    stored: Mapping[str, Array] = field(
-        default_factory=dict
-    )  # its entries in the file, codes first
+    stored: Mapping[str, Array] = field(default_factory=dict)  # its entries, codes first
     dtype: str | None = None  # the float dtype it was quantized from, where that is recorded
     file: str = ""  # the label of the file that holds its codes
     rounding: Rounding | None = None  # how its runtime encodes, where not as its type does

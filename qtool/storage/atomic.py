@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from qtool.errors import QtoolError, from_os_error
+from qtool.storage.checksum import Checksum
 from qtool.storage.datafile import DataFile
 
 #: Syncing as it goes keeps each wait short, and a process cannot be interrupted during one.
 _SYNC_BYTES = 64 << 20
 _RESERVE_BYTES = 128 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
-_SLOW_TO_DELETE = 256 << 20
 
 
 def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "") -> None:
@@ -75,10 +75,11 @@ def hidden_name(path: Path) -> str:
 class _Output(io.FileIO):
     """A new file, which with `durable` is synced as it grows."""
 
-    def __init__(self, path: Path, durable: bool) -> None:
+    def __init__(self, path: Path, durable: bool, size: int, checksum: Checksum | None) -> None:
         super().__init__(path, "x")
         self.durable = durable
-        self.planned = 0
+        self.planned = size if size > _RESERVE_BYTES // 16 else 0
+        self.checksum = checksum
         self._unsynced = self._written = self._reserved = 0
 
     def write(self, data: Any) -> int:
@@ -87,18 +88,14 @@ class _Output(io.FileIO):
             _reserve(self.fileno(), self._reserved, length)
             self._reserved += length
         count = super().write(data)
+        if self.checksum:
+            self.checksum.update(memoryview(data)[:count])
         self._written += count
         self._unsynced += count
         if self.durable and self._unsynced >= _SYNC_BYTES:
             os.fsync(self.fileno())
             self._unsynced = 0
         return count
-
-
-def expect(stream: IO[bytes], nbytes: int) -> None:
-    """Say how long a file from `creating` will be, which makes it quicker to write."""
-    if isinstance(raw := getattr(stream, "raw", None), _Output) and nbytes > _RESERVE_BYTES // 16:
-        raw.planned = nbytes
 
 
 def _reserve(descriptor: int, offset: int, length: int) -> None:
@@ -113,37 +110,35 @@ def _reserve(descriptor: int, offset: int, length: int) -> None:
             fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
-def replacing(path: Path) -> AbstractContextManager[IO[bytes]]:
+def replacing(path: Path, size: int = 0) -> AbstractContextManager[IO[bytes]]:
     """A stream whose contents get the name `path` if the block succeeds, and else vanish.
 
-    The data is synced first if it replaces a file. A link is written through.
+    The data is synced first if it replaces a file. A link is written through. Knowing the `size`
+    makes writing quicker.
     """
     target = Path(os.path.realpath(path))
     for partial in _abandoned(target):
         with suppress(OSError):
             partial.unlink()
-    return creating(target, target.exists(), str(path))
+    return creating(target, str(path), size)
 
 
 @contextmanager
-def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
-    """Write beside `target` and rename, syncing first if `durable`. Errors name `label`."""
+def creating(
+    target: Path, label: str, size: int, checksum: Checksum | None = None
+) -> Iterator[IO[bytes]]:
+    """Write beside `target` and rename. Errors name `label`."""
     partial = None
     try:
         while True:
             partial = target.with_name(f"{hidden_name(target)}.{os.urandom(4).hex()}.partial")
-            with _Output(partial, durable) as raw:
+            with _Output(partial, target.exists(), size, checksum) as raw:
                 if not try_lock(raw.fileno()) or not partial.exists():
                     continue  # another run took it for abandoned before it could be locked
                 stream = io.BufferedWriter(raw, 64 << 10)
-                try:
-                    yield stream
-                except BaseException as error:
-                    if not isinstance(error, Exception):
-                        _free_later(raw.fileno())
-                    raise
+                yield stream
                 stream.flush()
-                if durable or target.exists():
+                if raw.durable or target.exists():
                     os.fsync(raw.fileno())
                 if sys.platform == "win32":  # where an open file cannot be renamed
                     raw.close()
@@ -155,18 +150,6 @@ def creating(target: Path, durable: bool, label: str) -> Iterator[IO[bytes]]:
         if partial:
             with suppress(OSError):
                 partial.unlink()
-
-
-def _free_later(descriptor: int) -> None:
-    """Spare an interrupted run the wait for a large file's deletion, about a second a gigabyte.
-
-    That work falls to whoever closes the file last, so a `sleep` is left holding it.
-    """
-    if sys.platform != "win32" and os.fstat(descriptor).st_size > _SLOW_TO_DELETE:
-        # In place of the standard streams, on which a pipeline would wait.
-        held = [(os.POSIX_SPAWN_DUP2, descriptor, standard) for standard in (0, 1, 2)]
-        with suppress(OSError):
-            os.posix_spawnp("sleep", ["sleep", "1"], {}, file_actions=held)
 
 
 def _abandoned(target: Path) -> Iterator[Path]:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,7 +24,9 @@ class DataFile:
     `label` is what messages call it, which for a spooled pipe is not its path.
     """
 
-    def __init__(self, path: Path, label: str = "", spool: IO[bytes] | None = None) -> None:
+    def __init__(
+        self, path: Path, label: str = "", spool: IO[bytes] | None = None, seen: Any = None
+    ) -> None:
         self._handle: io.FileIO | None = None
         self._spool = spool
         self._readers = 0
@@ -32,31 +34,15 @@ class DataFile:
         self.path = path
         self.label = label or str(path)
         try:
-            self.stat = path.stat()
+            self.stat: os.stat_result = seen or path.stat()
         except OSError as error:
             raise from_os_error(error, self.label) from None
         self.size = self.stat.st_size
         self.origin = self.stat  # of what the user named, which a spool is only a copy of
 
-    @classmethod
-    def spooled(cls, chunks: Iterable[bytes], label: str) -> "DataFile":
-        """A copy of a stream in `TMPDIR`, which vanishes with the process however that ends."""
-        import tempfile
-
-        spool = tempfile.TemporaryFile()  # noqa: SIM115 - owned by the DataFile
-        try:
-            for chunk in chunks:
-                try:
-                    spool.write(chunk)
-                    spool.flush()
-                except OSError as error:
-                    where = f"a copy of {label} in {tempfile.gettempdir()} (set by TMPDIR)"
-                    raise from_os_error(error, where) from None
-        except BaseException:
-            getattr(spool, "raw", spool).close()
-            raise
-        name = spool.name if isinstance(spool.name, str) else f"/dev/fd/{spool.fileno()}"
-        return cls(Path(name), label, spool)
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process opens the file anew, and holds it to the state that this one saw."""
+        return DataFile, (self.path.absolute(), self.label, self._spool, self.stat)
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes: fewer only if the file ends first."""

@@ -4,20 +4,15 @@ import json
 import os
 import shutil
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import IO, Any
 
 from qtool.errors import QtoolError, counted, from_os_error
 from qtool.jsontext import Json, read_object
-from qtool.storage.atomic import creating, hidden_name, try_lock
+from qtool.storage.atomic import hidden_name, try_lock
+from qtool.storage.checksum import checksum_of
 
-#: Syncing makes a job as slow as the disk, which a short one need not be. Shards written in the
-#: first seconds are left to the page cache, and so are trusted only until the machine restarts.
-_UNSYNCED_SECONDS = 30
 _ADVICE = "repeat the command to resume, or delete that folder"
 
 
@@ -37,7 +32,7 @@ class Staging:
         self.root = home / f"{hidden_name(self.target)}.partial"
         self.files = self.root / "files"
         self._label = str(destination)
-        self._start = time.monotonic()
+        self.finished: dict[str, Json] = {}  # the receipt of each shard that is in place
         self.require_vacant()
 
     def require_vacant(self) -> None:
@@ -48,23 +43,27 @@ class Staging:
             message = f"the destination exists and {what}; name a new or empty folder"
             raise QtoolError("not_empty", message, self._label)
 
-    def finished(self, shard: str) -> Json | None:
-        """What was noted when an earlier run of this very job finished the shard, if one did."""
-        with suppress(OSError, QtoolError, KeyError):
+    def _receipt_of(self, shard: str) -> Json | None:
+        """The receipt of a shard that this very job finished, if the file is still there."""
+        with suppress(OSError, QtoolError):
             receipt = read_object(self._receipt(shard))
-            if receipt["identity"] == self._identity(shard) and receipt["boot"] in ("", _boot()):
-                notes: Json = receipt["notes"]
-                return notes
+            if receipt.get("job") == self.fingerprint and (self.files / shard).exists():
+                return receipt
         return None
 
-    def stale_bytes(self, kept: list[str]) -> int:
-        """The space that `building` will give back."""
+    def record(self, shard: str, receipt: Json) -> None:
+        """Note a shard that is now in place. The receipt has the `checksum` of what was written."""
+        self._receipt(shard).write_text(json.dumps(receipt | {"job": self.fingerprint}))
+        self.finished[shard] = receipt
+
+    def held_bytes(self) -> int:
+        """What earlier runs left, which `building` either keeps or gives back."""
         with suppress(OSError):
-            return sum(path.stat().st_size for path in self._stale(kept))
+            return sum(path.stat().st_size for path in self.files.rglob("*") if path.is_file())
         return 0
 
     @contextmanager
-    def building(self, shards: list[str]) -> Iterator[None]:
+    def building(self, shards: Iterable[str]) -> Iterator[None]:
         """Hold the folder; on success give it its name.
 
         After an interrupt or a fault of the system, finished shards stay for the next run.
@@ -72,7 +71,11 @@ class Staging:
         try:
             with self._locked():
                 self.require_vacant()
-                self._clear([shard for shard in shards if self.finished(shard) is not None])
+                for shard in shards:  # nothing is synced, so only reading tells what is whole
+                    receipt = self._receipt_of(shard)
+                    if receipt and receipt["checksum"] == checksum_of(self.files / shard):
+                        self.finished[shard] = receipt
+                self._clear()
                 yield
                 self._commit()
             self._abandon([])
@@ -97,12 +100,13 @@ class Staging:
                 raise QtoolError("busy", "another qtool is writing this folder", self._label)
             yield
 
-    def _abandon(self, shards: list[str]) -> int:
+    def _abandon(self, shards: Iterable[str]) -> int:
         """Remove all but those of the shards that are finished, and count these."""
         with suppress(OSError, QtoolError), self._locked():
-            if kept := [shard for shard in shards if self.finished(shard) is not None]:
-                self._clear(kept)
-                return len(kept)
+            self.finished = {s: r for s in shards if (r := self._receipt_of(s))}
+            if self.finished:
+                self._clear()
+                return len(self.finished)
             for folder in (self.files, self.root):  # the lock goes last
                 shutil.rmtree(folder, ignore_errors=True)
         if sys.platform == "win32":  # where the lock file cannot go while it is open
@@ -111,18 +115,6 @@ class Staging:
                 self.root.rmdir()
         return 0
 
-    @contextmanager
-    def shard(self, name: str, notes: Json, is_last: bool) -> Iterator[IO[bytes]]:
-        """A stream for a shard. Once it is whole, `notes` as they then are go in its receipt."""
-        long_job = time.monotonic() - self._start > _UNSYNCED_SECONDS
-        durable = not is_last and (long_job or not _boot())
-        with creating(self.path_for(name), durable, os.path.join(self._label, name)) as stream:
-            yield stream
-        if durable or _boot():
-            boot = "" if durable else _boot()
-            receipt = {"identity": self._identity(name), "boot": boot, "notes": notes}
-            self._receipt(name).write_text(json.dumps(receipt))
-
     def path_for(self, name: str) -> Path:
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
         return self.files / name
@@ -130,20 +122,13 @@ class Staging:
     def _receipt(self, shard: str) -> Path:
         return self.root / f"{shard.replace('/', '%')}.json"
 
-    def _identity(self, shard: str) -> list[Any]:
-        status = (self.files / shard).stat()
-        return [self.fingerprint, status.st_size, status.st_mtime_ns]
-
-    def _stale(self, kept: list[str]) -> list[Path]:
-        spared = {self.files / shard for shard in kept}
-        return [path for path in self.files.rglob("*") if path not in spared and not path.is_dir()]
-
-    def _clear(self, kept: list[str]) -> None:
-        if not kept:
+    def _clear(self) -> None:
+        if not self.finished:
             shutil.rmtree(self.files, ignore_errors=True)
         self.files.mkdir(exist_ok=True)
-        for path in self._stale(kept):
-            path.unlink()
+        for path in set(self.files.rglob("*")) - {self.files / shard for shard in self.finished}:
+            if not path.is_dir():
+                path.unlink()
 
     def _commit(self) -> None:
         self.require_vacant()
@@ -167,11 +152,3 @@ class Staging:
                 if not path.exists():
                     (self.target / path.name).rename(path)
             raise
-
-
-@cache
-def _boot() -> str:
-    """A name for this run of the operating system; '' where there is none to be had."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    return ""

@@ -1,5 +1,8 @@
+import ctypes
+import shutil
 import struct
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import ml_dtypes
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 from qtool.checkpoints.reading.source import open_source
-from qtool.formats.gguf import BLOCK_TYPES
+from qtool.kernels.ggml import BLOCK_TYPES
 from tests.formats.files import decoded, ggml_blocks, integers, listed, normal, write_gguf
 from tests.helpers import assert_same, read_safetensors, refused, run
 
@@ -43,12 +46,30 @@ def test_block_sizes_agree_with_the_package():
 
 
 def test_every_type_decodes_as_the_package_does(path, backend, small_pieces):
+    """Independent for the types decoded in C; for the others, libggml and the corpus are."""
     made = {name: random_blocks(name, (2, 2)) for name in BY_PACKAGE}
     write_gguf(path, {name: blocks for name, (blocks, _) in made.items()})
     actual = decoded(path)
     for name, (_, values) in made.items():
         assert_same(actual[name], values)
     assert {name: t["type"] for name, t in listed(path).items()} == {n: n for n in BY_PACKAGE}
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("number", BLOCK_TYPES, ids=lambda number: BLOCK_TYPES[number].name)
+def test_every_type_decodes_as_libggml_does(path, backend, number):
+    if not (program := shutil.which("llama-quantize")):
+        pytest.skip("needs llama.cpp on PATH")
+    library = ctypes.CDLL(str(Path(program).resolve().parents[1] / "lib" / "libggml-base.so"))
+    name, values, nbytes = BLOCK_TYPES[number]
+    data = integers(0, 255, (64, 2 * nbytes), np.uint8)
+    expected = np.empty((64, 2 * values), np.float32)
+    decode = getattr(library, f"dequantize_row_{name.lower().replace('_k', '_K')}", None)
+    if decode is None:
+        pytest.skip(f"this llama.cpp has no {name}")
+    decode(data.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
+    write_gguf(path, {"w": (data, name)})
+    np.testing.assert_array_equal(decoded(path)["w"], expected)
 
 
 def test_q1_0_is_a_sign_for_each_value(path):

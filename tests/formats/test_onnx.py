@@ -182,15 +182,6 @@ def test_activations_are_named_after_their_float_values(path):
     assert list(out.read_bytes()) == [0, 2, 2, 0]  # ties to even
 
 
-def test_only_the_message_classes_are_imported_and_the_package_still_works_afterwards(path):
-    script = (
-        "import sys, qtool.files; [qtool.files.inspect(sys.argv[1]) for _ in range(2)];"
-        "assert not {'onnx', 'ml_dtypes'} & set(sys.modules);"
-        "import onnx; assert isinstance(onnx.load(sys.argv[1]).graph.node[0], onnx.NodeProto)"
-    )
-    subprocess.run([sys.executable, "-W", "error", "-c", script, write(path)], check=True, cwd=ROOT)
-
-
 def test_a_missing_package_gives_the_install_command(path, monkeypatch):
     write(path)
     monkeypatch.setitem(sys.modules, "onnx", None)

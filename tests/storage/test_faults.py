@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 
 import numpy as np
@@ -147,7 +146,7 @@ def test_other_options_are_not_resumed(tmp_path, out, first, second):
     assert snapshot(out / "q") == snapshot(tmp_path / "fresh") and os.listdir(out) == ["q"]
 
 
-@pytest.mark.parametrize("change", ["source", "version", "kept shard", "other file"])
+@pytest.mark.parametrize("change", ["source", "version", "kept shard", "kept data", "other file"])
 def test_only_what_is_still_true_is_resumed(tmp_path, out, change, monkeypatch):
     source = float_model(tmp_path / "model")
     stop_before(shard_name(2, 3), ["quantize", source, out / "q"], tmp_path / "log")
@@ -157,6 +156,11 @@ def test_only_what_is_still_true_is_resumed(tmp_path, out, change, monkeypatch):
         monkeypatch.setattr("qtool.ops.run.VERSION", "next")
     elif change == "kept shard":
         os.truncate(out / ".q.partial" / "files" / shard_name(1, 3), 100)
+    elif change == "kept data":  # as a power cut leaves it, with its size and time
+        kept = out / ".q.partial" / "files" / shard_name(1, 3)
+        before = kept.stat()
+        kept.write_bytes(kept.read_bytes()[:-64] + bytes(64))
+        os.utime(kept, ns=(before.st_atime_ns, before.st_mtime_ns))
     else:
         (source / "report.json").write_text("{}")
     assert ("resumed" in run("quantize", source, out / "q").err) == (change == "other file")
@@ -185,25 +189,7 @@ def test_a_signal_stops_the_threads_in_mid_tensor(tmp_path, out, number):
     assert os.listdir(out) == [target.name]
 
 
-def test_a_partial_file_that_is_freed_later_loses_its_name_at_once(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("qtool.storage.atomic._SLOW_TO_DELETE", 0)
-
-    def on_event(name, arguments):
-        if name == "fcntl.flock":
-            threading.Thread(target=interrupt).start()
-        if name == "os.posix_spawn":
-            (tmp_path / "handed over").touch()
-
-    def interrupt():
-        wait_until(writing_in(out))
-        signal.raise_signal(signal.SIGINT)
-
-    arguments = ["quantize", endless(tmp_path), out / "x.safetensors"]
-    assert forked(arguments, on_event, tmp_path / "log") == -signal.SIGINT
-    assert (tmp_path / "handed over").exists() and not os.listdir(out)
-
-
-@pytest.mark.parametrize("module", ["click", "numpy", "safetensors"])
+@pytest.mark.parametrize("module", ["click", "numpy", "qtool.storage"])
 def test_ctrl_c_amid_the_imports_prints_nothing(module):
     script = (
         "import os, runpy, sys\n"

@@ -2,12 +2,9 @@
 
 import os
 import stat
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 from qtool import formats, layouts
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -20,6 +17,7 @@ from qtool.layouts.pool import Pool
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
+from qtool.storage.pipes import spooled
 
 PathName = str | os.PathLike[str]
 
@@ -113,7 +111,7 @@ def _look_around(checkpoint: Checkpoint, path: Path) -> folders.Listing:
         found = folders.list_around(path)
     except QtoolError as error:
         dtypes = {array.dtype for array in checkpoint.files[0].arrays.values()}
-        if "qtool" not in checkpoint.metadata and not dtypes <= _NEVER_CODES:
+        if layouts.STANDALONE.isdisjoint(checkpoint.metadata) and not dtypes <= _NEVER_CODES:
             message = f"{error}; it may describe {path.name}, so mend it or move it away"
             raise QtoolError(error.code, message, checkpoint.label) from None
         checkpoint.findings.append(Finding(error.code, "warning", f"{error}; it is ignored"))
@@ -146,26 +144,9 @@ def _is_described(label: str, params: Rules) -> bool:
 
 
 def _spool(name: str, params: Rules) -> DataFile:
-    """Pipes cannot be read twice or out of order, so they are copied first."""
     label = "stdin" if name == "-" else name
     described = _is_described(label, params) or dump.is_dump(label)
-
-    def chunks(stream: IO[bytes]) -> Iterator[bytes]:
-        if stream.isatty():
-            raise QtoolError("usage", "this is a terminal; pipe a file in, or name one", label)
-        yield (head := stream.read(1 << 20))
-        if described or formats.is_known(head):  # anything else may be endless
-            yield from iter(lambda: stream.read(1 << 20), b"")
-
-    if name == "-":
-        if sys.stdin is None:
-            raise QtoolError("usage", "standard input is closed")
-        file = DataFile.spooled(chunks(sys.stdin.buffer), label)
-        with suppress(OSError):
-            file.origin = os.fstat(sys.stdin.fileno())
-        return file
-    with open(name, "rb") as stream:
-        return DataFile.spooled(chunks(stream), label)
+    return spooled(name, label, lambda head: described or formats.is_known(head))
 
 
 def _resolve(
@@ -174,8 +155,7 @@ def _resolve(
     _refuse_repeats(checkpoint, files)
     stored = {name for contents in files for name in contents.arrays}
     absent = {name: shard for name, shard in weight_map.items() if name not in stored}
-    # A file with qtool's header says all about itself, whatever else is in the folder.
-    heeds_config = checkpoint.is_folder or "qtool" not in checkpoint.metadata
+    heeds_config = checkpoint.is_folder or layouts.STANDALONE.isdisjoint(checkpoint.metadata)
     config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
     pool = Pool(files, params, config, folder, absent)
     with blame(checkpoint.label):
@@ -188,7 +168,9 @@ def _resolve(
     for name in pool.dropped:
         if (label := pool.origin[name].file.label) in own:
             checkpoint.dropped[name] = Tensor.plain(name, pool.stored(name), label)
-    checkpoint.single = not checkpoint.is_folder and checkpoint.container in ("npy", "raw")
+    checkpoint.single = (
+        not checkpoint.is_folder and formats.FORMATS[checkpoint.container].holds_one_array
+    )
     checkpoint.described = {name for name in pool.consulted if params.glob_for(name) is not None}
     checkpoint.activations = pool.activations
     checkpoint.problems += [located(problem, checkpoint.label) for problem in pool.problems]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from qtool.checkpoints.reading.source import PathName, path_text
 from qtool.errors import QtoolError
+from qtool.formats import FORMATS, Format
+from qtool.storage.pipes import terminal_error
 
-_CONTAINERS = ("safetensors", "npz", "npy", "raw")
-_NEVER = ("gguf", "onnx", "tflite", "pt")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -27,8 +27,8 @@ class Destination(NamedTuple):
         return Path(self.label)
 
     @property
-    def holds_one_array(self) -> bool:
-        return self.container in ("npy", "raw")
+    def format(self) -> Format:
+        return FORMATS[self.container]
 
 
 def is_stdout(dst: PathName) -> bool:
@@ -60,7 +60,7 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         return Destination(label, "stream")
     suffix = path.suffix.lower().removeprefix(".")
-    if suffix in _NEVER:
+    if suffix == "pt" or (suffix in FORMATS and not FORMATS[suffix].layout):
         raise QtoolError(
             "unsupported",
             f"qtool does not write .{suffix} files; it writes .safetensors, .npz, .npy and .raw",
@@ -68,7 +68,7 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
         )
     if stat.S_ISDIR(mode) or label.endswith(("/", os.sep)):
         return Destination(label, "folder")
-    if suffix in _CONTAINERS:
+    if suffix in FORMATS:
         return Destination(label, "file", suffix)
     if source_is_folder:
         return Destination(label, "folder")
@@ -78,11 +78,6 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
         "or .raw, or with / for a folder",
         label,
     )
-
-
-def terminal_error(label: str) -> QtoolError:
-    message = "binary data is not written to a terminal; redirect it, or name a file"
-    return QtoolError("usage", message, label)
 
 
 def _parse_size(size: int | str) -> int:

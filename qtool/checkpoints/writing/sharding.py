@@ -9,6 +9,7 @@ from pathlib import Path
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.listing import INDEX_SUFFIX
 from qtool.jsontext import Json
+from qtool.layouts.writer import Writer
 from qtool.schemes.tensor import Tensor
 
 _WEIGHTS = (
@@ -22,12 +23,10 @@ _MODEL_FILES = (
     *("*token*", "vocab*", "merges.txt", "*.model", "*.jinja", "*template*", "*.py"),
     *("config.json", "*_config.json", "*_qmap.json"),
 )
-#: Allowance for an array's part of the header, besides its name.
-_ENTRY_BYTES = 128
 
 
 def split(
-    tensors: list[Tensor], source: Checkpoint, max_size: int | None
+    tensors: list[Tensor], source: Checkpoint, max_size: int | None, writer: Writer
 ) -> dict[str, list[Tensor]]:
     """The tensors of each output shard. A tensor's codes and parameters stay together."""
     stem = _stem(source)
@@ -44,18 +43,17 @@ def split(
                 Path(file).relative_to(source.folder): group for file, group in groups.items()
             }
             return {path.as_posix(): group for path, group in shards.items()}
-    parts = list(_by_size(tensors, max_size)) if max_size else [list(tensors)]
+    parts = list(_by_size(tensors, max_size, writer)) if max_size else [list(tensors)]
     if len(parts) == 1:
         return {f"{stem}.safetensors": parts[0]}
     return {f"{stem}-{n:05}-of-{len(parts):05}.safetensors": p for n, p in enumerate(parts, 1)}
 
 
-def _by_size(tensors: list[Tensor], max_size: int) -> Iterator[list[Tensor]]:
+def _by_size(tensors: list[Tensor], max_size: int, writer: Writer) -> Iterator[list[Tensor]]:
     part: list[Tensor] = []
     total = 0
     for tensor in tensors:
-        described = 3 if tensor.layout == "qtool" else 1
-        size = tensor.nbytes + described * sum(_ENTRY_BYTES + len(name) for name in tensor.stored)
+        size = tensor.nbytes + writer.header_bytes(tensor)
         if part and total + size > max_size:
             yield part
             part, total = [], 0

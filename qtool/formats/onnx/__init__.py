@@ -55,7 +55,7 @@ class Graph:
 
 def read(file: DataFile) -> Contents:
     serialized = without_weights(file)
-    model = optional_package("onnx", "onnx_ml_pb2").ModelProto()  # the rest needs slow ml_dtypes
+    model = optional_package("onnx").ModelProto()
     from google.protobuf.message import DecodeError
 
     try:

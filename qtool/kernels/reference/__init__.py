@@ -6,18 +6,3 @@ from qtool.kernels.reference.encoding import encode
 from qtool.kernels.reference.scales import round_scale
 from qtool.kernels.reference.search import search
 from qtool.kernels.reference.statistics import error_sums, ranges
-
-__all__ = [
-    "decode",
-    "decode_ggml",
-    "encode",
-    "error_sums",
-    "pack",
-    "pick",
-    "ranges",
-    "round_scale",
-    "search",
-    "transpose",
-    "unpack",
-    "unpack_rows",
-]

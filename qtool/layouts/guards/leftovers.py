@@ -6,31 +6,9 @@ from qtool.arrays import Unreadable
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOATS
 from qtool.layouts.pool import Pool
+from qtool.layouts.shared.scale_names import ACTIVATIONS, CACHES, FACTORS
 
-#: These describe a layer's input or output, so mean nothing once its weight is decoded.
-_ACTIVATIONS = (
-    *(f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")),
-    "input_global_scale",
-    "activation_scale",
-    "scale_input",
-)
-#: These hang on a projection, or on the attention block above it.
-_CACHES = (
-    *(f"{kind}_{part}" for kind in "qkv" for part in ("scale", "zero_point")),
-    "kv_scale",
-    "prob_scale",
-)
-#: In some layout, each of these changes the values of the weight beside it.
-_FACTORS = (
-    *(f"weight_{part}" for part in ("scale", "scale_2", "scale_inv", "global_scale", "g_idx")),
-    "weight_zero_point",
-    "weight_tensor_scale",
-    "scale_weight",
-    "pre_quant_scale",
-    "global_scale",
-    "g_idx",
-)
-_PARTS = frozenset((*_ACTIVATIONS, *_CACHES, *_FACTORS))
+_PARTS = frozenset((*ACTIVATIONS, *CACHES, *FACTORS))
 #: The layouts whose files may hold anything beside a weight, which is then the user's own.
 _SELF_DESCRIBED = ("qtool", "gguf", "onnx", "tflite")
 
@@ -50,12 +28,12 @@ def settle(pool: Pool) -> None:
     unapplied = []
     for name in found:
         layer, _, part = name.rpartition(".")
-        if part in _CACHES:
+        if part in CACHES:
             # Some models have a real `k_scale`, with a value for each channel.
             beside = (layer in weights or layer in blocks) and pool.arrays[name].size == 1
             if beside or (declares_cache and layer.endswith(("attn", "attention", "_proj"))):
                 pool.drop(name)
-        elif layer in weights and part in _ACTIVATIONS:
+        elif layer in weights and part in ACTIVATIONS:
             pool.drop(name)
         elif layer in weights:
             _refuse(pool, weights[layer], part)

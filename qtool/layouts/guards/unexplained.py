@@ -9,10 +9,9 @@ from qtool.arrays import Unreadable
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.layouts.pool import Pool
+from qtool.layouts.shared.scale_names import SCALE_NAME
 from qtool.schemes.tensor import Tensor
 
-#: How the names of scales end, in any layout.
-SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
 #: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
 _PACKED_NAME = re.compile(r"_packed(_\d+)?$|(^|\.)(qweight|W_q|q_weight|weight_compressed)$")
 #: What people call a zero point, beyond the names that are read as one.

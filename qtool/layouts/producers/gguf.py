@@ -4,7 +4,7 @@ from functools import partial
 
 from qtool.arrays import Array
 from qtool.errors import listing
-from qtool.formats.gguf import BlockType
+from qtool.kernels.ggml import BlockType
 from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.ggml import Blocks
 
@@ -18,7 +18,9 @@ def claim(pool: Pool) -> None:
 
 
 def _build(data: Array, block: BlockType) -> Decoded:
-    return Decoded(Blocks(data, *block), block.name, (*[1] * (len(data.shape) - 1), block.values))
+    return Decoded(
+        Blocks(data, block.name), block.name, (*[1] * (len(data.shape) - 1), block.values)
+    )
 
 
 def _report_outer_scales(pool: Pool, types: dict[str, BlockType]) -> None:

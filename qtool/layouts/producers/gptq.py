@@ -94,7 +94,7 @@ class _Reader:
         if (self.version or evident or _given_version(module)) == "gptq_v2":
             return stored
         if bits == 3:
-            return Mapped(lambda fields: (fields + 1) & 7, "uint8", stored)
+            return Mapped(partial(np.take, np.roll(np.arange(8), -1)), "uint8", stored)
         # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
         ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
         restored = Mapped(partial(np.add, ones), "uint32", reinterpret(words, "uint32"))

@@ -2,10 +2,13 @@
 
 from math import gcd, prod
 
+import numpy as np
+
 from qtool.arrays import (
     Array,
     Gathered,
     Generated,
+    Mapped,
     as_bytes,
     grid_shape,
     reinterpret,
@@ -14,11 +17,11 @@ from qtool.arrays import (
 )
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, E8M0, FLOATS
-from qtool.kernels.operands import Data, Shape
+from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded
 from qtool.layouts.shared.modules import Module
 from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
-from qtool.schemes.scaled import Scaled, one_block
+from qtool.schemes.scaled import Scaled, constant, one_block
 from qtool.schemes.types import TYPES
 
 #: The dtypes in which powers of two are stored as their exponent.
@@ -99,9 +102,7 @@ def flat_blocks(parameter: Array, shape: Shape, size: int) -> tuple[Array, Shape
     blocks = in_groups(shape, part)
     parameter = reshape(parameter, (parameter.size,))
     if part != size:
-
-        def block_of(index: Data) -> Data:
-            return index // (size // part)
-
-        parameter = Gathered(parameter, 0, Generated((prod(shape) // part,), "int64", block_of))
+        parts = Generated((prod(shape) // part,), "int64", np.asarray)
+        index = Mapped(np.floor_divide, "int64", parts, constant(size // part, "int64"))
+        parameter = Gathered(parameter, 0, index)
     return reshape(parameter, grid_shape(shape, blocks)), blocks

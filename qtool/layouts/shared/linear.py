@@ -1,5 +1,6 @@
 """What the layouts of other programs share: they hold linear layers, of a few types."""
 
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -40,9 +41,9 @@ class LinearWriter(Writer):
         """Why its loaders cannot take a matrix of this shape in such blocks."""
         return None
 
+    @abstractmethod
     def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
         """One layer's arrays, by the last part of their names, codes first."""
-        raise TypeError(f"{type(self).__name__} does not define parts()")
 
     def settings(self, given: Settings) -> Settings:
         self._require_type(given.type or "int8", "choose one of those, or --layout qtool")

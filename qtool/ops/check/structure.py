@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import Finding
+from qtool.layouts.shared.scale_names import ONLY_QUANTIZATION
 from qtool.models.config import quantization_of
 from qtool.schemes.tensor import Tensor
 
-#: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.
-_ONLY_QUANTIZATION = re.compile(
-    r"(^|[._/])(weight[._/](global_)?(scales?(_inv|_2)?|zero_point|absmax)|scale_(weight|inv)"
-    r"|input_(global_)?scale|scale_input|zero_points?|qzeros|SCB)$"
-)
 _COMPANION = re.compile(r"(.+)[._/](scales?|zp)", re.DOTALL)
 
 
@@ -69,7 +65,7 @@ def leftovers(tensor: Tensor, tensors: Mapping[str, Tensor]) -> Iterator[Finding
     if owner and (owner.quantized or not owner.real):
         return
     beside_matrix = owner and len(owner.shape) > 1 and tensor.name.endswith((".scale", ".scales"))
-    if named or beside_matrix or _ONLY_QUANTIZATION.search(tensor.name):
+    if named or beside_matrix or ONLY_QUANTIZATION.search(tensor.name):
         why = (
             f"'{owner.name}' is {owner.type}; was it cast to floats without being scaled?"
             if owner

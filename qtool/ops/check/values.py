@@ -10,7 +10,8 @@ from qtool.arrays import Array, Box
 from qtool.errors import Finding
 from qtool.kernels.operands import Data
 from qtool.ops.check import codes
-from qtool.ops.scan import Scan, codes_of, numbers
+from qtool.ops.scan import Scan, numbers
+from qtool.schemes.scaled import codes_of
 from qtool.schemes.tensor import Tensor
 
 _FLOAT16_OVERFLOW = 65520.0  # the least that rounds to infinity

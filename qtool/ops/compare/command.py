@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, Severity, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
@@ -64,7 +63,8 @@ def compare(
 
         tasks = (task for measurement in measured.values() for task in measurement.tasks())
         run.execute(tasks, sum(measurement.a.nbytes for measurement in measured.values()))
-        causes = find_causes(run, pairs, measured, _is_awq(first) != _is_awq(second))
+        folders = first.folded_by, second.folded_by
+        causes = find_causes(run, pairs, measured, "" if all(folders) else "".join(folders))
 
         tensors = []
         for pair in pairs:
@@ -86,10 +86,6 @@ def compare(
             arrays = {name: (m.a, m.b) for name, m in measured.items()}
             report.write_report(run, html, result, arrays, (first.label, second.label))
         return result
-
-
-def _is_awq(checkpoint: Checkpoint) -> bool:
-    return any(tensor.layout == "awq" for tensor in checkpoint.tensors.values())
 
 
 def _require_codes(run: Run, gates: Gates, measured: Mapping[str, Measurement]) -> None:

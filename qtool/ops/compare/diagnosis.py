@@ -13,8 +13,8 @@ from qtool.ops.run import Run
 if TYPE_CHECKING:
     from qtool.ops.compare.causes.search import Case
 
-_AWQ = (
-    "AWQ scales the input columns of each weight, and folds the inverse into the norm or the rows "
+_FOLDED = (
+    "{} scales the input columns of each weight, and folds the inverse into the norm or the rows "
     "before it; so these tensors differ from the original's though the model computes the same"
 )
 
@@ -23,9 +23,9 @@ _UNCHANGED_DB = 40.0
 
 
 def find_causes(
-    run: Run, pairs: list[Pair], measured: Mapping[str, Measurement], has_awq: bool
+    run: Run, pairs: list[Pair], measured: Mapping[str, Measurement], folded_by: str
 ) -> dict[str, Finding]:
-    """At most one finding for each name. `has_awq` says that just one side came from AWQ."""
+    """At most one finding for each name. `folded_by` is who folded scales into just one side."""
     causes = {
         name: Finding("all_zero", "error", "B is all zeros, and A is not")
         for name, m in measured.items()
@@ -37,14 +37,16 @@ def find_causes(
         if pair.name not in causes
         and (measured[pair.name].suspect if pair.name in measured else _may_be_transposed(pair))
     ]
-    norms = [name for name, m in measured.items() if has_awq and _is_changed_vector(m)]
+    norms = [name for name, m in measured.items() if folded_by and _is_changed_vector(m)]
     if suspects:
-        causes |= _diagnosed(run, suspects, measured, has_awq, bool(norms))
+        causes |= _diagnosed(run, suspects, measured, folded_by, bool(norms))
     for name in norms:
         if name not in causes or causes[name].code in ("wrong_scale", "clipped"):
-            causes[name] = Finding("folded_scales", "note", "AWQ folds its scales into this tensor")
+            causes[name] = Finding(
+                "folded_scales", "note", f"{folded_by} folds its scales into this tensor"
+            )
     if any(cause.code == "folded_scales" for cause in causes.values()):
-        run.note("folded_scales", "note", _AWQ)
+        run.note("folded_scales", "note", _FOLDED.format(folded_by))
     return causes
 
 
@@ -65,7 +67,7 @@ def _diagnosed(
     run: Run,
     suspects: list[Pair],
     measured: Mapping[str, Measurement],
-    has_awq: bool,
+    folded_by: str,
     has_folded_norms: bool,
 ) -> Iterator[tuple[str, Finding]]:
     from qtool.ops.compare.causes import evidence
@@ -83,14 +85,16 @@ def _diagnosed(
             continue
         unit = " steps" if has_even_steps(case.tensors[1].scaled) else ""
         found = evidence.finding(*case.verdict, case.a.shape, case.worst, unit)
-        if has_awq and _is_folding(case, has_folded_norms):
+        if folded_by and _is_folding(case, has_folded_norms):
             outcome = found.message.rpartition("; ")[2]
-            found = Finding("folded_scales", "note", f"AWQ has scaled its channels; {outcome}")
+            found = Finding(
+                "folded_scales", "note", f"{folded_by} has scaled its channels; {outcome}"
+            )
         yield name, found
 
 
 def _is_folding(case: "Case", has_folded_norms: bool) -> bool:
-    """Columns are scaled by AWQ itself. Rows alone could be a fault, unless norms changed too."""
+    """Columns are scaled by the producer. Rows alone could be a fault, unless norms changed too."""
     from qtool.ops.compare.causes.faults import CROSSED, FACTOR
 
     if case.verdict is None or len(case.a.shape) != 2:

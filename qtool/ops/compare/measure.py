@@ -50,7 +50,7 @@ class Measurement:
         self.sums = NOTHING
         self.worst: Shape | None = None  # where the largest error is, if there is an error
         self.worst_steps: float | None = None  # that error, in B's steps there
-        has_steps = method.count_steps and (self.integers or steps.codes_of(b) is not None)
+        has_steps = method.count_steps and (self.integers or steps.counted_codes(b) is not None)
         self.max_steps: int | None = 0 if has_steps else None  # codes between A and B, at most
         self.farthest: Shape = ()  # where that is
         self.suspect = False  # whether it is worth looking for a cause
@@ -85,7 +85,7 @@ class Measurement:
     def _measure(self, box: Box) -> _Part:
         a, b = self._operand(0, box), self._operand(1, box)
         sums = kernels.error_sums(a, b, self._method.atol, self._method.rtol)
-        codes = None if self.max_steps is None else steps.codes_of(self.tensors[1])
+        codes = None if self.max_steps is None else steps.counted_codes(self.tensors[1])
         if codes is None or not sums.max_d:
             return _Part(box, sums, (a, b))
         rounding = steps.rounding_of(self.tensors[1])

@@ -15,7 +15,7 @@ from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
 
 
-def codes_of(tensor: Tensor) -> Scaled | None:
+def counted_codes(tensor: Tensor) -> Scaled | None:
     """The tensor as codes and scales, if it has them. FP8 with no scale has a scale of 1."""
     if tensor.data.dtype in FLOAT8:
         return Scaled(tensor.data, tensor.data.dtype, constant(1), one_block(tensor.shape))

@@ -27,28 +27,17 @@ class Tally:
 
 
 def encode(source: Array, recipe: Recipe, tally: Tally | None, measure: bool = True) -> Scaled:
-    """The source's real values, quantized. Read each part once, by `prepare` and `pieces`."""
-    fitter = None if recipe.scale else Fitter(source, recipe)
-    return _Encoded(source, recipe, fitter, tally, measure).with_parameters()
+    """The source's real values, quantized. `tally` is given the loss of each box that is read."""
+    return _Encoded(source, recipe, tally, measure).with_parameters()
 
 
 class _Encoded(Array):
     __slots__ = ("fitter", "measure", "recipe", "source", "tally")
 
-    def __init__(
-        self,
-        source: Array,
-        recipe: Recipe,
-        fitter: Fitter | None,
-        tally: Tally | None,
-        measure: bool,
-    ) -> None:
+    def __init__(self, source: Array, recipe: Recipe, tally: Tally | None, measure: bool) -> None:
         super().__init__(source.shape, code_dtype(recipe.qtype.element))
-        self.source = source
-        self.recipe = recipe
-        self.fitter = fitter
-        self.tally = tally
-        self.measure = measure
+        self.source, self.recipe, self.tally, self.measure = source, recipe, tally, measure
+        self.fitter = None if recipe.scale else Fitter(source, recipe)
 
     def with_parameters(self) -> Scaled:
         recipe = self.recipe
@@ -76,7 +65,7 @@ class _Encoded(Array):
 
     def read(self, box: Box, out: Data | None = None) -> Data:
         source, recipe = self.source.operand(box), self.recipe
-        if self.fitter and self.fitter.in_passing:
+        if self.fitter and self.fitter.can_fit(box):
             scaling = self.fitter.fit(box, source)
         else:
             scaling = self.with_parameters().scaling(box)

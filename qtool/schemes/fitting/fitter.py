@@ -9,7 +9,7 @@ import numpy as np
 from qtool import kernels
 from qtool.arrays import Array, Box, Stored, boxes, extent, grid_shape, pieces
 from qtool.arrays.boxes import band, covered, flat_start, pieces_within, relative, touched
-from qtool.arrays.pipeline import BARRIER, Task
+from qtool.arrays.pipeline import BARRIER, Task, run_tasks
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Blocking, Data, Operand, Ranges, Scaling, Shape
@@ -29,9 +29,10 @@ class Fitter:
     """Where whole blocks make up a piece, `fit` is called as each piece is encoded.
 
     Otherwise, or if the parameters are wanted before the codes, they take a pass of their own.
+    `prepare` only lets threads share that pass: what is read before it is fitted is fitted then.
     """
 
-    __slots__ = ("_peak", "_spools", "grid", "in_passing", "recipe", "source", "started")
+    __slots__ = ("_kept", "_peak", "_spools", "grid", "in_passing", "recipe", "source", "started")
 
     def __init__(self, source: Array, recipe: Recipe) -> None:
         self.source = source
@@ -39,11 +40,15 @@ class Fitter:
         self.grid = grid_shape(source.shape, recipe.block_shape)
         self.in_passing = prod(band(source.shape, recipe.block_shape)) <= 4 * boxes.PIECE
         self.started = False
-        self._peak = 0.0
+        self._kept: dict[int, int] = {}  # where each fitted run of the grid starts and stops
         self._spools = {
             role: Spool(prod(shape) * CARRIERS[dtype].itemsize)
             for role, (shape, dtype) in self._outputs().items()
         }
+        self._peak = None if "tensor_scale" in self._spools else 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Fitter, (self.source, self.recipe)
 
     def _outputs(self) -> dict[str, tuple[Shape, str]]:
         recipe = self.recipe
@@ -56,10 +61,7 @@ class Fitter:
 
     def parameters(self) -> tuple[Array, Array | None]:
         """The scales and zero points, as arrays that can be read once they are prepared."""
-        arrays = {
-            role: _Fitted(self, self._spools[role], shape, dtype)
-            for role, (shape, dtype) in self._outputs().items()
-        }
+        arrays = {role: _Fitted(self, role) for role in self._spools}
         scale: Array = arrays["scale"]
         if "tensor_scale" in arrays:
             scale = Scaled(scale, E4M3, arrays["tensor_scale"], one_block(self.grid))
@@ -85,20 +87,40 @@ class Fitter:
             return
         self.started = True
         self.in_passing = self.in_passing and not ahead_of_codes
-        for task in self._passes():
+        for task in self._passes(self.in_passing):
             if not self.is_small:
                 yield task
             elif task is not BARRIER:
                 yield task._replace(late=True)
 
-    def _passes(self) -> Iterator[Task]:
+    def can_fit(self, box: Box) -> bool:
+        """Whether `fit` takes the box: whole blocks, which lie together on the grid."""
+        if not self.in_passing or self._peak is None:
+            return False
+        blocks = touched(box, self.recipe.block_shape)[0]
+        first, last = flat_start(blocks, self.grid), tuple(slice(p.stop - 1, 0) for p in blocks)
+        is_run = flat_start(last, self.grid) - first + 1 == prod(extent(blocks))
+        return is_run and covered(blocks, self.recipe.block_shape, self.source.shape) == box
+
+    def complete(self) -> None:
+        """Fit the whole tensor now, unless that has been done."""
+        end = 0
+        while end in self._kept:
+            end = self._kept[end]
+        if end < prod(self.grid):
+            run_tasks(self._passes(in_passing=False), threads=1)
+        self._kept[0] = prod(self.grid) or 1
+
+    def _passes(self, in_passing: bool) -> Iterator[Task]:
         shape, blocks = self.source.shape, self.recipe.block_shape
-        if "tensor_scale" in self._spools:
+        if self._peak is None:
+            found: list[Ranges] = []
             for box in pieces(shape):
                 work = partial(self._ranges, box, touched(box, one_block(shape))[1])
-                yield Task(work, self._note_peak, prod(extent(box)))
+                yield Task(work, found.append, prod(extent(box)))
+            yield Task(partial(self._note_peak, found), late=True)
             yield BARRIER
-        if self.in_passing:
+        if in_passing:
             return
         if self.recipe.method == "mse" and prod(blocks) <= mse.WHOLE_BLOCK:
             for box in pieces(shape, blocks):
@@ -169,13 +191,13 @@ class Fitter:
             )
         return ranges
 
-    def _note_peak(self, ranges: Ranges) -> None:
-        self._peak = max(self._peak, -ranges.low.item(), ranges.high.item())
+    def _note_peak(self, found: list[Ranges]) -> None:
+        self._peak = max((max(-each.low.item(), each.high.item()) for each in found), default=0.0)
         self._spools["tensor_scale"].write(0, np.asarray(self._tensor_scale))
 
     @property
     def _tensor_scale(self) -> np.float32:
-        return nvfp4_tensor_scale(self._peak)
+        return nvfp4_tensor_scale(self._peak or 0.0)
 
     def _candidates(self, low: Data, high: Data) -> Iterator[Fit]:
         return mse.candidates(low, high, self.recipe, self._tensor_scale)
@@ -197,16 +219,25 @@ class Fitter:
         stored = {"scale": narrowed(fit.scale, self.recipe.scale_dtype)}
         if fit.zero_point is not None:
             stored["zero_point"] = fit.zero_point.astype(CARRIERS[self.recipe.qtype.element])
+        start = flat_start(blocks, self.grid)
         for role, data in stored.items():
-            self._spools[role].write(flat_start(blocks, self.grid) * data.itemsize, data)
+            self._spools[role].write(start * data.itemsize, data)
+        self._kept[start] = max(start + fit.scale.size, self._kept.get(start, 0))
 
 
 class _Fitted(Stored):
-    __slots__ = ("fitter",)
+    __slots__ = ("fitter", "role")
 
-    def __init__(self, fitter: Fitter, spool: Spool, shape: Shape, dtype: str) -> None:
-        super().__init__(spool, 0, shape, dtype)
-        self.fitter = fitter
+    def __init__(self, fitter: Fitter, role: str) -> None:
+        super().__init__(fitter._spools[role], 0, *fitter._outputs()[role])
+        self.fitter, self.role = fitter, role
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Fitted, (self.fitter, self.role)
+
+    def read(self, box: Box) -> Data:
+        self.fitter.complete()
+        return super().read(box)
 
     def prepare(self) -> Iterator[Task]:
         return self.fitter.prepare(ahead_of_codes=True)

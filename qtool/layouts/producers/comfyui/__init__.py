@@ -1,14 +1,6 @@
 """ComfyUI's single files: scaled FP8 in its older and newer forms, and its own NVFP4."""
 
-from qtool.arrays import (
-    Array,
-    Cast,
-    crop,
-    reinterpret,
-    reshape,
-    transpose,
-    whole,
-)
+from qtool.arrays import Array, Cast, crop, reinterpret, reshape, transpose, whole
 from qtool.errors import QtoolError
 from qtool.jsontext import parse_object
 from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS

@@ -74,10 +74,14 @@ def _nvfp4(scaled: Scaled) -> dict[str, Array]:
     padded = _Padded(scale, (down * 128, across * 4), scale.dtype)
     tiled = transpose(reshape(padded, (down, 4, 32, across, 4)), (0, 3, 2, 1, 4))
     return {
-        "weight": Mapped(lambda pairs: pairs << 4 | pairs >> 4, "uint8", Packed(scaled.codes, 4)),
+        "weight": Mapped(_swapped, "uint8", Packed(scaled.codes, 4)),
         "weight_scale": reshape(tiled, padded.shape),
         "weight_scale_2": reshape(factor, ()),
     }
+
+
+def _swapped(pairs: Data) -> Data:
+    return pairs << 4 | pairs >> 4
 
 
 class _Padded(View):

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Mapped, crop, reshape, transpose, unpack, whole
+from qtool.arrays import Array, Cast, Mapped, crop, reinterpret, reshape, transpose, unpack, whole
 from qtool.arrays.boxes import checked_shape, replace_axis
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
-from qtool.kernels.operands import Data, Shape
+from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.producers.compressed_tensors.config import Config, Scheme
 from qtool.layouts.shared import assembly
@@ -223,11 +223,7 @@ def _signed_fields(words: Array, bits: int, count: int, padded: bool) -> Array:
         top_bits = np.uint32(0xFFFFFFFF // ((1 << bits) - 1) << (bits - 1)).view(np.int32)
         flipped = Mapped(partial(np.bitwise_xor, top_bits), "int32", words)
         return unpack(flipped, bits, count, signed=True)
-
-    def centred(codes: Data) -> Data:
-        return codes.view(np.int8) - np.int8(1 << (bits - 1))
-
-    return Mapped(centred, "int8", fields)
+    return Mapped(partial(np.add, np.int8(-1 << (bits - 1))), "int8", reinterpret(fields, "int8"))
 
 
 def _describe(scheme: Scheme) -> str:

@@ -70,7 +70,9 @@ def _bias_scale(weight_scale: Array, input_scale: Array, alpha: float) -> Array:
         raise QtoolError("bad_scale", f"its layer's input has {input_scale.size} scales, not 1")
     factor = reshape(Cast(input_scale, overflow="inf"), ())
     weights = Cast(weight_scale, overflow="inf")
-    return Mapped(lambda w, x: w * x * np.float32(alpha), "float32", weights, factor)
+    return Mapped(
+        np.multiply, "float32", Mapped(np.multiply, "float32", weights, factor), constant(alpha)
+    )
 
 
 def _axis(use: Use, codes: Constant, scale: Array, moves: list[Node]) -> int:

@@ -1,12 +1,15 @@
 """Writing qtool's own layout, as docs/format.md specifies it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import count
+from math import prod
 
-from qtool.arrays import Array, Packed
+from qtool.arrays import Array, Mapped, Packed
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
+from qtool.kernels.dtypes import FLOAT4
 from qtool.layouts.producers.handmade import companions
 from qtool.layouts.producers.qtool import HEADER_KEY, VERSION
 from qtool.layouts.writer import Model, Writer
@@ -24,6 +27,20 @@ class QtoolWriter(Writer):
         super().__init__(model)
         self._taken = set(model.tensors)
         self._descriptions: dict[str, str] = {}  # as JSON text, which takes least memory
+
+    def adapted(self, tensor: Tensor) -> Tensor:
+        if scaled := tensor.scaled:
+            if tensor.type == "nvfp4" and isinstance(scaled.scale, Mapped):
+                tensor = replace(
+                    tensor, type=FLOAT4
+                )  # its scales are quotients, which float32 holds
+            if prod(scaled.block_shape) > 1:
+                # Blocks that run across the ends of rows are kept as the parts that do not.
+                tensor = replace(tensor, block_shape=scaled.block_shape)
+        return tensor
+
+    def admits(self, tensor: Tensor) -> bool:
+        return tensor.layout != self.name  # its own tensors need their entry in the new header
 
     def store(self, tensor: Tensor) -> dict[str, Array]:
         scaled, qtype = affine(tensor, self.name), TYPES[tensor.type]
@@ -62,13 +79,21 @@ class QtoolWriter(Writer):
         self._taken.add(free)
         return free
 
-    def metadata(self, names: Iterable[str]) -> dict[str, str]:
-        described = (name for name in names if name in self._descriptions)
-        tensors = ",".join(f"{_compact(name)}:{self._descriptions[name]}" for name in described)
-        return {HEADER_KEY: f'{{"version":{VERSION},"tensors":{{{tensors}}}}}'} if tensors else {}
+    def header_bytes(self, tensor: Tensor) -> int:
+        return super().header_bytes(tensor) * (3 if tensor.layout == self.name else 1)
+
+    def metadata(self, tensors: list[Tensor], inherited: dict[str, str]) -> Mapping[str, str]:
+        entries = dict(
+            super().metadata(tensors, {k: v for k, v in inherited.items() if k != HEADER_KEY})
+        )
+        names = (tensor.name for tensor in tensors if tensor.name in self._descriptions)
+        if described := ",".join(f"{_compact(n)}:{self._descriptions[n]}" for n in names):
+            entries[HEADER_KEY] = f'{{"version":{VERSION},"tensors":{{{described}}}}}'
+        return entries
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
-        return {"quant_method": self.name} if self._descriptions else None
+        """Only to keep a loader that finds a config from taking codes for weights."""
+        return {"quant_method": self.name} if self._descriptions and self.model.has_config else None
 
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode

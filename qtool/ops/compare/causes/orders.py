@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.arrays import Array, Gathered, Generated, reshape, transpose
 from qtool.kernels.operands import Data, Shape
+from qtool.layouts.shared.packing import NIBBLE_ORDERS
 
 
 class Order(NamedTuple):
@@ -18,25 +19,6 @@ class Order(NamedTuple):
     view: Array  # B in A's order
     message: str
 
-
-_AWQ = (0, 2, 4, 6, 1, 3, 5, 7)
-_HALVES = tuple(i // 2 + i % 2 * 16 for i in range(32))
-
-#: For each place in a run of B, the place in A that its value belongs to.
-_NIBBLE_ORDERS = {
-    "neighbours are swapped along axis {}, as when the high nibble of a byte is read first": (1, 0),
-    "each 8 values along axis {} are in AWQ's packing order, 0 2 4 6 1 3 5 7": _AWQ,
-    "each 8 values along axis {} were unpacked in AWQ's order, but were not packed in it": (
-        tuple(np.argsort(_AWQ))
-    ),
-    "each 8 values along axis {} are reversed, as when a word is read from its top": (
-        tuple(range(8))[::-1]
-    ),
-    "each 32 values along axis {} are in GGUF's packing order, 0 16 1 17 and so on": _HALVES,
-    "each 32 values along axis {} were unpacked in GGUF's order, but were not packed in it": (
-        tuple(np.argsort(_HALVES))
-    ),
-}
 
 _IMAGE_ORDERS: dict[Shape, str] = {
     (0, 3, 1, 2): "NHWC where A is NCHW",
@@ -106,7 +88,7 @@ def _advice(axes: Shape, name: str) -> str:
 def _nibble_orders(b: Array) -> Iterator[Order]:
     rank = len(b.shape)
     for axis in dict.fromkeys([rank - 1, max(rank - 2, 0), 0]) if b.size >= 8 else ():
-        for message, order in _NIBBLE_ORDERS.items():
+        for message, order in NIBBLE_ORDERS.items():
             if b.shape[axis] >= len(order):
                 view = Gathered(b, axis, _undoing(order, b.shape[axis]))
                 yield Order("nibble_order", view, message.format(axis))

@@ -1,0 +1,74 @@
+"""The last step: having a plan's shards written, and giving the result its name."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from qtool.arrays.pipeline import Execute
+from qtool.checkpoints.writing.plan import Plan
+from qtool.errors import Finding, counted
+from qtool.storage.atomic import refuse_sources, replacing, require_room
+from qtool.storage.datafile import DataFile
+from qtool.storage.pipes import streaming
+
+
+class Job(Protocol):
+    """What committing needs of the command in progress."""
+
+    @property
+    def files(self) -> list[DataFile]: ...
+    def executing(self, total: int) -> AbstractContextManager[Execute]: ...
+    def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str: ...
+    def verify_sources(self) -> None: ...
+
+
+def commit(plan: Plan, job: Job, dry_run: bool) -> None:
+    """Check the destination; then, unless `dry_run`, write it whole or not at all."""
+    destination = plan.destination
+    if destination.kind == "folder":
+        _commit_folder(plan, job, dry_run)
+        return
+    (shard,), is_file = plan.shards.values(), destination.kind == "file"
+    size, path, label = shard.sink.size, destination.path, destination.label
+    if is_file:
+        refuse_sources(path, job.files)
+        require_room(Path(os.path.realpath(path)), size, label)
+    elif label == "-":
+        refuse_sources(1, job.files, "stdout")
+    if not dry_run:
+        opened = replacing(path, size) if is_file else streaming(label)
+        with opened as stream, job.executing(size) as execute:
+            shard.write(stream, execute)
+            job.verify_sources()
+
+
+def _commit_folder(plan: Plan, job: Job, dry_run: bool) -> None:
+    from qtool.storage.staging import Staging
+
+    shards, destination = plan.shards, plan.destination
+    staging = Staging(destination.path, job.fingerprint(s.sink.header for s in shards.values()))
+    needed = sum(shard.sink.size for shard in shards.values())
+    needed += sum(path.stat().st_size for path in plan.copies.values())
+    require_room(staging.root, needed - staging.held_bytes(), destination.label)
+    if dry_run:
+        return
+    with staging.building(shards):
+        pending = {name: shard for name, shard in shards.items() if name not in staging.finished}
+        with job.executing(sum(shard.sink.size for shard in pending.values())) as execute:
+            for name, shard in pending.items():
+                staging.record(name, shard.save(staging.path_for(name), execute))
+        job.verify_sources()  # once will do: a changed source also stops shards being resumed
+        for name, path in plan.copies.items():
+            shutil.copyfile(path, staging.path_for(name))
+        for name, document in plan.documents.items():
+            staging.path_for(name).write_bytes(json.dumps(document, indent=2).encode() + b"\n")
+        for receipt in staging.finished.values():
+            for name, totals in receipt["losses"].items():
+                plan.tallies[name].parts[:] = [totals]
+    if resumed := len(shards) - len(pending):
+        message = f"resumed, keeping {counted(resumed, 'finished shard')}"
+        plan.findings.append(Finding("resumed", "note", message))

@@ -1,0 +1,34 @@
+"""The names that conventions give to scales, zero points and their like."""
+
+import re
+
+#: How the names of scales end, in any layout.
+SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
+#: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.
+ONLY_QUANTIZATION = re.compile(
+    r"(^|[._/])(weight[._/](global_)?(scales?(_inv|_2)?|zero_point|absmax)|scale_(weight|inv)"
+    r"|input_(global_)?scale|scale_input|zero_points?|qzeros|SCB)$"
+)
+#: These describe a layer's input or output, so mean nothing once its weight is decoded.
+ACTIVATIONS = (
+    *(f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")),
+    "input_global_scale",
+    "activation_scale",
+    "scale_input",
+)
+#: These hang on a projection, or on the attention block above it.
+CACHES = (
+    *(f"{kind}_{part}" for kind in "qkv" for part in ("scale", "zero_point")),
+    "kv_scale",
+    "prob_scale",
+)
+#: In some layout, each of these changes the values of the weight beside it.
+FACTORS = (
+    *(f"weight_{part}" for part in ("scale", "scale_2", "scale_inv", "global_scale", "g_idx")),
+    "weight_zero_point",
+    "weight_tensor_scale",
+    "scale_weight",
+    "pre_quant_scale",
+    "global_scale",
+    "g_idx",
+)

@@ -1,0 +1,67 @@
+"""Pipes and devices, which cannot be read twice or written whole."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO
+
+from qtool.errors import QtoolError, from_os_error
+from qtool.storage.datafile import DataFile
+
+
+def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFile:
+    """A copy in `TMPDIR`, which vanishes with the process however that ends.
+
+    It stops after the first megabyte unless that `is_wanted`: anything else may be endless.
+    """
+    import tempfile
+
+    if name == "-" and sys.stdin is None:
+        raise QtoolError("usage", "standard input is closed")
+    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
+        if stream.isatty():
+            raise QtoolError("usage", "this is a terminal; pipe a file in, or name one", label)
+        spool = tempfile.TemporaryFile()  # noqa: SIM115 - owned by the DataFile
+        try:
+            goes_on = is_wanted(chunk := stream.read(1 << 20))
+            while chunk:
+                try:
+                    spool.write(chunk)
+                    spool.flush()
+                except OSError as error:
+                    where = f"a copy of {label} in {tempfile.gettempdir()} (set by TMPDIR)"
+                    raise from_os_error(error, where) from None
+                chunk = stream.read(1 << 20) if goes_on else b""
+        except BaseException:
+            getattr(spool, "raw", spool).close()
+            raise
+        path = spool.name if isinstance(spool.name, str) else f"/dev/fd/{spool.fileno()}"
+        file = DataFile(Path(path), label, spool)
+        with suppress(OSError):
+            file.origin = os.fstat(stream.fileno())
+        return file
+
+
+@contextmanager
+def streaming(name: str) -> Iterator[IO[bytes]]:
+    """The raw file closes first, so that a failure flushes nothing into a pipe that may be full."""
+    is_stdout = name == "-"
+    try:
+        if is_stdout:
+            sys.stdout.flush()
+        with io.FileIO(sys.stdout.fileno() if is_stdout else name, "w", not is_stdout) as raw:
+            if raw.isatty():
+                raise terminal_error(name)
+            stream = io.BufferedWriter(raw)
+            yield stream
+            stream.flush()
+    except OSError as error:
+        raise from_os_error(error, "stdout" if is_stdout else name) from error
+
+
+def terminal_error(label: str) -> QtoolError:
+    message = "binary data is not written to a terminal; redirect it, or name a file"
+    return QtoolError("usage", message, label)
