@@ -7,7 +7,10 @@ from qtool.formats.base import Contents
 from qtool.schemes.tensor import Tensor
 
 #: For each container whose converters rename tensors, the module that has its `undo`.
-_MODULES = {"gguf": "qtool.models.gguf_names", "onnx": "qtool.layouts.producers.onnx.names"}
+_MODULES = {
+    "gguf": "qtool.layouts.producers.gguf.names",
+    "onnx": "qtool.layouts.producers.onnx.names",
+}
 
 
 def undo_renaming(

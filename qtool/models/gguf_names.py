@@ -1,199 +1,185 @@
-"""The names and row order that a GGUF file's tensors had in their Hugging Face original."""
+"""Between a GGUF tensor and the Hugging Face tensors that it is made of: names and row order."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from qtool.arrays import Array, Gathered, Generated, crop, reshape
-from qtool.arrays.boxes import replace_axis, whole
-from qtool.errors import Finding, QtoolError, blame, counted, listing
-from qtool.formats.base import Contents, require_count
-from qtool.formats.gguf import Header
-from qtool.kernels.operands import Data
+from qtool.arrays import Array, Generated, crop, reshape
+from qtool.arrays.boxes import whole
+from qtool.errors import QtoolError, counted
+from qtool.formats.base import require_count
+from qtool.kernels.operands import Data, Shape
+from qtool.models.architectures import ARCHITECTURES, Architecture
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
 
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
-class Family(NamedTuple):
-    """What llama.cpp's converter does to one architecture."""
+#: Masks and rotary frequencies, which follow from the config, so that each side has its own.
+DERIVED = re.compile(
+    r"rope_(freqs|factors_long|factors_short)\.weight"
+    r"|(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq"
+    r"|.*\.(attn|attention)\.(masked_)?bias"
+)
+#: The parts of a multimodal model that llama.cpp keeps in a file of their own.
+VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
 
-    #: From its name for each module of a layer to the original. `{}` is an expert's number.
-    modules: dict[str, str]
-    #: Whether it interleaves the two halves of each query and key head, for its rotary kernels.
-    interleaves: bool = False
-
-
-_DENSE = {
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-}
-_MIXTRAL = {
-    "ffn_gate_inp": "block_sparse_moe.gate",
-    "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
-    "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
-    "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
-}
-_QWEN_EXPERTS = {
-    "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
-}
-
-#: By `general.architecture`. Mistral and Mixtral are converted as `llama`.
-FAMILIES = {
-    "llama": Family(_DENSE | _MIXTRAL, interleaves=True),
-    "qwen2": Family(_DENSE),
-    "qwen3": Family(_DENSE),
-    "qwen3moe": Family(_DENSE | _QWEN_EXPERTS),
-}
-
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
-_ORIGINAL_EMBEDDING, _ORIGINAL_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_ORIGINAL_NORM = "model.norm.weight"
-_OUTSIDE_LAYERS = {
-    _EMBEDDING: _ORIGINAL_EMBEDDING,
-    _HEAD: _ORIGINAL_HEAD,
-    "output_norm.weight": _ORIGINAL_NORM,
-}
-_IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)\.(weight|bias)")
-#: Tables of rotary frequencies, which follow from the config and are stored by one side only.
-_ROTARY = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight|.*\.rotary_emb\.inv_freq")
-
-Paired = tuple[dict[str, Tensor], list[Finding]]
+_CONVERTED = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+_EXPERT = re.compile(r"(?<=\.experts\.)(0|[1-9]\d{0,8})(?=\.)")
+_FUSED_EXPERTS = re.compile(r".*\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(\.weight)?")
 
 
-def undo(
-    own: Contents | None,
-    tensors: dict[str, Tensor],
-    other: Contents | None,
-    others: dict[str, Tensor],
-) -> Paired:
-    if (own and other) or not tensors.keys().isdisjoint(others):
-        return tensors, []
-    if own:
-        with blame(own.file.label):
-            return _as_original(own, tensors, others)
-    return _as_converted(other, tensors) if other and _family(other) else (tensors, [])
+class Origin(NamedTuple):
+    """What a GGUF tensor is made of. Its columns are always the layer's inputs, in their order."""
+
+    names: tuple[str, ...]  # one, or one for each expert
+    stacked: bool = False  # whether its first axis runs over `names`
+    transposed: bool = False  # whether the original is `[inputs, outputs]`
+    rows: Array | None = None  # row `i` is the original's output `rows[i]`
+    original_rows: Array | None = None  # the original's output `i` is row `original_rows[i]`
+    offset: float = 0  # added to every value
 
 
-def _family(file: Contents) -> Family | None:
-    return FAMILIES.get(file.facts.values.get("general.architecture"))
+@dataclass(frozen=True)
+class Naming:
+    """The names of one model: its architecture, and the keys of its header."""
+
+    architecture: Architecture
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Naming | None":
+        architecture = ARCHITECTURES.get(str(values.get("general.architecture")))
+        return cls(architecture, values) if architecture else None
+
+    def count(self, key: str, default: int = 0) -> int:
+        key = f"{self.architecture.name}.{key}"
+        value = self.values.get(key, default)
+        if not isinstance(value, int) or value < 0:
+            raise QtoolError("damaged", f"{key} is {value!r:.60}, which is not a count")
+        return value
+
+    def original(self, name: str) -> str | None:
+        """The standard name of a GGUF tensor, with `{}` for the number of an expert."""
+        if not (match := _CONVERTED.fullmatch(name)):
+            return None
+        (layer, module, kind), model = match.groups(), self.architecture
+        if layer is not None:
+            found = {**model.modules, **model.dense, **model.mixture}.get(module)
+            return found and f"{model.root}.{model.layers}.{layer}.{found}.{kind}"
+        if module in model.outside:
+            return f"{model.root}.{model.outside[module]}.{kind}"
+        return f"{model.head}.{kind}" if name == HEAD else None
+
+    def origin(self, name: str, shape: Shape) -> Origin | None:
+        """None for a tensor that the original does not have."""
+        original, model = self.original(name), self.architecture
+        if original is None:
+            return None
+        if "{}" in original:
+            if len(shape) != 3:
+                return None
+            require_count(shape[0])
+            return Origin(tuple(map(original.format, range(shape[0]))), stacked=True)
+        module = name.split(".")[-2]
+        transposed = model.transposes and name.startswith("blk.") and len(shape) == 2
+        offset = model.norm_offset if name.endswith("_norm.weight") else 0
+        origin = Origin((original,), transposed=transposed, offset=offset)
+        heads = self.count("attention.head_count")
+        if model.interleaves and module in ("attn_q", "attn_k"):
+            heads = heads if module == "attn_q" else self.count("attention.head_count_kv", heads)
+            return _reordered(origin, shape, 2, _part_length(name, shape, heads, 2), 1)
+        if model.fuses_by_head and module == "attn_qkv":
+            return _reordered(origin, shape, heads, 3, _part_length(name, shape, heads, 3))
+        return origin
+
+    def modules(self) -> Iterator[str]:
+        """llama.cpp's name for every module that the model has, in the order of the file."""
+        model = self.architecture
+        feed_forward = model.mixture if self.count("expert_count") else model.dense
+        require_count(self.count("block_count") * len(model.modules))
+        yield from (module for module in model.outside if module != "output_norm")
+        for layer in range(self.count("block_count")):
+            yield from (f"blk.{layer}.{module}" for module in (*model.modules, *feed_forward))
+        yield from ("output_norm", "output")
+
+    def one_by_one(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The original's tensors, with experts that it stores stacked each under its own name."""
+        found: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            match = _FUSED_EXPERTS.fullmatch(name) if self.architecture.mixture else None
+            parts = match[2].split("_") if match else []
+            if (
+                not match
+                or tensor.problem
+                or len(tensor.shape) != 3
+                or tensor.shape[1] % len(parts)
+            ):
+                found[name] = tensor
+                continue
+            require_count(tensor.shape[0])
+            rows = tensor.shape[1] // len(parts)
+            for position, part in enumerate(parts):
+                original = self.original(f"blk.{match[1]}.ffn_{part}_exps.weight") or name
+                span = slice(position * rows, (position + 1) * rows)
+                for number in range(tensor.shape[0]):
+                    found[original.format(number)] = expert(tensor, number, span)
+        return found
 
 
-def _as_original(file: Contents, tensors: dict[str, Tensor], others: dict[str, Tensor]) -> Paired:
-    architecture, family = file.facts.values.get("general.architecture"), _family(file)
-    if family is None:
-        message = (
-            f"{file.file.label}: the architecture '{architecture or ''}' is not known, so its "
-            f"tensors keep llama.cpp's names and row order; qtool knows {', '.join(FAMILIES)}; "
-            "for others, pair the names with --rename"
-        )
-        alone = len(tensors) == len(others) == 1
-        return tensors, [] if alone else [Finding("unknown_architecture", "warning", message)]
-    kept, done = _without_rotary(tensors)
-    paired: dict[str, Tensor] = {}
-    for name, tensor in kept.items():
-        for original, part in _originals(name, tensor, family, file.facts):
-            paired[name if original in paired or original in kept else original] = part
-    if _HEAD not in file.arrays and _ORIGINAL_HEAD in others and _EMBEDDING in tensors:
-        paired[_ORIGINAL_HEAD] = tensors[_EMBEDDING]
-        done.append(f"compared '{_EMBEDDING}' with '{_ORIGINAL_HEAD}' too, as it is also the head")
-    if paired.keys().isdisjoint(others):
-        return tensors, []
-    rows = " and its order of query and key rows" if family.interleaves else ""
-    done.insert(0, f"undid llama.cpp's renaming{rows} ({architecture})")
-    return paired, [Finding("renamed", "note", f"{file.file.label}: {'; '.join(done)}")]
+def without_expert(name: str) -> str:
+    """The name with `{}` for the number of its expert, as `Naming.original` gives it."""
+    return _EXPERT.sub("{}", name)
 
 
-def _as_converted(gguf: Contents, tensors: dict[str, Tensor]) -> Paired:
-    """The original, less what the converter drops, and with a tied head if it wrote one."""
-    paired, done = _without_rotary(tensors)
-    is_tied = {
-        _ORIGINAL_EMBEDDING,
-        _ORIGINAL_NORM,
-    } <= tensors.keys() and _ORIGINAL_HEAD not in tensors
-    if is_tied and _HEAD in gguf.arrays:
-        paired[_ORIGINAL_HEAD] = tensors[_ORIGINAL_EMBEDDING]
-        done.append(f"compared '{_ORIGINAL_EMBEDDING}' with '{_HEAD}' too, as it is also the head")
-    return paired, [Finding("renamed", "note", message) for message in done]
-
-
-def _without_rotary(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
-    kept = {name: tensor for name, tensor in tensors.items() if not _ROTARY.fullmatch(name)}
-    tables = [name for name in tensors if name not in kept]
-    return kept, [f"left out the rotary frequencies {listing(tables)}"] if tables else []
-
-
-def _originals(
-    name: str, tensor: Tensor, family: Family, header: Header
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensor as the original has it; or each expert, where they are stacked."""
-    match = _IN_LAYER.fullmatch(name)
-    if not match or match[2] not in family.modules:
-        yield _OUTSIDE_LAYERS.get(name, name), tensor
-        return
-    layer, module, kind = match.groups()
-    original = f"model.layers.{layer}.{family.modules[module]}.{kind}"
-    if "{}" in original:
-        if tensor.problem or len(tensor.shape) != 3:
-            yield name, tensor
-            return
-        require_count(tensor.shape[0])
-        for expert in range(tensor.shape[0]):
-            yield original.format(expert), _expert(tensor, expert)
-    elif family.interleaves and module in ("attn_q", "attn_k") and not tensor.problem:
-        yield original, _deinterleaved(tensor, _heads(header, module))
-    else:
-        yield original, tensor
-
-
-def _heads(header: Header, module: str) -> int:
-    key = f"{header.values['general.architecture']}.attention.head_count"
-    queries = header.count(key)
-    return queries if module == "attn_q" else header.count(f"{key}_kv", queries)
-
-
-def _deinterleaved(tensor: Tensor, heads: int) -> Tensor:
-    """Row `i` of a head's first half went to `2i`, and of its second half to `2i + 1`."""
-    rows = tensor.shape[0] if tensor.shape else 0
-    if not heads or not rows or rows % (2 * heads):
+def _part_length(name: str, shape: Shape, heads: int, parts: int) -> int:
+    rows = shape[0] if shape else 0
+    if not heads or not rows or rows % (parts * heads):
         raise QtoolError(
             "damaged",
-            f"the header gives {counted(heads, 'head')} for the {rows} rows of '{tensor.name}', "
-            "so llama.cpp's order of those rows cannot be undone",
+            f"the model claims {counted(heads, 'head')} for the {rows} rows of '{name}', "
+            "which cannot be, so llama.cpp's order of those rows is not known",
         )
-    index = Generated((rows,), "int64", partial(_interleaved_row, rows // heads // 2))
-    return _with_rows(tensor, lambda data: Gathered(data, 0, index))
+    return rows // (parts * heads)
 
 
-def _interleaved_row(half: int, row: Data) -> Data:
-    return np.asarray(row - row % (2 * half) + row % half * 2 + row // half % 2)
-
-
-def _expert(tensor: Tensor, number: int) -> Tensor:
-    def pick(data: Array) -> Array:
-        one = crop(data, replace_axis(whole(data.shape), 0, number, number + 1))
-        return reshape(one, data.shape[1:])
-
-    expert = _with_rows(tensor, pick)
-    return replace(
-        expert,
-        name=f"{tensor.name}[{number}]",
-        block_shape=tensor.block_shape and tensor.block_shape[1:],
-        stored={name: pick(array) for name, array in tensor.stored.items()},
+def _reordered(origin: Origin, shape: Shape, outer: int, inner: int, run: int) -> Origin:
+    """The original's rows are `[..., outer, inner, run]`, and llama.cpp swaps outer and inner."""
+    return origin._replace(
+        rows=Generated(shape[:1], "int64", partial(_swapped, outer, inner, run)),
+        original_rows=Generated(shape[:1], "int64", partial(_swapped, inner, outer, run)),
     )
 
 
-def _with_rows(tensor: Tensor, choose: Callable[[Array], Array]) -> Tensor:
+def _swapped(outer: int, inner: int, run: int, rows: Data) -> Data:
+    within = rows % (outer * inner * run) // run
+    moved: Data = rows + (within % outer * inner + within // outer - within) * run
+    return moved
+
+
+def expert(tensor: Tensor, number: int, rows: slice | None = None) -> Tensor:
+    """One matrix of a stack, or some of its rows."""
+
+    def pick(data: Array) -> Array:
+        _, every_row, columns = whole(data.shape)
+        one = crop(data, (slice(number, number + 1), rows or every_row, columns))
+        return reshape(one, one.shape[1:])
+
+    one = with_rows(tensor, pick)
+    share = one.size * tensor.nbytes // max(tensor.size, 1)
+    return replace(
+        one,
+        name=f"{tensor.name}[{number}]",
+        block_shape=tensor.block_shape and tensor.block_shape[1:],
+        stored={tensor.name: Array((share,), "uint8")},  # only so that its bytes are counted
+    )
+
+
+def with_rows(tensor: Tensor, choose: Callable[[Array], Array]) -> Tensor:
     """Whole rows are chosen while they are still blocks, which are smaller than their values."""
     data = tensor.data
     if isinstance(data, Blocks) and len(data.shape) > 1:
-        return replace(tensor, data=Blocks(choose(data.data), data.type))
+        return replace(tensor, data=data.with_rows(choose(data.data)))
     return replace(tensor, data=choose(data))
