@@ -12,9 +12,10 @@ from qtool.arrays import Array, Stored, Unreadable
 from qtool.errors import QtoolError, blame
 from qtool.formats.base import Contents, refuse_trailing, require_count, require_size
 from qtool.formats.gguf.header import Entry, Header, Walker
-from qtool.formats.gguf.types import BLOCK_TYPES, FORKED_TYPES, PLAIN_TYPES, UNREAD_TYPES, BlockType
+from qtool.formats.gguf.types import FORKED_TYPES, PLAIN_TYPES, UNREAD_TYPES
 from qtool.formats.gguf.values import alignment_of, padded
 from qtool.kernels.dtypes import CARRIERS
+from qtool.kernels.ggml import BLOCK_TYPES, BlockType
 from qtool.kernels.operands import Shape
 from qtool.storage.datafile import DataFile
 

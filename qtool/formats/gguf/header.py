@@ -8,8 +8,8 @@ from qtool.arrays.boxes import MAX_RANK, checked_shape
 from qtool.errors import QtoolError
 from qtool.formats.base import as_text, require_count
 from qtool.formats.cursor import Cursor
-from qtool.formats.gguf.types import BlockType
 from qtool.formats.gguf.values import ARRAY, LONGEST_ARRAY, NUMBERS, STRING, Keys, Plain, Value
+from qtool.kernels.ggml import BlockType
 from qtool.kernels.operands import Shape
 from qtool.storage.datafile import DataFile
 

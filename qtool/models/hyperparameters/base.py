@@ -1,6 +1,7 @@
 """What goes in and what comes out: a checked config, and llama.cpp's keys and tables."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,9 @@ class Config:
 
     def __init__(self, entries: Json) -> None:
         self.entries = {key: value for key, value in entries.items() if value is not None}
-        self.get = self.entries.get
+
+    def get(self, key: str, default: object = None) -> Any:
+        return self.entries.get(key, default)
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries

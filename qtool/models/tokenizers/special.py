@@ -1,6 +1,7 @@
 """The tokens that begin and end a text, and the templates of a chat."""
 
 import re
+from typing import Any
 
 from qtool.formats.gguf.values import Keys, array_of, value_of
 from qtool.jsontext import Json
@@ -67,7 +68,7 @@ def _post_processing(files: TokenizerFiles, texts: dict[str, str | None]) -> dic
 
 def template_keys(files: TokenizerFiles) -> Keys:
     folder = files.folder
-    given = folder.text("chat_template.jinja")
+    given: Any = folder.text("chat_template.jinja")
     given = given or folder.json("chat_template.json").get("chat_template")
     given = given or files.config.get("chat_template") or []
     templates = (

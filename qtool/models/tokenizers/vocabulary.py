@@ -32,7 +32,7 @@ class Vocabulary:
         if not 0 <= number < len(self.tokens):
             raise QtoolError(
                 "mismatch",
-                f"the tokenizer has more tokens than the embedding has rows ({len(self.tokens):,}), "
+                f"the tokenizer has more tokens than the embedding's {len(self.tokens):,} rows, "
                 "so it is not this model's",
             )
         self.tokens[number], self.types[number], self.scores[number] = text, type, score

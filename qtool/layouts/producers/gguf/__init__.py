@@ -61,7 +61,7 @@ def _build(contents: Contents, name: str, scales: list[str]) -> Decoded:
     made = Decoded(data, data.dtype)
     if block := contents.facts.types.get(name):
         blocks = (*[1] * (len(data.shape) - 1), block.values)
-        made = Decoded(Blocks(data, *block), block.name, blocks)
+        made = Decoded(Blocks(data, block.name), block.name, blocks)
     if (shape := contents.facts.values.get(_TRUE_SHAPE + name)) is not None:
         made = _reshaped(made, shape)
     if len(scales) > 1:

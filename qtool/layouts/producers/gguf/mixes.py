@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from qtool.errors import QtoolError, suggest
-from qtool.formats.gguf.types import BLOCK_TYPES
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Shape
 from qtool.models.gguf_names import EMBEDDING, HEAD
 from qtool.schemes.types import float_name
@@ -33,7 +33,6 @@ _TABLE = (
 BY_TYPE = {mix.type: mix for mix in reversed(_TABLE)}
 MIXES = {mix.name: mix for mix in _TABLE} | BY_TYPE
 
-_BLOCK_LENGTHS = {block.name: block.values for block in BLOCK_TYPES.values()}
 #: For rows that are not whole blocks of 256.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _FALLBACKS |= {"IQ4_XS": "IQ4_NL"}
@@ -71,7 +70,7 @@ def is_quantized_by_llama(name: str, shape: Shape) -> bool:
 
 
 def fills_blocks(type: str, shape: Shape) -> bool:
-    return (shape[-1] if shape else 1) % _BLOCK_LENGTHS.get(type, 1) == 0
+    return type not in BLOCKS or (shape[-1] if shape else 1) % BLOCKS[type].values == 0
 
 
 def fitted(type: str, shape: Shape) -> str:

@@ -1,0 +1,85 @@
+"""A Hugging Face model as the keys and tensors of a GGUF file."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qtool.errors import Finding, QtoolError, listing
+from qtool.formats.gguf.values import Keys, plain_values, value_of
+from qtool.jsontext import Json
+from qtool.layouts.producers.gguf.arranging import TWO_STEPS, Arranged, arrange, table
+from qtool.layouts.producers.gguf.card import card_keys, sampling_keys
+from qtool.models.architectures import ARCHITECTURES, architecture_of
+from qtool.models.gguf_names import EMBEDDING, Naming
+from qtool.models.side_files import SideFiles
+from qtool.models.tokenizers import Tokenizer
+from qtool.schemes.tensor import Tensor
+
+#: sentence-transformers' ways of making one vector of many, with llama.cpp's numbers for them.
+_POOLINGS = {"mean": 1, "cls": 2, "lasttoken": 3}
+
+
+class Conversion(NamedTuple):
+    keys: Keys
+    tensors: dict[str, Tensor]
+    arranged: dict[str, Arranged]  # all the tensors but those that follow from the config
+
+
+def convert(
+    tensors: Mapping[str, Tensor],
+    config: Json,
+    folder: SideFiles,
+    pre: str | None,
+    findings: list[Finding],
+) -> Conversion:
+    """`pre` is the user's name for the pre-tokenizer, if any."""
+    if (found := architecture_of(config)) is None:
+        name = config.get("architectures") or config.get("model_type")
+        known = ", ".join(kind for model in ARCHITECTURES.values() for kind in model.variants)
+        message = f"qtool does not write the architecture {name!r:.80}, only {known}"
+        raise QtoolError("unknown_architecture", f"{message}; {TWO_STEPS}")
+    model, settings = found
+    numbers = model.hyperparameters(settings)
+    findings += [
+        Finding("runs_differently", "warning", f"llama.cpp will run this model differently: {how}")
+        for how in numbers.ignored
+    ]
+    own = {f"{model.name}.{k}": value_of(v) for k, v in (numbers.keys | _pooling(folder)).items()}
+    is_tied = bool(settings.get("tie_word_embeddings"))
+    arranged = arrange(Naming(model, plain_values(own)), tensors, is_tied, findings)
+    made = {name: table(name, values) for name, values in numbers.tables.items()}
+    made |= {name: one.tensor(name) for name, one in arranged.items()}
+    size = made[EMBEDDING].shape[0]
+    if settings.count("vocab_size", size) != size:
+        raise settings.wrong("vocab_size", f"{size}, the number of rows of the embedding")
+    tokenizer = Tokenizer(folder, config, model, size, pre)
+    findings += tokenizer.findings
+    keys = {"general.architecture": value_of(model.name), "general.type": value_of("model")}
+    keys |= sampling_keys(folder, findings)
+    keys |= card_keys(folder, config, _counts(made), findings) | own | tokenizer.keys
+    if tokenizer.stripping and not re.search("phi-?3", keys["general.name"].plain, re.IGNORECASE):
+        message = (
+            f"the token {listing(tokenizer.stripping)} swallows spaces beside it, which llama.cpp "
+            "imitates only for a model with Phi-3 in its general.name"
+        )
+        findings.append(Finding("tokenizer", "warning", message))
+    return Conversion(keys, made, arranged)
+
+
+def _counts(tensors: dict[str, Tensor]) -> tuple[int, int, int]:
+    """The values that every token uses, those of one expert, and the number of experts."""
+    stacks = [tensor for tensor in tensors.values() if len(tensor.shape) == 3]
+    experts, stacked = stacks[0].shape[0] if stacks else 0, sum(stack.size for stack in stacks)
+    return sum(t.size for t in tensors.values()) - stacked, stacked // max(experts, 1), experts
+
+
+def _pooling(folder: SideFiles) -> dict[str, int]:
+    given = folder.json("1_Pooling/config.json")
+    if not given:
+        return {}
+    chosen = [key for key, value in given.items() if key.startswith("pooling_mode_") and value]
+    mode = str(given.get("pooling_mode") or "+".join(key.split("_")[2] for key in chosen))
+    if mode not in _POOLINGS or len(chosen) > 1 or "pooling_mode_mean_sqrt_len_tokens" in chosen:
+        message = f"llama.cpp has no pooling like that of 1_Pooling/config.json ({mode})"
+        raise QtoolError("unsupported", message)
+    return {"pooling_type": _POOLINGS[mode]}

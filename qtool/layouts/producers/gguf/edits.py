@@ -1,0 +1,139 @@
+"""`--set KEY=VALUE`: a key of the header, in the type that llama.cpp expects of it."""
+
+import inspect
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qtool.errors import QtoolError, blame, from_os_error, suggest
+from qtool.extras import optional_package
+from qtool.formats.gguf.values import KINDS, Keys, Plain, Value, value_of
+from qtool.formats.gguf.writing import SPLIT_KEYS
+from qtool.models.side_files import decoded_text
+
+#: `KEY=VALUE`, several of those, or a mapping from key to value.
+Edits = str | Iterable[str] | Mapping[str, Any]
+
+_TYPES = {kind: kind for kind in KINDS if kind != "array"}
+_TYPES |= {f"{kind[0]}{kind.lstrip('uintfloa')}": kind for kind in KINDS if kind[-1].isdigit()}
+_TYPES |= {"str": "string", "int": "int32", "uint": "uint32", "float": "float32"}
+_TYPES |= {f"{word}[]": f"{kind}[]" for word, kind in _TYPES.items()}
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+#: Standard keys that older releases of the `gguf` package lack, or that it writes in several ways.
+_STANDARD = {
+    **dict.fromkeys(("tokenizer.chat_template", "tokenizer.ggml.pre"), "string"),
+    **dict.fromkeys(("tokenizer.ggml.clean_spaces", "tokenizer.ggml.normalizer.nfc"), "bool"),
+}
+
+
+def parse_edits(edits: Edits) -> dict[str, Any]:
+    if isinstance(edits, Mapping):
+        return dict(edits)
+    parsed = {}
+    for edit in [edits] if isinstance(edits, str) else edits:
+        key, sign, text = str(edit).partition("=")
+        if not key.strip() or not sign:
+            example = "such as general.name=Tiny"
+            raise QtoolError("usage", f"--set takes KEY=VALUE, {example}, not '{edit}'")
+        parsed[key.strip()] = text
+    return parsed
+
+
+def edited(keys: Keys, edits: Mapping[str, Any]) -> Keys:
+    keys = dict(keys)
+    for key, given in edits.items():
+        with blame(f"--set {key}"):
+            keys[key] = _value(key, given, keys)
+    return keys
+
+
+def _value(key: str, given: Any, keys: Keys) -> Value:
+    if key in SPLIT_KEYS:
+        raise QtoolError("usage", "qtool writes this key itself; see --max-shard-size")
+    stated, text = split_type(given)
+    name = keys["general.architecture"].plain if "general.architecture" in keys else ""
+    known = keys[key].type if key in keys else _standard_type(key, str(name))
+    if known and stated and stated != known:
+        raise QtoolError("usage", f"this key is {known}, and llama.cpp would reject {stated}")
+    if not (type := known or stated):
+        raise QtoolError(
+            "usage",
+            f"this key is neither in the file nor standard{suggest(key, keys)}, so give its type, "
+            f"as in {key}=string:VALUE; the types are {', '.join(dict.fromkeys(_TYPES.values()))}",
+        )
+    if isinstance(text, str):
+        text = _parsed(_read(text[1:]) if text.startswith("@") else text, type)
+    return value_of(_checked(text, type), type)
+
+
+def split_type(given: Any) -> tuple[str | None, Any]:
+    """`TYPE:VALUE` as its parts. Text that starts with no type, such as a URL, is all value."""
+    word, colon, rest = given.partition(":") if isinstance(given, str) else ("", "", "")
+    return (_TYPES[word.lower()], rest) if colon and word.lower() in _TYPES else (None, given)
+
+
+def _read(name: str) -> str:
+    try:
+        return decoded_text(Path(name).expanduser().read_bytes(), name)
+    except OSError as error:
+        raise from_os_error(error, name) from None
+
+
+def _parsed(text: str, type: str) -> Plain:
+    try:
+        if type.endswith("[]"):
+            if text.lstrip().startswith("["):
+                return json.loads(text)
+            return [_parsed(item.strip(), type[:-2]) for item in text.split(",") if text]
+        if type == "bool":
+            return _TRUTHS[text.strip().lower()]
+        return text if type == "string" else float(text) if "float" in type else int(text)
+    except (ValueError, KeyError):
+        raise QtoolError("usage", f"{text!r:.60} cannot be stored as {type}") from None
+
+
+def _checked(value: Plain, type: str) -> Plain:
+    """`struct` would take anything for a boolean, and text for a list of its characters."""
+    if type.endswith("[]") and isinstance(value, list | tuple) and type in _TYPES:
+        return [_checked(item, type[:-2]) for item in value]
+    if type.endswith("[]") or isinstance(value, bool) != (type == "bool"):
+        raise QtoolError("usage", f"{value!r:.60} cannot be stored as {type}")
+    return value
+
+
+def _standard_type(key: str, architecture: str) -> str | None:
+    if key.startswith("tokenizer.chat_template."):
+        return "string"
+    return _STANDARD.get(key) or _standard_types(architecture).get(key)
+
+
+@cache
+def _standard_types(architecture: str) -> dict[str, str]:
+    """The `gguf` package records a key's type only in the method that writes it, so call those."""
+    gguf = optional_package("gguf")
+    found: dict[str, str] = {}
+    for name, method in inspect.getmembers(gguf.GGUFWriter, inspect.isfunction):
+        hints = [str(p.annotation) for p in inspect.signature(method).parameters.values()][1:]
+        if not name.startswith("add_") or len(hints) != 1:
+            continue
+        writer, hint = gguf.GGUFWriter(None, architecture), hints[0]
+        samples = {"str": "?", "float": 1.0, "bool": True}
+        sample = next((sample for word, sample in samples.items() if word in hint), 1)
+        is_list = hint.startswith(("Sequence", "list", "Iterable"))
+        with suppress(AttributeError, TypeError, ValueError):
+            enumeration = getattr(gguf, hint, None)
+            method(
+                writer, next(iter(enumeration)) if enumeration else [sample] if is_list else sample
+            )
+        found |= {key: from_package(value).type for key, value in writer.kv_data[0].items()}
+    return found
+
+
+def from_package(given: Any) -> Value:
+    """The `gguf` package's `GGUFValue`."""
+    if KINDS[given.type] != "array":
+        return value_of(given.value, KINDS[given.type])
+    return value_of(given.value, f"{KINDS[given.type.get_type(given.value[0])]}[]")
