@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from qtool.arrays import Array, Stored, Unreadable
+from qtool.arrays import Array, Box, Stored, Unreadable, View, reshape, unpack
 from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import (
@@ -22,7 +22,8 @@ from qtool.formats.base import (
     stored_arrays,
 )
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object
-from qtool.kernels.dtypes import CARRIERS, INTEGERS
+from qtool.kernels.dtypes import CARRIERS, FLOAT4, INTEGERS
+from qtool.kernels.operands import Data, Shape
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
@@ -122,8 +123,30 @@ def _array(file: DataFile, start: int, entry: _Entry) -> Array:
     spelling, shape, begin, end = entry
     if spelling in _DTYPES:
         return Stored(file, start + begin, shape, _DTYPES[spelling])
+    if spelling == "F4":
+        return _Float4(Stored(file, start + begin, (end - begin,), "uint8"), shape)
     error = QtoolError("unsupported", f"safetensors' {spelling} dtype is not supported")
     return Unreadable(shape, spelling, error, Stored(file, start + begin, (end - begin,), "uint8"))
+
+
+class _Float4(View):
+    """E2M1 codes, of which the file holds two in each of its bytes, `packed`."""
+
+    __slots__ = ("packed",)
+
+    def __init__(self, packed: Array, shape: Shape) -> None:
+        # Rows of whole bytes can be read apart, which is quicker.
+        rows = shape if shape[-1] % 2 == 0 else (prod(shape),)
+        codes = unpack(reshape(packed, (*rows[:-1], rows[-1] // 2)), 4, rows[-1])
+        super().__init__(reshape(codes, shape), shape, FLOAT4)
+        self.packed = packed
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+    def read(self, box: Box) -> Data:
+        return self.source.read(box)
 
 
 def sink(tensors: list[Tensor], metadata: Mapping[str, str]) -> Sink:
@@ -132,7 +155,9 @@ def sink(tensors: list[Tensor], metadata: Mapping[str, str]) -> Sink:
         raise QtoolError("unsupported", "no tensor in a safetensors file can be '__metadata__'")
     ordered, starts, end = _aligned(arrays), {}, 0
     for name, array in ordered.items():
-        if array.dtype not in _SPELLINGS:
+        if isinstance(array, _Float4):
+            ordered[name] = array.packed
+        elif array.dtype not in _SPELLINGS:
             raise QtoolError("unsupported", f"safetensors cannot hold '{name}', of {array.dtype}")
         starts[name], end = end, end + array.nbytes
     header = bytearray(8)
@@ -157,7 +182,8 @@ def sink(tensors: list[Tensor], metadata: Mapping[str, str]) -> Sink:
 def _member(name: str, array: Array, start: int) -> str:
     """Written one by one, since 100,000 of them as objects would take 50 MB."""
     shape, offsets = ",".join(map(str, array.shape)), f"{start},{start + array.nbytes}"
-    entry = f'"dtype":"{_SPELLINGS[array.dtype]}","shape":[{shape}],"data_offsets":[{offsets}]'
+    spelling = _SPELLINGS.get(array.dtype, "F4")
+    entry = f'"dtype":"{spelling}","shape":[{shape}],"data_offsets":[{offsets}]'
     return f",{_compact(name)}:{{{entry}}}"
 
 

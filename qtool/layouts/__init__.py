@@ -4,8 +4,10 @@ import importlib
 from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
-from qtool.layouts.guards import leftovers, unexplained
+from qtool.kernels.dtypes import FLOAT8
+from qtool.layouts.guards import companions, leftovers, unexplained
 from qtool.layouts.pool import Pool
+from qtool.layouts.shared import float4
 from qtool.layouts.writer import Model, Writer
 from qtool.schemes.settings import choice
 from qtool.schemes.tensor import Tensor
@@ -17,6 +19,7 @@ class Layout(NamedTuple):
     module: str
     methods: tuple[str, ...] = ()  # values of `quant_method`
     side_files: tuple[str, ...] = ()  # files that describe it, so are left behind with it
+    configs: tuple[str, ...] = ()  # files that describe it and the model, as config.json does
     metadata: tuple[str, ...] = ()  # header entries that describe it
     containers: tuple[str, ...] = ("safetensors", "npz")
     #: How the names of its stored arrays end. If it has any, it is not even imported unless one
@@ -37,9 +40,14 @@ LAYOUTS = (
         endings=("comfy_quant", "scale_weight", "scaled_fp8"),
         written="comfyui",
     ),
+    Layout("ollama", metadata=("quant_type",), endings=(".scale",)),
+    Layout("mistral", configs=("params.json",), endings=("qscale_weight", "qscale_act")),
+    Layout("quark", ("quark",), endings=("weight_scale",)),
+    Layout("fbgemm", ("fbgemm_fp8",), endings=("weight_scale",)),
+    Layout("hqq", ("hqq",), endings=("W_q", "nbits")),
     Layout(
         "modelopt",
-        ("modelopt",),
+        ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
         ("hf_quant_config.json",),
         endings=("weight_scale", "weight_scale_2"),
     ),
@@ -53,7 +61,7 @@ LAYOUTS = (
     ),
     Layout(
         "fp8",
-        ("fp8",),
+        ("fp8", "mxfp8"),
         endings=("_scale_inv", "weight_scale", ".scale"),
         written="block-fp8",
     ),
@@ -63,13 +71,19 @@ LAYOUTS = (
         ("quantize_config.json", "quantization_config.json", "quant_log.csv"),
         endings=("qweight", "qzeros"),
     ),
-    Layout("awq", ("awq",), ("quant_config.json",), endings=("qweight", "qzeros"), folds="AWQ"),
+    Layout(
+        "awq",
+        ("awq", "awq_marlin"),
+        ("quant_config.json",),
+        endings=("qweight", "qzeros"),
+        folds="AWQ",
+    ),
     Layout(
         "bitsandbytes",
         ("bitsandbytes",),
         endings=("__nf4", "__fp4", "quant_map", "absmax", "SCB"),
     ),
-    Layout("gpt_oss", ("mxfp4",), endings=("_blocks",)),
+    Layout("gpt_oss", ("mxfp4",), endings=("_blocks", ".blocks")),
     Layout("mlx", endings=("scales", "biases")),
     Layout("quanto", ("quanto",), ("quanto_qmap.json",), endings=("._data", "._scale", "._shift")),
     Layout("torchao", ("torchao",), metadata=("tensor_names",), endings=("_qdata",)),
@@ -80,6 +94,7 @@ LAYOUTS = (
 )
 
 LAYOUT_FILES = {name for layout in LAYOUTS for name in layout.side_files}
+MODEL_CONFIGS = {name for layout in LAYOUTS for name in layout.configs}
 LAYOUT_METADATA = {key for layout in LAYOUTS for key in layout.metadata}
 STANDALONE = {layout.module for layout in LAYOUTS if layout.standalone}
 FOLDING = {layout.module: layout.folds for layout in LAYOUTS if layout.folds}
@@ -99,11 +114,14 @@ def is_found_in(container: str, layout: str | None) -> bool:
 
 def without_layout(metadata: dict[str, str]) -> dict[str, str]:
     """The header entries that stay true when the tensors are stored in another way."""
+    is_ollamas = any(key.rpartition(".")[2] == "quant_type" for key in metadata)
     return {
         key: value
         for key, value in metadata.items()
         if key not in LAYOUT_METADATA
+        and key != "quantization_config"
         and (key, value) != ("format", "mlx")
+        and not (is_ollamas and key.rpartition(".")[2] in ("quant_type", "group_size"))
         and not ("tensor_names" in metadata and '"_type"' in value)  # torchao's, one per tensor
     }
 
@@ -113,7 +131,10 @@ def resolve(pool: Pool) -> dict[str, Tensor]:
     _claim_all(pool)
     unexplained.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
     leftovers.settle(pool)
+    unexplained.refuse_foreign(pool)
     unexplained.refuse_unexplained(pool)
+    companions.refuse_accompanied(pool)
+    float4.claim(pool)
     unexplained.warn_of_stray_zero_points(pool)
     unexplained.warn_of_lone_shard(pool)
 
@@ -136,8 +157,10 @@ def _claim_all(pool: Pool) -> None:
     endings = tuple({ending for row in LAYOUTS for ending in row.endings})
     telling = {name[-20:] for name in pool.arrays if name.endswith(endings)}
     with pool.tolerating():
-        described = telling and STANDALONE.isdisjoint(entries)
-        pool.read_description(sorted(n for n in LAYOUT_FILES if described and n.endswith(".json")))
+        has_codes = telling or any(array.dtype in FLOAT8 for array in pool.arrays.values())
+        described = has_codes and STANDALONE.isdisjoint(entries)
+        side_files = sorted(n for n in LAYOUT_FILES if described and n.endswith(".json"))
+        pool.read_description(side_files, MODEL_CONFIGS if described else ())
     for row in LAYOUTS:
         if containers.isdisjoint(row.containers):
             continue

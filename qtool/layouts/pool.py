@@ -1,17 +1,17 @@
 """The stored arrays of a checkpoint, while layouts gather them into logical tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from qtool.arrays import Array, Unreadable
 from qtool.errors import Finding, QtoolError, Severity
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
 from qtool.kernels.operands import Rounding, Shape
-from qtool.models.config import quantization_of, side_quantization
+from qtool.models.config import nested_quantization, quantization_of, side_quantization
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Activation, Tensor
@@ -52,8 +52,12 @@ class Pool:
         #: The description of the quantization, and the file that has it.
         self.quantization: Json = {}
         self.declarer = "config.json"
+        #: Files that describe the model as well as its quantization, as config.json does.
+        self.side_configs: dict[str, Json] = {}
         #: What, besides a config or a stray scale, says that FP8 weights have scales.
         self.implies_scales = ""
+        #: The weights whose inputs have a stored scale, by the config: its name, and the array.
+        self.input_scales: dict[str, tuple[str, Array | None]] = {}
 
     @property
     def method(self) -> str:
@@ -75,12 +79,21 @@ class Pool:
             return None
         return read_object(self.folder / name)
 
-    def read_description(self, side_files: Iterable[str]) -> None:
-        """Find how the model is quantized: in its config, else in one of these files."""
+    def read_description(self, side_files: Iterable[str], configs: Iterable[str]) -> None:
+        """Find how the model is quantized: in its config, else in one of these files.
+
+        `configs` have names that anyone may use for anything, so one that is broken is passed over.
+        """
         self.quantization = quantization_of(self.config)
         for name in side_files:
             if not self.quantization and (found := side_quantization(self.side_file(name) or {})):
                 self.quantization, self.declarer = found, name
+        for name in configs:
+            with suppress(QtoolError):
+                if found := nested_quantization(document := self.side_file(name) or {}):
+                    self.side_configs[name] = document
+                    if not self.quantization:
+                        self.quantization, self.declarer = found, name
 
     def facts(self, name: str) -> Settings:
         """What `--params` says about a logical tensor."""
@@ -109,6 +122,21 @@ class Pool:
         layout = None if block_shape is None else layout
         facts = made.type, block_shape, layout, arrays, made.dtype, file, made.rounding
         self.tensors.append(Tensor(name, made.data, *facts))
+
+    def reject(self, name: str, error: QtoolError) -> None:
+        """List an array that nobody claimed as a tensor that cannot be read."""
+
+        def build() -> NoReturn:
+            raise error
+
+        self.claim(name, None, [name], build)
+
+    def withdraw(self, position: int, error: QtoolError) -> None:
+        """Make one of `tensors` unreadable, unless it has a problem already."""
+        tensor = self.tensors[position]
+        if not tensor.problem:
+            unreadable = Unreadable(tensor.shape, tensor.type, error)
+            self.tensors[position] = replace(tensor, data=unreadable)
 
     def drop(self, *names: str) -> None:
         """Set aside those of these arrays that exist: they describe activations, or are markers."""

@@ -8,6 +8,7 @@ from qtool.jsontext import Json
 from qtool.schemes.types import float_name
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_TELLING_KEYS = ("quant_method", "quant_algo", "bits", "w_bit", "qformat_weight")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MAX_DEPTH = 4
 
@@ -35,11 +36,15 @@ def quantization_of(config: Json) -> Json:
     return {}
 
 
+def nested_quantization(document: Json) -> Json:
+    """The description within a file that may be about anything; empty if it has none."""
+    sections = (document.get(key) for key in _QUANTIZATION_KEYS)
+    return next((s for s in sections if isinstance(s, dict) and s.keys() & _TELLING_KEYS), {})
+
+
 def side_quantization(document: Json) -> Json:
     """The description in a quantizer's own file; empty if the file is about something else."""
-    nested = document.get("quantization")
-    found = nested if isinstance(nested, dict) else document
-    return found if found.keys() & {"quant_method", "quant_algo", "bits", "w_bit"} else {}
+    return nested_quantization(document) or (document if document.keys() & _TELLING_KEYS else {})
 
 
 def dtype_of(config: Json) -> str | None:
@@ -60,6 +65,8 @@ def rewritten(config: Json, quantization: Json | None, dtype: str | None = None)
         for key in _QUANTIZATION_KEYS:
             if isinstance(section.get(key), dict | None):
                 section.pop(key, None)
+        if section.get("expert_dtype") in ("fp4", "fp8"):
+            del section["expert_dtype"]
         if dtype:
             section.update({key: dtype for key in _DTYPE_KEYS if key in section})
     if dtype and not any(key in config for key in _DTYPE_KEYS):

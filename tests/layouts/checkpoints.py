@@ -199,16 +199,21 @@ def comfy_bytes():
     return model
 
 
-def comfy_nvfp4(rows=144, columns=80):
-    packed, raw, values, scale = _microscaled("nvfp4", rows, columns)
+def tiled(raw):
+    """Scales in ComfyUI's order."""
     across = -(-raw.shape[1] // 4)
-    tiled = np.zeros((-(-rows // 128) * 128, 4 * across), np.uint8)
+    tiles = np.zeros((-(-len(raw) // 128) * 128, 4 * across), np.uint8)
     for (r, c), byte in np.ndenumerate(raw):
-        tiled.flat[(r // 128 * across + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4] = (
+        tiles.flat[(r // 128 * across + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4] = (
             byte
         )
+    return tiles
+
+
+def comfy_nvfp4(rows=144, columns=80):
+    packed, raw, values, scale = _microscaled("nvfp4", rows, columns)
     factor = np.float32(0.3)
-    parts = {"weight": packed << 4 | packed >> 4, "weight_scale": tiled.view(E4M3)}
+    parts = {"weight": packed << 4 | packed >> 4, "weight_scale": tiled(raw).view(E4M3)}
     header = {"_quantization_metadata": json.dumps({"layers": {LAYER: {"format": "nvfp4"}}})}
     parts["weight_scale_2"] = factor
     return Model("comfyui", "nvfp4", values * (scale * factor), parts, metadata=header)

@@ -19,7 +19,8 @@ from tests.helpers import (
     write_safetensors,
 )
 from tests.layouts import checkpoints
-from tests.layouts.checkpoints import LAYER, MODELS, PLAIN, WEIGHT
+from tests.layouts.checkpoints import LAYER, PLAIN, WEIGHT
+from tests.layouts.conventions import MODELS
 from tests.layouts.outcomes import assert_reads, assert_values, dequantize
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -37,7 +38,8 @@ def test_values_and_what_is_left_behind(name, backend, tmp_path):
     assert "warning" not in outcome.err
     assert_values(model, root / "out")
     assert read_metadata(root / "out" / "model.safetensors") == {"format": "pt"}
-    assert {path.name for path in (root / "out").iterdir()} <= {"model.safetensors", "config.json"}
+    written = {path.name for path in (root / "out").iterdir()}
+    assert written <= {"model.safetensors", "config.json", "params.json"}
     for config in (root / "out").glob("config.json"):
         assert "quant" not in config.read_text()
 
@@ -68,7 +70,9 @@ def test_with_no_config_it_is_right_or_refused(name, tmp_path):
 @each_model
 def test_a_lost_part_is_never_overlooked(name, tmp_path):
     # Bytes with a scale and no marker are sound uint8 codes, and nothing can tell otherwise.
-    for part in sorted(MODELS[name]().parts.keys() - {"comfy_quant"}):
+    # Nor do all of AWQ's producers scale the activation.
+    optional = {"comfy_quant", "act.scales", "gelu_impl.scales"}
+    for part in sorted(MODELS[name]().parts.keys() - optional):
         model = MODELS[name]()
         del model.parts[part]
         outcome, root = dequantize(model, tmp_path, status=None)

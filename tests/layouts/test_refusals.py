@@ -10,10 +10,12 @@ from qtool.checkpoints.reading.source import open_source
 from qtool.errors import QtoolError
 from tests.helpers import read_safetensors, refused, run, write_safetensors
 from tests.layouts import checkpoints
-from tests.layouts.checkpoints import LAYER, MODELS, WEIGHT, text
+from tests.layouts.checkpoints import LAYER, WEIGHT, text
+from tests.layouts.conventions import MODELS
 from tests.layouts.outcomes import assert_reads, refusal, suggested_params
 
 ONE = np.float32([1])
+ROTATED = {"format": "int8_tensorwise", "params": {"convrot": True}}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,14 @@ ONE = np.float32([1])
         ("ct-int8", {"ignore": ["re:(unclosed"]}, "(unclosed"),
         ("ct-int8", {"ignore": ["re:(.*)*!"]}, "(.*)*!"),
         ("ct-int8", {"quant_method": "hqq"}, "hqq"),
+        ("ct-int8", {"quant_method": "aqlm"}, "aqlm"),
+        ("awq-marlin", {"version": "marlin"}, "marlin"),
+        ("quark-int4", {"export": {"pack_method": "tiled"}}, "tiled"),
+        ("quark-int4", {"global_quant_config": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
+        ("quark-int4", {"global_quant_config": {"weight": [{}, {}]}}, "one stage"),
+        ("quark-mxfp4", {"algo_config": [{"online_r1_rotation": True}]}, "rotates"),
+        ("modelopt-nvfp4", {"quantized_layers": {LAYER: {"quant_algo": "MXFP8"}}}, "as NVFP4"),
+        ("modelopt-nvfp4", {"quantized_layers": {LAYER: {"quant_algo": "INT4_AWQ"}}}, "INT4_AWQ"),
         ("block-fp8", {"weight_block_size": [64, 64]}, "weight_block_size [64, 64]"),
         ("gptq-v2", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq-v2", {"checkpoint_format": "bitblas"}, "bitblas"),
@@ -37,7 +47,7 @@ ONE = np.float32([1])
         ("gptq-v2", {"bits": 8}, "bits 8"),
         ("gptq-v2", {"group_size": -1}, "group_size -1"),
         ("auto-round", {"extra_config": {}}, "bits 4"),
-        ("auto-round", {"packing_format": "auto_round"}, "packing_format"),
+        ("auto-round", {"packing_format": "auto_round:marlin"}, "packing_format"),
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"version": "marlin"}, "marlin"),
         ("awq", {"zero_point": False}, "zero_point"),
@@ -90,9 +100,20 @@ def test_compressed_tensors_groups(name, change, named, tmp_path):
         ("block-fp8", {"weight_scale_inv": None}, "no scale"),
         ("comfy-older", {"scale_weight": None}, "scaled_fp8"),
         ("comfy-older", {"weight": np.ones((2, 2), np.float16)}, "float16"),
-        ("comfy-bytes", {"comfy_quant": text({"format": "int8_tensorwise"})}, "int8_tensorwise"),
+        ("comfy-bytes", {"comfy_quant": text({"format": "svdquant_w4a4"})}, "svdquant_w4a4"),
         ("comfy-bytes", {"comfy_quant": text({"format": "nvfp4", "convrot": True})}, "convrot"),
         ("comfy-bytes", {"comfy_quant": np.uint8([255, 0, 1])}, "not valid JSON"),
+        ("comfy-int8", {"comfy_quant": text(ROTATED)}, "rotated"),
+        ("comfy-described", {"comfy_quant": text({"format": "mxfp8"})}, "both 'mxfp8' and"),
+        ("comfy-nvfp4", {"comfy_quant": text({"orig_shape": [128, 80]})}, "not padded"),
+        ("comfy-nvfp4", {"comfy_quant": text({"group_size": 32})}, "group_size 32"),
+        ("hqq-2-axis-1", {"quant_zero": np.uint8(1)}, "quant_zero"),
+        ("hqq-2-axis-1", {"nbits": np.int32(4)}, "nbits 4"),
+        ("mistral", {"qscale_weight": None}, "params.json"),
+        ("mistral-block", {"qscale_weight": ONE}, "blocks of 8 by 32"),
+        ("ollama-nvfp4", {"weight.global_scale": ONE}, "global_scale"),
+        ("awq-scaled", {"act.scales": np.zeros(96, np.float16)}, "0 or not finite"),
+        ("awq-scaled", {"act.scales": np.ones(24, np.float16)}, "shape [96]"),
         ("gptq-v2", {"g_idx": np.full(96, 3, np.int32)}, "g_idx"),
         ("gptq-v2", {"qzeros": np.zeros((3, 6), np.int32)}, "6 bits"),
         ("gptq-act-order", {"g_idx": None}, "g_idx"),
@@ -211,7 +232,7 @@ def decoded(model, folder):
     "name",
     [
         *("ct-act-order", "ct-fp8-block", "block-fp8", "modelopt-nvfp4", "gptq-symmetric"),
-        *("auto-round", "awq", "bnb-nested", "mlx-4-bits", "mlx-nvfp4"),
+        *("auto-round", "awq", "bnb-nested", "mlx-4-bits", "mlx-nvfp4", "quark-fp8", "quark-uint4"),
     ],
 )
 def test_nonsense_in_a_config_gives_the_right_values_or_a_refusal(name, tmp_path):
@@ -224,7 +245,7 @@ def test_nonsense_in_a_config_gives_the_right_values_or_a_refusal(name, tmp_path
             np.testing.assert_array_equal(values, model.values, str(model.config))
 
 
-@pytest.mark.parametrize("name", ["comfy-bytes", "comfy-nvfp4", "bnb-nested", "torchao"])
+@pytest.mark.parametrize("name", ["comfy-bytes", "comfy-described", "bnb-nested", "torchao"])
 def test_nonsense_in_a_marker_raises_no_other_exception(name, tmp_path):
     model, outcomes = MODELS[name](), []
     for key, original in list(model.metadata.items()):

@@ -1,8 +1,5 @@
 """What lies beside a quantized weight once it is claimed: harmless, or a sign of a misreading."""
 
-from dataclasses import replace
-
-from qtool.arrays import Unreadable
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOATS
 from qtool.layouts.pool import Pool
@@ -15,6 +12,10 @@ _SELF_DESCRIBED = ("qtool", "gguf", "onnx", "tflite")
 
 def settle(pool: Pool) -> None:
     """Drop the scales of activations and caches, and refuse weights with a factor left over."""
+    # A stack of experts has no `.weight`, so what goes with it follows its name.
+    stacks = [t.name for t in pool.tensors if t.layout not in (None, *_SELF_DESCRIBED)]
+    stacks = [name for name in stacks if not name.endswith(".weight")]
+    pool.drop(*[f"{name}_{part}" for name in stacks for part in ACTIVATIONS])
     found = [name for name in pool.arrays if name.rpartition(".")[2] in _PARTS]
     if not found:
         return
@@ -50,11 +51,8 @@ def _lacks_codes(pool: Pool, layer: str) -> bool:
 
 
 def _refuse(pool: Pool, position: int, part: str) -> None:
-    tensor = pool.tensors[position]
-    if not tensor.problem:
-        error = QtoolError(
-            "unsupported",
-            f"it has a '{part}' beside it, which qtool cannot apply to such a weight; "
-            "without it the model would be wrong",
-        )
-        pool.tensors[position] = replace(tensor, data=Unreadable(tensor.shape, tensor.type, error))
+    message = (
+        f"it has a '{part}' beside it, which qtool cannot apply to such a weight; "
+        "without it the model would be wrong"
+    )
+    pool.withdraw(position, QtoolError("unsupported", message))

@@ -3,17 +3,23 @@
 import json
 import re
 from dataclasses import replace
-from typing import NoReturn
 
 from qtool.arrays import Unreadable
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import FLOAT8, FLOATS
+from qtool.kernels.dtypes import FLOAT4, FLOAT8, FLOATS
 from qtool.layouts.pool import Pool
 from qtool.layouts.shared.scale_names import SCALE_NAME
 from qtool.schemes.tensor import Tensor
 
 #: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
 _PACKED_NAME = re.compile(r"_packed(_\d+)?$|(^|\.)(qweight|W_q|q_weight|weight_compressed)$")
+#: The part that holds the codes, and another that tells whose they are.
+_FOREIGN = {
+    ("q_weight", "q_scale_max"): "EXL2",
+    ("trellis", "suh"): "EXL3",
+    ("qweight", "wscales"): "Nunchaku's SVDQuant",
+}
+_FOREIGN_CODES = tuple(codes for codes, _ in _FOREIGN)
 #: What people call a zero point, beyond the names that are read as one.
 _ZERO_WORDS = ("zero_points", "zero_point", "zeropoint", "zeros", "zero", "zp")
 _SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
@@ -28,17 +34,32 @@ def refuse_unknown_method(pool: Pool, known: list[str]) -> None:
         )
 
 
+def refuse_foreign(pool: Pool) -> None:
+    """The codes of layouts that qtool knows only well enough to name."""
+    for name in [name for name in pool.arrays if name.endswith(_FOREIGN_CODES)]:
+        prefix = name[: name.rfind(".") + 1]
+        for (codes, telling), layout in _FOREIGN.items():
+            if name == prefix + codes and prefix + telling in pool.origin:
+                message = (
+                    f"it holds codes of {layout}, which qtool does not decode; "
+                    "go back to the model that it was made from"
+                )
+                _refuse(pool, name, "unsupported", message)
+
+
 def refuse_unexplained(pool: Pool) -> None:
     """Packed codes that nobody claimed, and FP8 weights whose scales have gone missing."""
     strays = dict.fromkeys(n for n in (*pool.arrays, *pool.absent) if _is_stray_scale(pool, n))
     stray_of = {_module(name): name for name in strays}
     declarer = pool.declarer if pool.quantization else ""
     for name, array in list(pool.arrays.items()):
-        if array.dtype in FLOAT8 and name not in strays:
+        if array.dtype in (*FLOAT8, FLOAT4) and name not in strays:
             stray = stray_of.get(_module(name)) or next(iter(strays), None)
             implied = f"the scale tensor '{stray}'" if stray else declarer or pool.implies_scales
             if implied and pool.params.get(name).scale is None:
-                _refuse(pool, name, "missing_scale", _NO_SCALE.format(implied=implied, name=name))
+                kind = "FP4" if array.dtype == FLOAT4 else "FP8"
+                message = _NO_SCALE.format(kind=kind, implied=implied, name=name)
+                _refuse(pool, name, "missing_scale", message)
         elif array.dtype not in FLOATS and _PACKED_NAME.search(name):
             _refuse(pool, name, "unsupported", _PACKED)
         elif declarer and pool.method != "qtool" and _holds_codes(pool, name):
@@ -46,7 +67,7 @@ def refuse_unexplained(pool: Pool) -> None:
 
 
 _NO_SCALE = (
-    "it is FP8 with no scale, though {implied} implies that it has one; find the file or shard "
+    "it is {kind} with no scale, though {implied} implies that it has one; find the file or shard "
     """with its scale, or say that it has none: --params '{{"{name}": {{"scale": 1}}}}'"""
 )
 _SCALE_GONE = (
@@ -68,7 +89,7 @@ def _holds_codes(pool: Pool, name: str) -> bool:
         return array.shape[1:] == (1,) and (
             pool.quantization.get("bnb_4bit_quant_storage") == array.dtype
         )
-    return array.dtype in ("int8", "uint8", "uint32")
+    return array.dtype in ("int8", "uint8", "int32", "uint32")
 
 
 def _is_stray_scale(pool: Pool, name: str) -> bool:
@@ -87,10 +108,7 @@ def _module(name: str) -> str:
 
 
 def _refuse(pool: Pool, name: str, code: str, message: str) -> None:
-    def build() -> NoReturn:
-        raise QtoolError(code, message)
-
-    pool.claim(name, None, [name], build)
+    pool.reject(name, QtoolError(code, message))
 
 
 def warn_of_stray_zero_points(pool: Pool) -> None:

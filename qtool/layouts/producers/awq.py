@@ -1,15 +1,23 @@
 """AWQ's GEMM packing: 4-bit codes, interleaved along the output axis."""
 
-from qtool.arrays import Array, as_bytes, transpose, unpack_along
+import numpy as np
+
+from qtool.arrays import Array, Box, Cast, View, transpose
+from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
+from qtool.kernels.operands import Data
 from qtool.layouts.pool import Decoded, Pool
-from qtool.layouts.shared import qweight
+from qtool.layouts.shared import assembly, qweight
 from qtool.layouts.shared.declared import Declared
-from qtool.layouts.shared.modules import Module
+from qtool.layouts.shared.modules import Module, modules_with
 from qtool.schemes.scaled import Scaled
 
-#: The nibble of a word that holds each of its eight outputs.
-_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
+_PARTS = ("qweight", "qzeros", "scales")
+#: The activations that AutoAWQ makes divide by a vector, and the linear layers that follow them.
+_FOLLOWERS = {
+    "act.scales": ("dense_4h_to_h", "fc_out", "c_proj", "down_proj"),
+    "gelu_impl.scales": ("dense_4h_to_h",),
+}
 
 
 def claim(pool: Pool) -> None:
@@ -22,9 +30,70 @@ def claim(pool: Pool) -> None:
         raise config.unsupported("backend", "AWQ's GEMM packing")
     if config.get("zero_point", bool) is False:
         raise config.unsupported("zero_point", "AWQ with zero points")
-    settings = qweight.Widths(config)
-    for module in qweight.modules_of(pool, "awq"):
-        module.claim("awq", ("qweight", "qzeros", "scales"), _build, settings)
+    settings, modules = qweight.Widths(pool, config), qweight.modules_of(pool, "awq")
+    divisors = _divisors(pool) if modules or declared else {}
+    for module in modules:
+        stored = [module.prefix + part for part in _PARTS if module.has(part)]
+        _claim(module, stored, divisors.pop(module.prefix, ""), settings)
+    for prefix, divisor in divisors.items():
+        if Module(pool, prefix).dtype("weight") in FLOATS:  # a layer that was not converted
+            _claim(Module(pool, prefix), [f"{prefix}weight"], divisor, None)
+    for module in modules_with(pool, "scales") if modules else ():
+        name, is_alone = f"{module.prefix}scales", not module.has("weight", *_PARTS[:2])
+        if is_alone and len(pool.stored(name).shape) == 1 and not pool.facts(name).type:
+            reason = (
+                "it may divide an activation, as in AutoAWQ, but qtool cannot tell which layer "
+                "makes up for that; if it is a parameter of its own, take its type and"
+            )
+            pool.reject(name, module.lacks(reason, name, type=pool.stored(name).dtype))
+
+
+def _divisors(pool: Pool) -> dict[str, str]:
+    """The name of the vector that divides a layer's input, by the prefix of that layer."""
+    found = {}
+    for vector, followers in _FOLLOWERS.items():
+        absent = [name.removesuffix(vector) for name in pool.absent if name.endswith(f".{vector}")]
+        for block in [*(module.prefix for module in modules_with(pool, vector)), *absent]:
+            layers = [Module(pool, f"{block}{follower}.") for follower in followers]
+            layers = [layer for layer in layers if layer.has("weight", *_PARTS)]
+            if len(layers) == 1:
+                found[layers[0].prefix] = block + vector
+    return found
+
+
+def _claim(module: Module, stored: list[str], divisor: str, widths: qweight.Widths | None) -> None:
+    def build() -> Decoded:
+        decoded = _build(module, widths) if widths else _unconverted(module)
+        if not divisor:
+            return decoded
+        values = decoded.data
+        vector = Module(module.pool, "").need(divisor, FLOATS, values.shape[1:])
+        blocks = values.block_shape if isinstance(values, Scaled) else values.shape
+        return Decoded(_Divided(values, vector), decoded.type, blocks)
+
+    module.pool.claim(f"{module.prefix}weight", "awq", [*stored, *filter(None, [divisor])], build)
+
+
+class _Divided(View):
+    """A matrix whose columns are each divided by an entry of a vector."""
+
+    __slots__ = ("vector",)
+
+    def __init__(self, values: Array, vector: Array) -> None:
+        super().__init__(values, values.shape, "float32")
+        self.vector = vector
+
+    def read(self, box: Box) -> Data:
+        divisors = self.vector.values(box[1:])
+        if not (np.isfinite(divisors).all() and divisors.all()):
+            raise QtoolError("bad_scale", "a scale of the activation before it is 0 or not finite")
+        with np.errstate(all="ignore"):
+            return self.source.read(box) / divisors
+
+
+def _unconverted(module: Module) -> Decoded:
+    weight = module.need("weight", FLOATS, rank=2)
+    return Decoded(Cast(weight), weight.dtype)
 
 
 def _build(module: Module, settings: qweight.Widths) -> Decoded:
@@ -38,5 +107,4 @@ def _build(module: Module, settings: qweight.Widths) -> Decoded:
 
 
 def _rows(words: Array) -> Array:
-    """Words `[n, O/8]` as codes `[O, n]`, transposed while they are still packed."""
-    return unpack_along(transpose(as_bytes(words)), 4, 0, _NIBBLES)
+    return assembly.packed_outputs(words, assembly.INTERLEAVED)

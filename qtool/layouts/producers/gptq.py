@@ -7,6 +7,7 @@ import numpy as np
 from qtool.arrays import Array, Mapped, reinterpret, transpose, unpack
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
+from qtool.kernels.operands import Data
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared import qweight
 from qtool.layouts.shared.declared import Declared
@@ -22,7 +23,7 @@ _SAMPLE = 1024
 def claim(pool: Pool) -> None:
     declared = qweight.declared_family(pool) == "gptq"
     config = Declared(pool.quantization if declared else {}, pool.declarer)
-    reader = _Reader(config, _declared_version(pool, config) if declared else None)
+    reader = _Reader(pool, config, _declared_version(pool, config) if declared else None)
     for module in qweight.modules_of(pool, "gptq"):
         module.claim("gptq", ("qweight", "qzeros", "scales", "g_idx"), reader.build)
     if reader.contradicted:
@@ -51,12 +52,14 @@ def _declared_version(pool: Pool, config: Declared) -> str:
             versions.append(source.word(key))
     if config.count("bits") not in (None, *_WIDTHS):
         raise config.unsupported("bits", "GPTQ of 2, 3, 4 and 8 bits")
+    if pool.method == "auto-round":
+        return qweight.auto_round_packing(config)
     return next(filter(None, versions), "gptq")
 
 
 class _Reader:
-    def __init__(self, config: Declared, version: str | None) -> None:
-        self.settings = qweight.Widths(config)
+    def __init__(self, pool: Pool, config: Declared, version: str | None) -> None:
+        self.settings = qweight.Widths(pool, config)
         self.version = version
         self.act_order = config.get("desc_act", bool) and not config.get("static_groups", bool)
         self.symmetric = config.get("sym", bool) is not False
@@ -94,11 +97,15 @@ class _Reader:
         if (self.version or evident or _given_version(module)) == "gptq_v2":
             return stored
         if bits == 3:
-            return Mapped(partial(np.take, np.roll(np.arange(8), -1)), "uint8", stored)
+            return Mapped(_wrapped_successor, "uint8", stored)
         # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
         ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
         restored = Mapped(partial(np.add, ones), "uint32", reinterpret(words, "uint32"))
         return unpack(restored, bits, count)
+
+
+def _wrapped_successor(fields: Data) -> Data:
+    return np.asarray((fields + 1) & 7)
 
 
 def _evident_version(stored: Array, bits: int) -> str | None:

@@ -1,11 +1,14 @@
 """Codes with their parameters stored beside them under obvious names, or given by the user."""
 
+import json
 from collections.abc import Container
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 from qtool.arrays import Array, Unreadable
 from qtool.errors import QtoolError, listing, suggest
-from qtool.kernels.dtypes import FLOAT8, INTEGERS, integer_bits
+from qtool.kernels.dtypes import FLOAT4, FLOAT8, INTEGERS, integer_bits
+from qtool.layouts.guards.companions import holds_packed_words
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared.retyping import can_hold, retyped
 from qtool.schemes.blocking import overrules
@@ -56,7 +59,9 @@ class _Reader:
                 if name in self.pool.arrays:
                     facts = self.facts(name)
                     parts = self.parts(name, facts)
-                    if any(parts.values()) or (not stored_first and _says_something(facts)):
+                    if isinstance(facts.scale, str) and not parts.get("scale"):
+                        facts = replace(facts, scale=None)  # a part that only other modules have
+                    if any(parts.values()) or (not stored_first and _says_what_it_is(facts)):
                         self.claim(name, facts, parts)
 
     def facts(self, name: str) -> Settings:
@@ -87,9 +92,20 @@ class _Reader:
                 found |= bare
         for role in _WORDS:
             if isinstance(named := getattr(facts, role), str):
-                found[role] = [named]
+                found[role] = self.named(name, named, found[role])
         wide = integer_bits(arrays[name].dtype) > 16
         return {} if wide and not found["scale"] and facts.scale is None else found
+
+    def named(self, name: str, part: str, otherwise: list[str]) -> list[str]:
+        """A parameter by its whole name, or as a part of the tensor's own module."""
+        sibling = f"{name.rpartition('.')[0]}.{part}"
+        if part in self.pool.origin or part not in self.last_parts:
+            return [part]
+        return [sibling] if sibling in self.pool.origin else otherwise
+
+    @cached_property
+    def last_parts(self) -> set[str]:
+        return {name.rpartition(".")[2] for name in self.pool.origin}
 
     def claim(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> None:
         stored = [name, *(part for names in parts.values() for part in names)]
@@ -111,6 +127,13 @@ class _Reader:
         if type not in TYPES and type not in INTEGERS:
             raise QtoolError(
                 "usage", f"it is {type}, and only integers and small floats take a scale"
+            )
+        if facts.type is None and name.endswith("weight") and holds_packed_words(codes):
+            params = json.dumps({name: {"type": type}})
+            raise QtoolError(
+                "unexplained",
+                f"it is {type} with a scale, but its words look like packed codes, and no config "
+                f"says how to read them; if each is one code, say so with --params '{params}'",
             )
         qtype = TYPES.get(type) or QType(type, type, "tensor")
         # Block options that came by a pattern are for the tensors whose file leaves them open.
@@ -144,12 +167,19 @@ class _Reader:
 
 
 def _is_codes(dtype: str) -> bool:
-    return dtype in INTEGERS or dtype in FLOAT8
+    return dtype in INTEGERS or dtype in (*FLOAT8, FLOAT4)
 
 
 def _needs_scale(qtype: QType) -> bool:
     """Whether the name only makes sense with a scale, as `qasymm8` does and `uint8` does not."""
     return qtype.name != qtype.element or (not qtype.is_integer and qtype.bits < 8)
+
+
+def _says_what_it_is(facts: Settings) -> bool:
+    """Blocks alone, which a pattern may give for other tensors, explain no array."""
+    return any(
+        said is not None for said in (facts.type, facts.shape, facts.scale, facts.zero_point)
+    )
 
 
 def _says_something(facts: Settings) -> bool:

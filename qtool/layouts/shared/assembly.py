@@ -13,7 +13,9 @@ from qtool.arrays import (
     grid_shape,
     reinterpret,
     reshape,
+    transpose,
     unpack,
+    unpack_along,
 )
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, E8M0, FLOATS
@@ -27,6 +29,8 @@ from qtool.schemes.types import TYPES
 #: The dtypes in which powers of two are stored as their exponent.
 EXPONENTS = ("uint8", E8M0)
 SCALES = (*FLOATS, *EXPONENTS)
+#: In AWQ's order, the nibble of a word that holds each of its eight outputs.
+INTERLEAVED = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def real_scale(scale: Array) -> Array:
@@ -38,6 +42,17 @@ def fp4_codes(packed: Array, high_first: bool = False) -> Array:
     if not packed.shape:
         raise QtoolError("undecodable", "its packed codes have no rows")
     return unpack(packed, 4, as_bytes(packed).shape[-1] * 2, high_first=high_first)
+
+
+def packed_outputs(words: Array, order: Shape) -> Array:
+    """Words `[n, O/8]` as 4-bit codes `[O, n]`, transposed while they are still packed."""
+    return unpack_along(transpose(as_bytes(words)), 4, 0, order)
+
+
+def fits_tiles(scale: Array | None) -> bool:
+    """Whether these scales could as well be ComfyUI's, which are in tiles of 128 by 4."""
+    rows, columns = scale.shape if scale and len(scale.shape) == 2 else (1, 1)
+    return rows % 128 == columns % 4 == 0
 
 
 def per_tensor_fp8(codes: Array, scale: Array) -> Decoded:

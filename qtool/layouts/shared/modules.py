@@ -9,6 +9,7 @@ from qtool.errors import QtoolError
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.shared.scale_names import INPUT_SCALES
 from qtool.schemes.settings import Settings
 
 _MAX_MARKER_BYTES = 1 << 16
@@ -75,13 +76,23 @@ class Module(NamedTuple):
         params = json.dumps({glob or self.prefix + self.weight: example})
         return QtoolError("needs_params", f"{reason} give it as in --params '{params}'")
 
-    def disagrees(self, declared: str, found: str) -> QtoolError:
+    def disagrees(self, declared: str, found: str, source: str = "") -> QtoolError:
         """The error for a config that does not describe these tensors."""
         return QtoolError(
             "config_mismatch",
-            f"{self.pool.declarer} says {declared}, but {found}; "
+            f"{source or self.pool.declarer} says {declared}, but {found}; "
             "are the config and the weights from the same model?",
         )
+
+    def needs_input_scale(self, *parts: str) -> None:
+        """Note that a server divides the layer's input by a stored scale, for `check` to see to."""
+        tensor = self.prefix + self.weight
+        stem = self.prefix if self.weight == "weight" else f"{tensor}_"
+        names = [stem + part for part in parts or INPUT_SCALES]
+        if name := next((name for name in names if name in self.pool.origin), None):
+            self.pool.input_scales[tensor] = (name, self.pool.stored(name))
+        elif self.pool.absent.keys().isdisjoint(names):
+            self.pool.input_scales[tensor] = (names[0], None)
 
     def claim(
         self, layout: str, parts: Collection[str], build: Callable[..., Decoded], *arguments: Any

@@ -1,15 +1,24 @@
 """What GPTQ and AWQ share: the names `qweight`, `qzeros` and `scales`, and their settings."""
 
+import re
 from typing import NamedTuple
 
 from qtool.arrays.boxes import MAX_VALUES
 from qtool.errors import QtoolError
 from qtool.layouts.pool import Pool
+from qtool.layouts.shared import strays
 from qtool.layouts.shared.assembly import likely_block
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
 
-_PACKINGS = {"auto_gptq": "gptq", "auto_awq": "awq"}
+#: AutoRound's packings, in the words of GPTQ's `checkpoint_format`.
+_PACKINGS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+}
+_FAMILIES = {"gptq": "gptq", "awq": "awq", "awq_marlin": "awq"}
 
 
 class Setting(NamedTuple):
@@ -22,17 +31,20 @@ class Setting(NamedTuple):
         return " and ".join(f"{key} {value}" for key, value in facts if value)
 
 
+def auto_round_packing(config: Declared) -> str:
+    packing = config.word("packing_format") or config.word("backend")
+    if found := _PACKINGS.get(packing) or _PACKINGS.get(f"auto_round:{packing}"):
+        return found
+    raise config.unsupported("packing_format", ", ".join(_PACKINGS))
+
+
 def declared_family(pool: Pool) -> str:
     """'gptq' or 'awq' if the config is one of theirs. Early ones have no `quant_method`."""
     config = Declared(pool.quantization, pool.declarer)
     if pool.method == "auto-round":
-        packing = config.word("packing_format") or config.word("backend")
-        family = _PACKINGS.get(packing.removeprefix("auto_round:"))
-        if family is None:
-            raise config.unsupported("packing_format", "auto_round:auto_gptq and auto_awq")
-        return family
+        return auto_round_packing(config).removesuffix("_v2")
     if pool.method:
-        return pool.method if pool.method in ("gptq", "awq") else ""
+        return _FAMILIES.get(pool.method, "")
     if "w_bit" in config.values or "zero_point" in config.values:
         return "awq"
     # MLX's config has `bits` too.
@@ -60,7 +72,7 @@ def _family(module: Module) -> str:
 class Widths:
     """The width and group size that a config gives, with its exceptions for some layers."""
 
-    def __init__(self, config: Declared) -> None:
+    def __init__(self, pool: Pool, config: Declared) -> None:
         base = Setting(
             config.count("bits") or config.count("w_bit"),
             config.group_size() or config.group_size("q_group_size"),
@@ -79,6 +91,12 @@ class Widths:
                     # Matching every pattern against every layer is quadratic, and the tensors
                     # can tell which of the few distinct settings is theirs.
                     self._others[setting] = None
+        exact = [
+            target
+            for target in config.section("extra_config").values
+            if re.fullmatch(r"[\w.]+", target) and (self._named[target].bits or 0) < 16
+        ]
+        strays.warn(pool, strays.unmatched(pool, exact), config.source)
 
     def group_sizes(self, module: Module, bits: int, columns: int, groups: int) -> list[int]:
         """The declared group sizes that fit the tensors; none if the config gives none."""

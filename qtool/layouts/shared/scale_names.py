@@ -7,7 +7,7 @@ SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absma
 #: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.
 ONLY_QUANTIZATION = re.compile(
     r"(^|[._/])(weight[._/](global_)?(scales?(_inv|_2)?|zero_point|absmax)|scale_(weight|inv)"
-    r"|input_(global_)?scale|scale_input|zero_points?|qzeros|SCB)$"
+    r"|input_(global_)?scale|scale_input|zero_points?|qzeros|SCB|qscale_weight)$"
 )
 #: These describe a layer's input or output, so mean nothing once its weight is decoded.
 ACTIVATIONS = (
@@ -16,6 +16,8 @@ ACTIVATIONS = (
     "activation_scale",
     "scale_input",
 )
+#: What a server divides a layer's input by, if its activations have stored scales.
+INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 #: These hang on a projection, or on the attention block above it.
 CACHES = (
     *(f"{kind}_{part}" for kind in "qkv" for part in ("scale", "zero_point")),

@@ -1,35 +1,38 @@
-"""ComfyUI's single files: scaled FP8 in its older and newer forms, and its own NVFP4."""
+"""ComfyUI's single files: scaled FP8 in its older and newer forms, int8, NVFP4 and MXFP8."""
 
-from qtool.arrays import Array, Cast, crop, reinterpret, reshape, transpose, whole
-from qtool.errors import QtoolError
-from qtool.jsontext import parse_object
+from qtool.arrays import Array, Cast, crop, grid_shape, reinterpret, reshape, transpose, whole
+from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
+from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
-from qtool.layouts.shared import assembly
+from qtool.layouts.producers.comfyui.markers import Header, marker_of
+from qtool.layouts.shared import assembly, strays
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
+from qtool.schemes.scaled import Scaled
+from qtool.schemes.types import float_name
 
-_HEADER_KEY = "_quantization_metadata"
-_FORMATS = ("float8_e4m3fn", "float8_e5m2", "nvfp4")
-#: The second only chooses a kernel.
-_OPTIONS = ("format", "full_precision_matrix_mult")
 _PARTS = ("weight", "weight_scale", "weight_scale_2", "comfy_quant")
+_CODES = ("uint8", "int8", *FLOAT8)
+#: The columns under one scale, where a format fixes them.
+_GROUPS = {"nvfp4": 16, "mxfp8": 32}
 
 
 def claim(pool: Pool) -> None:
     _claim_older(pool)
-    layers = Declared({}, f"the header entry '{_HEADER_KEY}'")
-    for text in {contents.metadata.get(_HEADER_KEY) for contents in pool.files} - {None}:
-        header = Declared(parse_object(text or "", layers.source), layers.source)
-        layers.values.update(header.section("layers").values)
-    marked = modules_with(pool, "comfy_quant")
-    if not (marked or layers.values):
+    header, marked = Header(pool), modules_with(pool, "comfy_quant")
+    if not (marked or header.entries or header.unmatched):
         return
-    listed = [Module(pool, f"{layer}.") for layer in layers.values]
-    # An unmarked layer of 4 bits must not be left to ModelOpt, which has the other nibble order.
-    for module in [*marked, *listed, *modules_with(pool, "weight_scale_2")]:
-        if module.has(*_PARTS[1:]) or module.dtype("weight") in ("uint8", "int8", *FLOAT8):
-            module.claim("comfyui", _PARTS, _newer, layers)
+    for module in [*marked, *(Module(pool, f"{layer}.") for layer in header.entries)]:
+        if module.has(*_PARTS[1:]) or module.dtype("weight") in _CODES:
+            module.claim("comfyui", _PARTS, _newer, header)
+    # Other producers have the same names for another order of nibbles and of scales.
+    for module in modules_with(pool, "weight_scale", "weight_scale_2"):
+        is_tiled = module.has("weight_scale_2") or module.dtype("weight_scale") not in FLOATS
+        if is_tiled or (header.unmatched and module.dtype("weight") in _CODES):
+            module.claim("comfyui", _PARTS, _unmarked, header)
+    if not any(tensor.problem for tensor in pool.tensors):
+        strays.warn(pool, header.unmatched, header.source)
 
 
 def _claim_older(pool: Pool) -> None:
@@ -55,42 +58,68 @@ def _older(module: Module) -> Decoded:
     )
 
 
-def _newer(module: Module, layers: Declared) -> Decoded:
-    if module.has("comfy_quant"):
-        marker = Declared(module.marker("comfy_quant"), "its 'comfy_quant'")
-    elif module.name in layers.values:
-        marker = layers.section(module.name)
-    else:
-        raise QtoolError("undecodable", "other layers have ComfyUI's markers, but it has none")
+def _unmarked(module: Module, header: Header) -> Decoded:
+    message = "other layers have ComfyUI's markers, but it has none"
+    if header.unmatched:
+        message += f"; {header.source} has {listing(header.unmatched)}, which matches no module"
+    raise QtoolError("undecodable", f"{message}; mend the marker, or go back to the original file")
+
+
+def _newer(module: Module, header: Header) -> Decoded:
+    marker = marker_of(module, header)
     format = marker.word("format")
-    if format not in _FORMATS:
-        raise marker.unsupported("format", ", ".join(_FORMATS))
-    if unknown := [key for key in marker.values if key not in _OPTIONS]:
-        raise marker.unsupported(unknown[0], "no option that may change the values")
-    if format == "nvfp4":
-        return _nvfp4(module)
-    if module.has("weight_scale_2"):
+    if format != "nvfp4" and module.has("weight_scale_2"):
         raise QtoolError("undecodable", f"it is marked {format}, but has a 'weight_scale_2'")
-    codes = reinterpret(module.need("weight", (format, "uint8")), format)
-    return assembly.per_tensor_fp8(codes, module.need("weight_scale", FLOATS, ()))
+    if format in _GROUPS and marker.count("group_size") not in (None, _GROUPS[format]):
+        raise marker.unsupported("group_size", f"{format} in groups of {_GROUPS[format]}")
+    decoded = _microscaled(module, marker) if format in _GROUPS else _scaled(module, marker)
+    return decoded._replace(dtype=float_name(marker.values.get("orig_dtype")))
 
 
-def _nvfp4(module: Module) -> Decoded:
-    codes = assembly.fp4_codes(module.need("weight", ("uint8",), rank=2), high_first=True)
-    rows, blocks = codes.shape[0], -(-codes.shape[1] // 16)
-    down, across = -(-rows // 128), -(-blocks // 4)
-    tiled = module.need("weight_scale", (E4M3, "uint8"), (down * 128, across * 4))
+def _scaled(module: Module, marker: Declared) -> Decoded:
+    if (format := marker.word("format")) in FLOAT8:
+        codes = reinterpret(module.need("weight", (format, "uint8")), format)
+        scale = module.need("weight_scale", FLOATS, ())
+    else:
+        codes, scale = module.need("weight", ("int8",), rank=2), module.need("weight_scale", FLOATS)
+    if marker.values.get("orig_shape") is not None:
+        shape = _unpadded(module, marker, codes.shape, 16)
+        if scale.size > 1 and scale.shape[0] == codes.shape[0]:
+            scale = crop(scale, whole((shape[0], *scale.shape[1:])))
+        codes = crop(codes, whole(shape))
+    if (blocks := assembly.evident_blocks(codes.shape, scale)) is None:
+        found = f"shape {list(codes.shape)} has scales of shape {list(scale.shape)}"
+        raise QtoolError("bad_scale", f"{found}, where {format} has one, or one for each row")
+    return Decoded(Scaled(codes, codes.dtype, scale, blocks), codes.dtype)
+
+
+def _microscaled(module: Module, marker: Declared) -> Decoded:
+    format = marker.word("format")
+    if format == "nvfp4":
+        codes = assembly.fp4_codes(module.need("weight", ("uint8",), rank=2), high_first=True)
+    else:
+        codes = reinterpret(module.need("weight", (E4M3, "uint8"), rank=2), E4M3)
+    size, dtypes = _GROUPS[format], (E4M3, "uint8") if format == "nvfp4" else assembly.EXPONENTS
+    down, across = grid_shape(codes.shape, (128, 4 * size))
+    tiled = module.need("weight_scale", dtypes, (down * 128, across * 4))
     scale = transpose(reshape(tiled, (down, across, 32, 4, 4)), (0, 3, 2, 1, 4))
-    rows, columns = _unpadded(module, *codes.shape)
-    scale = crop(reshape(scale, tiled.shape), whole((rows, blocks)))
-    return assembly.nvidia_fp4(module, crop(codes, whole((rows, columns))), scale)
+    shape = _unpadded(module, marker, codes.shape, size)
+    codes = crop(codes, whole(shape))
+    scale = crop(reshape(scale, tiled.shape), whole(grid_shape(shape, (1, size))))
+    if format == "nvfp4":
+        return assembly.nvidia_fp4(module, codes, scale)
+    return assembly.microscaled(format, codes, scale)
 
 
-def _unpadded(module: Module, rows: int, columns: int) -> tuple[int, int]:
-    """Weights may be padded to multiples of 16. Only a bias, or the user, can tell."""
-    shape, bias = module.facts().shape, module.get("bias")
+def _unpadded(module: Module, marker: Declared, stored: Shape, unit: int) -> Shape:
+    """Weights may be padded to multiples of `unit`. The marker, the user or a bias can tell."""
+    recorded, bias = marker.counts("orig_shape"), module.get("bias")
+    shape = module.facts().shape if recorded is None else recorded
     if shape is None:
-        return (bias.size if bias and rows - 16 < bias.size < rows else rows), columns
-    if len(shape) != 2 or not (rows - 16 < shape[0] <= rows and columns - 16 < shape[1] <= columns):
-        raise QtoolError("usage", f"shape {list(shape)} is not padded to {[rows, columns]}")
-    return shape[0], shape[1]
+        return (bias.size, stored[1]) if bias and 0 < stored[0] - bias.size < unit else stored
+    if len(shape) != len(stored) or not all(
+        n and 0 <= padded - n < unit for n, padded in zip(shape, stored, strict=True)
+    ):
+        code, key = ("usage", "shape") if recorded is None else ("undecodable", "orig_shape")
+        raise QtoolError(code, f"{key} {list(shape)} is not padded to {list(stored)}")
+    return shape

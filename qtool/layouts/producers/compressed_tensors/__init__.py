@@ -15,6 +15,7 @@ from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.groups import grouped
 from qtool.layouts.shared.modules import Module, modules_with
+from qtool.layouts.shared.static import StaticInputs
 from qtool.schemes.blocking import in_groups, in_tiles
 from qtool.schemes.scaled import Scaled, checked_codes, one_block
 from qtool.schemes.types import TYPES
@@ -33,14 +34,26 @@ def claim(pool: Pool) -> None:
     declared = pool.method in ("compressed-tensors", "compressed_tensors") or (
         not pool.method and bool(pool.quantization.keys() & {"config_groups", "sparsity_config"})
     )
-    config = Config(Declared(pool.quantization if declared else {}, pool.declarer))
-    ignored = []
+    described = Declared(pool.quantization if declared else {}, pool.declarer)
+    config, static = Config(described), StaticInputs(described)
+    ignored, doubtful = [], []
     for module in modules_with(pool, "weight_packed", "weight_shape", "weight_scale"):
         if _is_evident(module) or (declared and _has_codes(module)):
             codes = "weight_packed" if module.has("weight_packed") else "weight"
+            if not declared and module.dtype(codes) == E4M3:
+                doubtful.append(assembly.fits_tiles(module.get("weight_scale")))
             module.claim("compressed-tensors", (codes, *_PARTS), _build, config)
             if config.ignores(module.name):
                 ignored.append(module.name)
+            elif static.covers(module.name):
+                module.needs_input_scale()
+    if doubtful and all(doubtful):
+        pool.report(
+            "assumed_layout",
+            "warning",
+            "no config says that the scales of these MXFP8 weights are in row order, but they are "
+            "read so; if they are ComfyUI's and have lost their markers, the values are wrong",
+        )
     if ignored:
         message = f"{pool.declarer} ignores {listing(ignored)}, which is stored quantized"
         pool.report("config_mismatch", "error", f"{message}; qtool goes by the tensors")

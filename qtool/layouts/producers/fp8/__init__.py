@@ -2,7 +2,7 @@
 
 from qtool.arrays import Array
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import FLOAT4, FLOAT8
+from qtool.kernels.dtypes import E4M3, E8M0, FLOAT4, FLOAT8
 from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared import assembly
@@ -12,36 +12,44 @@ from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
 from qtool.schemes.scaled import Scaled
 
 USUAL_TILE = (128, 128)
+_CODES = (*FLOAT8, FLOAT4, "int8")
 
 
 def claim(pool: Pool) -> None:
-    declared = pool.method == "fp8"
+    declared = pool.method in ("fp8", "mxfp8")
     config = Declared(pool.quantization if declared else {}, pool.declarer)
-    tile = config.counts("weight_block_size", 2)
+    tile = config.counts("weight_block_size", 2) or ((1, 32) if pool.method == "mxfp8" else None)
     # Stacks of experts have no `.weight`, so the suffix may follow any name.
     for name in [name for name in pool.arrays if name.endswith("_scale_inv")]:
         layer, dot, weight = name.removesuffix("_scale_inv").rpartition(".")
-        _claim(Module(pool, layer + dot, weight), f"{weight}_scale_inv", tile)
+        _claim(Module(pool, layer + dot, weight), f"{weight}_scale_inv", tile, config)
     for module in modules_with(pool, "weight_scale") if declared else ():
-        _claim(module, "weight_scale", tile)
+        _claim(module, "weight_scale", tile, config)
     for module in modules_with(pool, "scale"):
         telling = module.dtype("weight") in FLOAT8 or module.dtype("scale") in assembly.EXPONENTS
         if declared or (module.prefix and telling and not module.has("weight_scale")):
-            _claim(module, "scale", tile)
+            _claim(module, "scale", tile, config)
 
 
-def _claim(module: Module, part: str, tile: Shape | None) -> None:
+def _claim(module: Module, part: str, tile: Shape | None, config: Declared) -> None:
     codes, scale = module.get(module.weight), module.get(part)
-    if codes and scale and codes.dtype in ("int8", *FLOAT8):
+    if codes and scale and codes.dtype in _CODES:
         layout = "fp8" if scale.size == 1 and not tile and part != "scale" else "block-fp8"
         module.claim(layout, (module.weight, part), _build, part, tile)
+        if config.values.get("activation_scheme") == "static":
+            module.needs_input_scale()
 
 
 def _build(module: Module, part: str, tile: Shape | None) -> Decoded:
-    codes = module.need(module.weight, ("int8", *FLOAT8))
+    codes = module.need(module.weight, _CODES)
     scale = assembly.real_scale(module.need(part, assembly.SCALES))
-    if codes.dtype == "int8":
-        return _fp4(module, assembly.fp4_codes(codes), scale, tile)
+    if codes.dtype not in FLOAT8:
+        return _fp4(
+            module, codes if codes.dtype == FLOAT4 else assembly.fp4_codes(codes), scale, tile
+        )
+    in_32s = assembly.fits(codes.shape, in_groups(codes.shape, 32), scale)
+    if (codes.dtype, scale.dtype) == (E4M3, E8M0) and in_32s and tile == (1, 32):
+        return assembly.microscaled("mxfp8", codes, scale)
     blocks = _blocks(module, codes.shape, scale, tile)
     return Decoded(Scaled(codes, codes.dtype, scale, blocks), codes.dtype)
 
@@ -51,7 +59,7 @@ def _fp4(module: Module, codes: Array, scale: Array, tile: Shape | None) -> Deco
     exponents, blocks = scale.dtype in assembly.EXPONENTS, in_groups(codes.shape, 32)
     if exponents and assembly.fits(codes.shape, blocks, scale):
         return assembly.microscaled("mxfp4", codes, scale)
-    if module.pool.method != "fp8":
+    if module.pool.method != "fp8" and module.dtype(module.weight) == "int8":
         raise QtoolError(
             "ambiguous",
             "it is int8 with a scale named as in block FP8, so each byte may be one integer or two "

@@ -1,0 +1,45 @@
+"""Settings for modules that the checkpoint does not have, which may be meant for others."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from qtool.errors import listing
+from qtool.layouts.pool import Pool
+from qtool.layouts.shared.modules import Module
+from qtool.schemes.settings import is_pattern
+
+
+def unmatched(pool: Pool, keys: Iterable[str]) -> list[str]:
+    """The names and globs that no module answers to, in the shards at hand or in the index."""
+    keys, modules = list(keys), set()
+    for name in (*pool.origin, *pool.absent) if keys else ():
+        while name and name not in modules:
+            modules.add(name)
+            name = name.rpartition(".")[0]
+    return [
+        key
+        for key in keys
+        if key not in modules
+        and not (is_pattern(key) and any(fnmatchcase(module, key) for module in modules))
+    ]
+
+
+def warn(pool: Pool, keys: list[str], source: str) -> None:
+    """For settings that cannot change a value, since each layer's own tensors say what it is."""
+    if keys:
+        message = f"{_matching_nothing(keys, source)}; no value depends on that"
+        pool.report("unmatched_setting", "warning", message)
+
+
+def require_word(module: Module, keys: list[str], source: str, size: int) -> None:
+    """Refuse a layer that these settings may be meant for, unless `--params` vouches for it."""
+    if module.facts().group_size != size:
+        reason = (
+            f"{_matching_nothing(keys, source)}, and may mean this one; correct or remove that "
+            "key, or if the general settings are right, confirm the group size and"
+        )
+        raise module.lacks(reason, "*", group_size=size)
+
+
+def _matching_nothing(keys: list[str], source: str) -> str:
+    return f"{source} has settings for {listing(keys)}, which matches no module"
