@@ -10,6 +10,7 @@ from qtool.kernels.api import (
     encode,
     error_sums,
     pack,
+    pack_rows,
     pick,
     ranges,
     round_scale,
@@ -20,6 +21,7 @@ from qtool.kernels.api import (
 )
 from qtool.kernels.backends import available, backend, describe, using
 from qtool.kernels.floats import code_values, largest
+from qtool.kernels.groups import fit_groups, plan_feedback, round_groups
 from qtool.kernels.operands import (
     ARITHMETIC,
     COMPARISONS,

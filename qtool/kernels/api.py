@@ -10,6 +10,7 @@ from qtool.kernels.backends import active
 from qtool.kernels.candidates import plan_search
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
 from qtool.kernels.floats import scale_format
+from qtool.kernels.ggml import BlockType
 from qtool.kernels.grid import blocks_touched
 from qtool.kernels.operands import (
     ARITHMETIC,
@@ -18,6 +19,7 @@ from qtool.kernels.operands import (
     Codes,
     Data,
     ErrorSums,
+    LineSums,
     Operand,
     Overflow,
     Piece,
@@ -132,8 +134,13 @@ def ranges(source: Operand, blocking: Blocking) -> Ranges:
     return Ranges(low, high, *active().ranges(source, shape, blocking, low, high))
 
 
-def error_sums(a: Operand, b: Operand, atol: float = math.inf, rtol: float = 0.0) -> ErrorSums:
-    """How far `b` is from `a`. Both are decoded to float32; the rest is float64."""
+def error_sums(
+    a: Operand, b: Operand, atol: float = math.inf, rtol: float = 0.0, lines: LineSums | None = None
+) -> ErrorSums:
+    """How far `b` is from `a`. Both are decoded to float32; the rest is float64.
+
+    The same pass adds to `lines`, taking the values in C order as a matrix of their size.
+    """
     shape, other = _shape(a), _shape(b)
     if shape != other:
         raise ValueError(f"the operands have different shapes, {shape} and {other}")
@@ -141,7 +148,7 @@ def error_sums(a: Operand, b: Operand, atol: float = math.inf, rtol: float = 0.0
         raise ValueError(f"tolerances must be 0 or more, not {atol} and {rtol}")
     if 0 in shape:
         return ErrorSums(0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1, 0, 0)
-    return ErrorSums(*active().error_sums(a, b, atol, rtol))
+    return ErrorSums(*active().error_sums(a, b, atol, rtol, lines))
 
 
 def round_scale(scale: Data, dtype: str) -> Data:
@@ -230,6 +237,16 @@ def pack(codes: Data, bits: int, row_bytes: int) -> Data:
     return out
 
 
+def pack_rows(codes: Data, shift: int = 0) -> Data:
+    """Codes `[n, m, k]` as bytes `[n, k]`: field `j` has the bits of row `j` from `shift` up."""
+    fits = codes.dtype == np.uint8 and codes.ndim == 3 and codes.shape[1] in (2, 4, 8)
+    if not fits or not 0 <= shift <= 8 - 8 // codes.shape[1]:
+        raise ValueError(f"cannot pack the rows of {codes.dtype} {codes.shape} from bit {shift}")
+    out = np.empty(codes.shape[::2], np.uint8)
+    active().pack_rows(codes, 8 // codes.shape[1], shift, out)
+    return out
+
+
 def pick(tables: Data, starts: Data, codes: Data) -> Data:
     """`tables[r, starts[c] + codes[r, c]]`, or the row's last entry if that is past its end.
 
@@ -256,10 +273,18 @@ def transpose(data: Data) -> Data:
 
 
 def decode_ggml(
-    data: Data, type: str, dtype: str = "float32", overflow: Overflow = "inf"
+    data: Data,
+    block: BlockType,
+    dtype: str = "float32",
+    overflow: Overflow = "inf",
+    out: Data | None = None,
 ) -> tuple[Data, int] | None:
-    """As `decode`, for rows of whole GGML blocks. None if the backend has no kernel for `type`."""
+    """As `decode`, for rows of whole GGML blocks. None if the backend has no kernel for them."""
     _choose("the output format", dtype, _DECODED)
     _choose("overflow", overflow, _OVERFLOWS)
-    decoded: tuple[Data, int] | None = active().decode_ggml(data, type, dtype, overflow)
-    return decoded
+    name, values, size = block
+    if data.dtype != np.uint8 or not data.ndim or data.shape[-1] % size:
+        raise ValueError(f"{data.dtype} of shape {data.shape} is not rows of whole {name} blocks")
+    out = _result(out, (*data.shape[:-1], data.shape[-1] // size * values), dtype)
+    overflows: int | None = active().decode_ggml(data, block, dtype, overflow, out)
+    return None if overflows is None else (out, overflows)

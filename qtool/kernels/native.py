@@ -10,10 +10,12 @@ from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import Search
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
-from qtool.kernels.ggml import BLOCKS
+from qtool.kernels.ggml import BlockType
+from qtool.kernels.groups import Feedback, GroupFit, GroupSearch, Levels
 from qtool.kernels.operands import (
     Blocking,
     Data,
+    LineSums,
     Operand,
     Overflow,
     Piece,
@@ -107,8 +109,11 @@ def ranges(
     return _run("ranges", _source(source), shape, blocking, low, high)
 
 
-def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> tuple[Any, ...]:
-    return _run("error_sums", _source(a), _source(b), float(atol), float(rtol))
+def error_sums(
+    a: Operand, b: Operand, atol: float, rtol: float, lines: LineSums | None
+) -> tuple[Any, ...]:
+    outputs = lines and (lines.columns.shape[1], *lines)
+    return _run("error_sums", _source(a), _source(b), float(atol), float(rtol), outputs)
 
 
 def round_scale(scale: Data, form: ScaleFormat, out: Data) -> None:
@@ -117,6 +122,29 @@ def round_scale(scale: Data, form: ScaleFormat, out: Data) -> None:
 
 def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> None:
     _run("search", _source(blocks), blocks.data.shape[1], settings, scale, zero_point)
+
+
+def fit_groups(values: Data, weights: Data, search: GroupSearch, fit: GroupFit) -> None:
+    _run("fit_groups", search, *fit.unit.shape, _contiguous(values), _contiguous(weights), *fit)
+
+
+def plan_feedback(moments: Data, feedback: Feedback) -> bool:
+    return bool(_run("plan_feedback", len(moments), _contiguous(moments), *feedback)[0])
+
+
+def round_groups(
+    values: Data,
+    levels: Levels,
+    group_of: Data,
+    parameters: tuple[Data, Data | None, Data | None],
+    feedback: Feedback | None,
+    out: Data,
+) -> tuple[Any, ...]:
+    sizes = *values.shape, parameters[0].shape[1]
+    arrays = _contiguous(values, np.float32), _contiguous(group_of, np.uint8)
+    given = (each if each is None else _contiguous(each, np.float32) for each in parameters)
+    passing = feedback and (feedback.order, feedback.shares)
+    return _run("round_groups", levels, *sizes, *arrays, *given, passing, out)
 
 
 def unpack(data: Data, bits: int, signed: bool, high_first: bool, out: Data) -> None:
@@ -132,6 +160,10 @@ def unpack_rows(data: Data, bits: int, order: tuple[int, ...], out: Data) -> Non
 def pack(codes: Data, bits: int, out: Data) -> None:
     rows = bits, codes.size // codes.shape[-1], codes.shape[-1], out.shape[-1]
     _run("pack", *rows, _contiguous(codes), out)
+
+
+def pack_rows(codes: Data, bits: int, shift: int, out: Data) -> None:
+    _run("pack_rows", bits, shift, *out.shape, _contiguous(codes), out)
 
 
 def pick(tables: Data, starts: Data, codes: Data, out: Data) -> None:
@@ -152,12 +184,13 @@ def transpose(data: Data, out: Data) -> None:
         _run("transpose", data.itemsize, rows, columns, data[index], out[index])
 
 
-def decode_ggml(data: Data, type: str, dtype: str, overflow: Overflow) -> tuple[Data, int] | None:
-    if type not in _GGML_TYPES:
+def decode_ggml(
+    data: Data, block: BlockType, dtype: str, overflow: Overflow, out: Data
+) -> int | None:
+    if block.name not in _GGML_TYPES:
         return None
-    _, values, size = BLOCKS[type]
-    if data.dtype != np.uint8 or not data.ndim or data.shape[-1] % size:
-        raise ValueError(f"{data.dtype} of shape {data.shape} is not rows of whole {type} blocks")
-    out = np.empty((*data.shape[:-1], data.shape[-1] // size * values), CARRIERS[dtype])
-    blocks = data.size // size
-    return out, _run("decode_ggml", type, blocks, _contiguous(data), dtype, overflow, out)[0]
+    blocks = data.size // block.nbytes
+    overflows: int = _run(
+        "decode_ggml", block.name, blocks, _contiguous(data), dtype, overflow, out
+    )[0]
+    return overflows

@@ -78,6 +78,13 @@ class Codes(NamedTuple):
     noise: float = 0.0  # sum of (decoded - x) squared
 
 
+class LineSums(NamedTuple):
+    """Float32 sums of `a * a`, `b * b` and `d * d` over each row and each column of a matrix."""
+
+    rows: Data  # of shape [3, rows]
+    columns: Data  # of shape [3, columns]
+
+
 class ErrorSums(NamedTuple):
     """Float64 sums over the positions where `a` and `b` are both finite; `d` is `b - a`."""
 

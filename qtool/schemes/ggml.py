@@ -3,29 +3,53 @@
 import numpy as np
 
 from qtool import kernels
-from qtool.arrays import Array, Box
+from qtool.arrays import Array, Box, View
 from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.extras import optional_package
-from qtool.kernels.ggml import BLOCKS
-from qtool.kernels.operands import Data, Overflow, Piece
+from qtool.kernels.anatomy import ANATOMIES, block_part
+from qtool.kernels.dtypes import CARRIERS, FLOAT4
+from qtool.kernels.ggml import BLOCKS, BlockType
+from qtool.kernels.operands import Data, Overflow, Piece, Shape
+from qtool.schemes.scaled import Scaled, code_dtype
 
 #: Values handed to the `gguf` package at once: its temporary arrays should stay in the cache.
 _STRIP = 1 << 17
 
 
 class Blocks(Array):
-    """The real values of `data`, whose rows are the bytes of blocks of a `type`."""
+    """The real values of `data`, whose rows are the bytes of blocks of a type."""
 
-    __slots__ = ("block_bytes", "data", "length", "type")
+    __slots__ = ("block", "data")
 
-    def __init__(self, data: Array, type: str) -> None:
-        _, length, size = BLOCKS[type]
-        super().__init__((*data.shape[:-1], data.shape[-1] // size * length), "float32")
+    def __init__(self, data: Array, type: str | BlockType) -> None:
+        self.block = block = BLOCKS[type] if isinstance(type, str) else type
         self.data = data
-        self.type = type
-        self.length = length
-        self.block_bytes = size
+        length = data.shape[-1] // block.nbytes * block.values
+        super().__init__((*data.shape[:-1], length), "float32")
+
+    @property
+    def type(self) -> str:
+        return self.block.name
+
+    @property
+    def block_shape(self) -> Shape:
+        return (*[1] * (len(self.shape) - 1), self.block.values)
+
+    def unpacked(self) -> Scaled | None:
+        """The same values as codes with a scale for each group, if qtool writes the type."""
+        if (anatomy := ANATOMIES.get(self.type)) is None:
+            return None
+        return Scaled(
+            _Part(self, "codes", self.block.values, code_dtype(anatomy.element)),
+            anatomy.element,
+            _Part(self, "unit", anatomy.groups, "float32"),
+            (*self.block_shape[:-1], anatomy.length),
+            bias=_Part(self, "offset_unit", anatomy.groups, "float32")
+            if anatomy.has_offset
+            else None,
+            table=np.array(anatomy.table, np.float32) if anatomy.table else None,
+        )
 
     def read(self, box: Box) -> Data:
         return self.decode(box, "float32", "inf")[0]
@@ -33,37 +57,74 @@ class Blocks(Array):
     def decode(
         self, box: Box, dtype: str, overflow: Overflow, out: Data | None = None
     ) -> tuple[Data, int]:
-        first, skip = divmod(box[-1].start, self.length)
-        last, count = -(-box[-1].stop // self.length), box[-1].stop - box[-1].start
-        size = self.block_bytes
-        blocks = self.data.read(replace_axis(box, -1, first * size, last * size))
-        aligned = count == (last - first) * self.length
-        if aligned and (fused := kernels.decode_ggml(blocks, self.type, dtype, overflow)):
-            if out is None:
-                return fused
-            out[...] = fused[0]
-            return out, fused[1]
-        values = self._as_float32(blocks)[..., skip : skip + count]
+        blocks, wanted = _covering(self.data, self.block.nbytes, box, self.block.values)
+        aligned = not wanted.start and not wanted.stop % self.block.values
+        if aligned and (fused := kernels.decode_ggml(blocks, self.block, dtype, overflow, out)):
+            return fused
+        values = self._as_float32(blocks)[..., wanted]
         return kernels.decode(Piece(values, "float32"), dtype, overflow, out)
 
     def _as_float32(self, blocks: Data) -> Data:
-        if native := kernels.decode_ggml(blocks, self.type):
+        if native := kernels.decode_ggml(blocks, self.block):
             return native[0]
-        flat = blocks.reshape(-1, self.block_bytes)
-        values = np.empty((len(flat), self.length), np.float32)
-        step = _STRIP // self.length
+        name, length, size = self.block
+        flat = blocks.reshape(-1, size)
+        values = np.empty((len(flat), length), np.float32)
+        step = _STRIP // length
         with np.errstate(all="ignore"):
             for at in range(0, len(flat), step):
                 strip = flat[at : at + step]
-                decoded = _signs(strip) if self.type == "Q1_0" else _by_package(strip, self.type)
-                values[at : at + step] = decoded.reshape(-1, self.length)
+                decoded = _small(strip, name) if name in _SMALL else _by_package(strip, name)
+                values[at : at + step] = decoded.reshape(-1, length)
         return values.reshape(*blocks.shape[:-1], -1)
 
 
-def _signs(blocks: Data) -> Data:
-    """Q1_0, which the package lacks: a float16 magnitude, then a bit per value, 1 for plus."""
-    magnitude = blocks[:, :2].copy().view("<f2").astype(np.float32)
-    return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), magnitude, -magnitude)
+def _covering(data: Array, size: int, box: Box, entries: int) -> tuple[Data, slice]:
+    """The blocks under a box of an array with some `entries` for each, and its place in those."""
+    first, last = box[-1].start // entries, -(-box[-1].stop // entries)
+    wanted = slice(box[-1].start - first * entries, box[-1].stop - first * entries)
+    return data.read(replace_axis(box, -1, first * size, last * size)), wanted
+
+
+class _Part(View):
+    """The codes of some blocks, or their groups' scales or offsets, by the name of their unit."""
+
+    __slots__ = ("block", "entries", "part")
+
+    def __init__(self, blocks: Blocks, part: str, entries: int, dtype: str) -> None:
+        count = blocks.shape[-1] // blocks.block.values * entries
+        super().__init__(blocks.data, (*blocks.shape[:-1], count), dtype)
+        self.block, self.part, self.entries = blocks.block, part, entries
+
+    def read(self, box: Box) -> Data:
+        anatomy = ANATOMIES[self.block.name]
+        rows, wanted = _covering(self.source, self.block.nbytes, box, self.entries)
+        blocks = rows.reshape(-1, self.block.nbytes)
+        data = block_part(anatomy, blocks, self.part)
+        with np.errstate(all="ignore"):
+            if self.part == "codes":
+                data = (data - np.uint8(anatomy.code_bias)).view(CARRIERS[self.dtype])
+            elif anatomy.element == FLOAT4:
+                data = np.ldexp(np.float32(1), data.astype(np.int32) - 127)
+            else:
+                data = data.view("<f2").astype(np.float32)
+            if self.part != "codes" and anatomy.groups > 1:
+                stored = block_part(anatomy, blocks, "multipliers").view(np.int8)
+                whole = stored - np.int8(anatomy.multiplier_bias)
+                is_scale, groups = self.part == "unit", anatomy.groups
+                data = data * whole[:, :groups] if is_scale else -(data * whole[:, groups:])
+        return data.reshape(*rows.shape[:-1], -1)[..., wanted]
+
+
+#: Types that the package lacks: a float16 scale, then codes for these levels, lowest bits first.
+_SMALL = {"Q1_0": (-1, 1), "Q2_0": (-1, 0, 1, 2)}
+
+
+def _small(blocks: Data, type: str) -> Data:
+    levels, bits = np.array(_SMALL[type], np.float32), len(_SMALL[type]) // 2
+    codes = kernels.unpack(blocks[:, 2:], bits, (blocks.shape[1] - 2) * 8 // bits)
+    values: Data = levels[codes] * blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return values
 
 
 def _by_package(blocks: Data, type: str) -> Data:

@@ -5,10 +5,12 @@ from math import prod
 
 from qtool.arrays import Array, InMemory, grid_shape
 from qtool.errors import QtoolError
+from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.operands import Rounding, Shape
 from qtool.schemes.blocking import default_blocks, inferred_blocks, on_grid, stated_blocks
+from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.scaled import constant, given_zero_point, one_block
-from qtool.schemes.settings import Settings
+from qtool.schemes.settings import Settings, flag
 from qtool.schemes.types import TYPES, QType
 
 
@@ -26,11 +28,32 @@ class Recipe:
     saturate: bool = True
     #: Whether NaN and infinity are encoded as best they can be, and not refused.
     lenient: bool = False
+    moments: Moments | None = None  # with these, errors are weighed by what they cost
+    is_method_given: bool = False  # if not, statistics bring a search with them
+
+    @property
+    def searches(self) -> bool:
+        """Whether scales are searched for, and not taken from each block's range."""
+        if self.moments is None or self.is_method_given:
+            return self.method == "mse"
+        return self.qtype.element not in FLOAT8  # whose relative errors no scale changes
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether each value goes to the nearest of at most 256 levels."""
+        return self.qtype.bits <= 8 and self.rounding != "to_zero" and not self.lenient
+
+    @property
+    def feeds_back(self) -> bool:
+        """Whether each input's rounding errors are passed on to other inputs."""
+        return self.has_levels and self.moments is not None and self.moments.correlation is not None
 
 
 def recipe_for(shape: Shape, settings: Settings, usual_blocks: Shape | None = None) -> Recipe:
     """`usual_blocks` replaces the type's default blocks, unless a specification fixes those."""
     qtype = TYPES[settings.type or "int8"]
+    if qtype.block_type:
+        return _block_recipe(shape, qtype, settings)
     _refuse_contradictions(qtype, settings)
     scale, zero_point = settings.scale, settings.zero_point
     assert not isinstance(scale, str) and not isinstance(zero_point, str)
@@ -47,11 +70,26 @@ def recipe_for(shape: Shape, settings: Settings, usual_blocks: Shape | None = No
         settings.method or ("mse" if narrow and qtype.is_integer else "minmax"),
         qtype.scale_format or settings.scale_dtype or ("bfloat16" if narrow else "float32"),
         zero_point=zero_point and on_grid(zero_point, shape, blocks),
+        is_method_given=settings.method is not None,
     )
     if scale:
         return replace(recipe, scale=on_grid(scale, shape, blocks))
     # Arm's libraries, whose names the other integer types bear, want positive scales.
     return replace(recipe, fits_zero_point=asymmetric, negative=qtype.name == qtype.element)
+
+
+def _block_recipe(shape: Shape, qtype: QType, settings: Settings) -> Recipe:
+    assert qtype.block_type
+    name, length, _ = qtype.block_type
+    if fixed := [flag(key) for key in settings.said() if key not in ("type", "method")]:
+        message = f"{name} fixes its own blocks, scales and rounding; leave out {', '.join(fixed)}"
+        raise QtoolError("usage", message)
+    if not shape or shape[-1] % length:
+        message = f"{name} needs rows of a multiple of {length} values, not shape {list(shape)}"
+        raise QtoolError("usage", message)
+    blocks = (*[1] * (len(shape) - 1), length)
+    method, is_given = settings.method or "mse", settings.method is not None
+    return Recipe(qtype, blocks, "half_even", method, "float16", is_method_given=is_given)
 
 
 def _blocks(

@@ -7,7 +7,8 @@ from qtool.arrays import Array, Unreadable, transpose
 from qtool.errors import QtoolError, located, place_of
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.kernels.operands import Rounding, Shape
-from qtool.schemes.scaled import Scaled
+from qtool.schemes.ggml import Blocks
+from qtool.schemes.scaled import Scaled, codes_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +28,8 @@ class Tensor:
     dtype: str | None = None  # the float dtype it was quantized from, where that is recorded
     file: str = ""  # the label of the file that holds its codes
     rounding: Rounding | None = None  # how its runtime encodes, where not as its type does
+    node: str = ""  # in a graph, the node that reads it, if its own name is made up
+    is_operand: bool = False  # whether a graph shows it to be no weight: a state, mask or bias
 
     @classmethod
     def plain(cls, name: str, data: Array, file: str = "") -> "Tensor":
@@ -63,6 +66,11 @@ class Tensor:
     @property
     def scaled(self) -> Scaled | None:
         return self.data if isinstance(self.data, Scaled) else None
+
+    @property
+    def codes(self) -> Scaled | None:
+        """Its codes and their parameters, however they are packed, for those who count steps."""
+        return self.data.unpacked() if isinstance(self.data, Blocks) else codes_of(self.data)
 
     @property
     def place(self) -> str:

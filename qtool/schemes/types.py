@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Literal
 
 from qtool.errors import QtoolError, suggest
+from qtool.kernels.anatomy import ANATOMIES
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
+from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.operands import Rounding
 
 
@@ -20,6 +22,7 @@ class QType:
     rounding: Rounding = "half_even"
     has_zero_point: bool = True  # whether it may have one other than 0
     scale_format: str | None = None  # set where a specification fixes the scales and the blocks
+    block_type: BlockType | None = None  # set for GGML's types, which only GGUF files hold
 
     @cached_property
     def bits(self) -> int:
@@ -27,7 +30,7 @@ class QType:
 
     @cached_property
     def is_integer(self) -> bool:
-        return integer_bits(self.element) > 0
+        return integer_bits(self.element) > 0 and not self.block_type
 
 
 def element_bits(element: str) -> int:
@@ -37,6 +40,13 @@ def element_bits(element: str) -> int:
 def _integer(name: str) -> QType:
     blocks: Literal["axis"] | int = 32 if integer_bits(name) < 8 else "axis"
     return QType(name, name, blocks, asymmetric=name.startswith("u"))
+
+
+def _ggml(name: str) -> QType:
+    block = BLOCKS[name]
+    return QType(
+        name, ANATOMIES[name].element, block.values, has_zero_point=False, block_type=block
+    )
 
 
 TYPES = {
@@ -56,8 +66,12 @@ TYPES = {
         QType("mxfp4", FLOAT4, 32, has_zero_point=False, scale_format=E8M0),
         QType("mxfp8", "float8_e4m3fn", 32, has_zero_point=False, scale_format=E8M0),
         QType("nvfp4", FLOAT4, 16, has_zero_point=False, scale_format="float8_e4m3fn"),
+        *map(_ggml, ANATOMIES),
     )
 }
+
+#: The types whose codes and scales are arrays of their own.
+SCALED_TYPES = {name: qtype for name, qtype in TYPES.items() if not qtype.block_type}
 
 #: Types that are not quantized.
 PLAIN_TYPES = (*OUTPUT_FLOATS, "bool")
@@ -79,10 +93,15 @@ _ALIASES = {
 
 
 def type_name(name: object, allowed: tuple[str, ...] = (), option: str = "type") -> str:
-    """The table's spelling of a type, given as text or as a NumPy or torch dtype."""
+    """The table's spelling of a type, given as text or as a NumPy or torch dtype.
+
+    GGML's types are in capitals, but its MXFP4 is `mxfp4` wherever that is allowed.
+    """
     allowed = allowed or (*TYPES, *PLAIN_TYPES)
     text = str(getattr(name, "__name__", name)).strip().lower().removeprefix("torch.")
     text = _ALIASES.get(text, text)
+    if text not in allowed and text.upper() in allowed:
+        return text.upper()
     if text not in allowed:
         raise QtoolError(
             "usage",

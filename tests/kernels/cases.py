@@ -8,6 +8,7 @@ import pytest
 
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
+from qtool.kernels.anatomy import ANATOMIES
 from qtool.kernels.dtypes import (
     CARRIERS,
     FLOAT4,
@@ -17,7 +18,9 @@ from qtool.kernels.dtypes import (
     integer_bits,
     integer_range,
 )
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import blocks_touched
+from qtool.schemes.fitting.tries import block_search, group_search, levels_of
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
 INTEGERS = [name for name in CARRIERS if 0 < integer_bits(name) <= 16]
@@ -189,6 +192,65 @@ def search(rng):
     )
 
 
+def awkward_rows(rng, columns):
+    """Finite rows of very different sizes, some of them off centre, sparse or full of ties."""
+    rows = pick(rng, [1, 2, 7, 9, 35])
+    sizes = rng.choice([0, 1e-44, 1e-30, 1e-7, 0.02, 0.02, 1, 1, 1e4, 1e20, 1e36], (rows, 1))
+    values = rng.standard_t(4, (rows, columns)) + pick(rng, [0, 0, 3, -9])
+    values = np.round(values * 2) / 2 if rng.random() < 0.2 else values
+    return misplaced(
+        rng, (values * sizes * (rng.random(columns) > pick(rng, [0, 0, 0.9]))).astype("f4")
+    )
+
+
+def fit_groups(rng):
+    if rng.random() < 0.6:
+        search = block_search(pick(rng, [*ANATOMIES]), pick(rng, ["cover", "plain", "calibrated"]))
+    else:
+        element = pick(rng, ["int2", "int4", "uint4", "int8", NF4, FLOAT4, *FLOAT8[:2]])
+        offset = pick(rng, ["none", "zero_point"]) if integer_bits(element) else "none"
+        options = pick(rng, [1, 5, 32, 300]), offset, rng.random() < 0.5
+        dtype = pick(rng, [*OUTPUT_FLOATS, "float8_e4m3fn", "float8_e8m0fnu"])
+        search = group_search(element, 8 * (element == "uint4"), *options, dtype)
+    columns = pick(rng, [1, 3]) * search.length * search.groups
+    weights = (rng.random(columns) ** pick(rng, [0, 1, 8]) + 1e-6).astype(np.float32)
+    return partial(kernels.fit_groups, awkward_rows(rng, columns), misplaced(rng, weights), search)
+
+
+def second_moments(rng, size):
+    """Those of correlated inputs of unequal sizes, or now and then of too few of them."""
+    inputs = rng.standard_normal((pick(rng, [1, 3, 3, 3]) * size // 2 + 1, size)) + pick(
+        rng, [0, 1]
+    )
+    inputs *= np.exp(rng.standard_normal(size))
+    return (inputs.T @ inputs).astype(np.float32)
+
+
+def plan_feedback(rng):
+    moments = second_moments(rng, pick(rng, [1, 2, 7, 32, 33, 50] * 5 + [256]))
+    return partial(kernels.plan_feedback, misplaced(rng, moments))
+
+
+def round_groups(rng):
+    columns, length = pick(rng, [1, 3, 32, 45] * 5 + [256]), pick(rng, [1, 16, 32, 256])
+    values, group_of = awkward_rows(rng, columns), np.arange(columns) // length
+    levels = levels_of(pick(rng, ["int2", "uint4", "int8", NF4, FLOAT4, FLOAT8[0]]))[0]
+    sizes = np.abs(values).max(1, keepdims=True) / np.float32(max(levels.high, 2))
+    scale = sizes * rng.choice(np.float32([1, 1, -1, 0.5, 0]), (len(values), group_of[-1] + 1))
+    zero_point = rng.integers(-2, 2, scale.shape).astype("f4") if rng.random() < 0.3 else None
+    offset = scale * np.float32(-1.5) if rng.random() < 0.3 else None
+    with kernels.using("numpy"):
+        feedback = kernels.plan_feedback(second_moments(rng, columns))
+    parameters = misplaced(rng, scale), zero_point, offset
+    return partial(kernels.round_groups, values, levels, group_of, *parameters, feedback)
+
+
+def pack_rows(rng):
+    fields = pick(rng, [2, 4, 8])
+    codes = stored(rng, "uint8", (pick(rng, [1, 3]), fields, pick(rng, [1, 4, 16, 35])))
+    return partial(kernels.pack_rows, misplaced(rng, codes), int(rng.integers(5)))
+
+
 def rows_of_bits(rng):
     bits, count = pick(rng, [1, 2, 3, 4, 4, 4, 5, 6, 7, 8]), int(rng.integers(150))
     return pick(rng, [(), (3,), (2, 2)]), bits, count, -(-count * bits // 8) + pick(rng, [0, 0, 9])
@@ -244,7 +306,7 @@ def decode_ggml(rng):
 
     def call():
         if kernels.backend() == "native":
-            return kernels.decode_ggml(data, name, *options)
+            return kernels.decode_ggml(data, BLOCKS[name], *options)
         with np.errstate(all="ignore"):
             values = gguf.quants.dequantize(np.ascontiguousarray(data), kind)
         return kernels.decode(Piece(values, "float32"), *options)
@@ -269,6 +331,10 @@ KERNELS = [
     error_sums,
     round_scale,
     search,
+    fit_groups,
+    plan_feedback,
+    round_groups,
+    pack_rows,
     unpack,
     unpack_rows,
     pack,

@@ -139,3 +139,20 @@ static void pack(Call *call) {
         if (used < rows.row_bytes) memset(to + used, 0, rows.row_bytes - used);
     }
 }
+
+/* (bits, shift, runs, count, codes, out): bits from `shift` up of 8 / bits rows make one row. */
+static void pack_rows(Call *call) {
+    unsigned bits = (unsigned)take_between(call, 1, 8), shift = (unsigned)take_between(call, 0, 7);
+    size_t runs = take_count(call), count = take_count(call), fields = 8 / bits;
+    const uint8_t *from = take_input(call, product(call, runs, fields), count);
+    uint8_t *to = take_output(call, runs, count);
+    if (!ready(call) || !count) return;
+    uint64_t mask = ((1u << bits) - 1) * UINT64_C(0x0101010101010101);
+    for (; runs--; from += fields * count, to += count)
+        for (size_t i = 0; i < count; i += 8) {
+            uint64_t word = 0;
+            for (size_t k = 0; k < fields; k++)
+                word |= (load_some(from + k * count + i, count - i) >> shift & mask) << k * bits;
+            store_some(to + i, count - i, word);
+        }
+}

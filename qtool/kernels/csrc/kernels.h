@@ -7,7 +7,9 @@
 #include "bits.h"
 #include "decode.h"
 #include "encode.h"
+#include "feedback.h"
 #include "ggml.h"
+#include "groups.h"
 #include "palette.h"
 #include "ranges.h"
 #include "scales.h"
@@ -24,6 +26,7 @@ static void run_kernel(Call *call) {
         {"ranges", ranges},           {"error_sums", error_sums},   {"search", search},
         {"round_scale", round_scale}, {"unpack", unpack},           {"pack", pack},
         {"transpose", transpose},     {"pick", pick_entries},       {"unpack_rows", unpack_rows},
+        {"pack_rows", pack_rows}, {"fit_groups", fit_groups}, {"round_groups", round_groups}, {"plan_feedback", plan_feedback},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);
 }

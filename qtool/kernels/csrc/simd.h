@@ -10,6 +10,7 @@
  *   greater_ints, _words, _doubles         the same for other lanes
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
+ *   one_of_eight(table, index)             table[index % 8], for each lane
  *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]; optional
  */
 #pragma once

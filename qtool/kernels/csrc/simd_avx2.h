@@ -60,6 +60,10 @@ INLINE float highest(Floats value) {
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
+INLINE Floats one_of_eight(const float table[8], Ints index) {
+    return _mm256_permutevar8x32_ps(load_floats(table), (__m256i)index);
+}
+
 #define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     /* Unpacking works within each half of a register, so the indices are ordered to suit. */

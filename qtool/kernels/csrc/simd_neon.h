@@ -57,6 +57,11 @@ INLINE Floats nearest(Floats value) { return (Floats)vrndnq_f32((float32x4_t)val
 INLINE Ints nearest_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
 INLINE float highest(Floats value) { return vmaxvq_f32((float32x4_t)value); }
 
+INLINE Floats one_of_eight(const float table[8], Ints index) {
+    uint8x16x2_t bytes = {{vld1q_u8((const uint8_t *)table), vld1q_u8((const uint8_t *)(table + 4))}};
+    return (Floats)vqtbl2q_u8(bytes, (uint8x16_t)((index & 7) * 0x04040404 + 0x03020100));
+}
+
 #define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     uint8x16_t bytes[4];

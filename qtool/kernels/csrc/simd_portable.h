@@ -65,6 +65,11 @@ INLINE float highest(Floats value) {
     return best;
 }
 
+INLINE Floats one_of_eight(const float table[8], Ints index) {
+    index &= 7;
+    return (Floats){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+}
+
 INLINE Floats load_f16(const void *from) {
     Ints half = load_u16(from), rest = half & 0x7FFF;
     Floats value = (Floats)((rest << 13) + (112 << 23) + ((rest >= 0x7C00) & (112 << 23)));

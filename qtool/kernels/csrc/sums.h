@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "lines.h"
 #include "source.h"
 
 typedef struct {
@@ -92,13 +93,15 @@ static int64_t count_beyond(const Loose *a, const Loose *b, size_t count, double
     return total((Ints)tally);
 }
 
-/* (a, b, atol, rtol) -> the fields of ErrorSums */
+/* (a, b, atol, rtol, lines) -> the fields of ErrorSums */
 static void error_sums(Call *call) {
     Source first, second;
     take_source(call, &first);
     take_source(call, &second);
     double atol = take(call, REAL)->real, rtol = take(call, REAL)->real;
     require(call, first.count == second.count, "the operands differ in size");
+    Lines lines;
+    take_lines(call, &lines, first.count);
     if (!ready(call)) return;
 
     Errors all = {0};
@@ -116,6 +119,7 @@ static void error_sums(Call *call) {
             part = errors_of(x, y, padded(count));
         }
         for (int s = 0; s < SUMS; s++) all.sums[s] += part.sums[s];
+        add_lines(&lines, x, y, count);
         if (part.max_d > atol) beyond += count_beyond(x, y, padded(count), atol, rtol);
         for (size_t i = 0; (worst < 0 || part.max_d > all.max_d) && i < count; i++) {
             if (fabs((double)b[i] - a[i]) != part.max_d) continue;

@@ -1,8 +1,10 @@
 """The NumPy backend, which defines the results. `api` documents and checks the arguments."""
 
-from qtool.kernels.reference.bits import pack, pick, transpose, unpack, unpack_rows
+from qtool.kernels.reference.bits import pack, pack_rows, pick, transpose, unpack, unpack_rows
 from qtool.kernels.reference.decoding import decode, decode_ggml
 from qtool.kernels.reference.encoding import encode
+from qtool.kernels.reference.feedback import plan_feedback, round_groups
+from qtool.kernels.reference.groups import fit_groups
 from qtool.kernels.reference.scales import round_scale
 from qtool.kernels.reference.search import search
 from qtool.kernels.reference.statistics import error_sums, ranges

@@ -55,6 +55,12 @@ def pack(codes: Data, bits: int, out: Data) -> None:
             out[..., second][..., :count] |= field >> (8 - shift)
 
 
+def pack_rows(codes: Data, bits: int, shift: int, out: Data) -> None:
+    out[...] = 0
+    for row in range(codes.shape[1]):
+        out |= (codes[:, row] >> shift & (1 << bits) - 1) << row * bits
+
+
 def pick(tables: Data, starts: Data, codes: Data, out: Data) -> None:
     entries = np.minimum(starts.astype(np.int64) + codes, tables.shape[1] - 1)
     out[...] = np.take_along_axis(tables, entries, axis=1)

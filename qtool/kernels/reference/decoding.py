@@ -3,6 +3,7 @@
 import numpy as np
 
 from qtool.kernels.floats import largest
+from qtool.kernels.ggml import BlockType
 from qtool.kernels.operands import Data, Operand, Overflow, Piece
 from qtool.kernels.reference.values import real_values, wide_difference
 
@@ -55,5 +56,5 @@ def _to_bfloat16(values: Data, out: Data) -> None:
     np.right_shift(rounded, 16, out=out, casting="unsafe")
 
 
-def decode_ggml(data: Data, type: str, dtype: str, overflow: Overflow) -> None:
+def decode_ggml(data: Data, block: BlockType, dtype: str, overflow: Overflow, out: Data) -> None:
     """Decline every type: the `gguf` package is the NumPy implementation of them all."""

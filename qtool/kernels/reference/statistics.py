@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.kernels.grid import block_starts
-from qtool.kernels.operands import Blocking, Data, ErrorSums, Operand, Shape
+from qtool.kernels.operands import Blocking, Data, ErrorSums, LineSums, Operand, Shape
 from qtool.kernels.reference.values import real_values
 
 _STRIP = 1 << 15  # values whose float64 temporaries stay in the cache
@@ -60,12 +60,26 @@ def signal_and_noise(values: Data, decoded: Data) -> tuple[float, float]:
     return signal, noise
 
 
+def _add_lines(a: Data, b: Data, lines: LineSums) -> None:
+    a, b = (side.reshape(lines.rows.shape[1], lines.columns.shape[1]) for side in (a, b))
+    if not (both := np.isfinite(a) & np.isfinite(b)).all():
+        a, b = np.where(both, a, 0), np.where(both, b, 0)
+    for rows, columns, values in zip(*lines, (a, b, b - a), strict=True):
+        rows += np.einsum("ij,ij->i", values, values)
+        columns += np.einsum("ij,ij->j", values, values)
+
+
 @np.errstate(all="ignore")
-def error_sums(a: Operand, b: Operand, atol: float, rtol: float) -> ErrorSums:
+def error_sums(
+    a: Operand, b: Operand, atol: float, rtol: float, lines: LineSums | None
+) -> ErrorSums:
+    values = real_values(a), real_values(b)
+    if lines:
+        _add_lines(*values, lines)
     finite = beyond = mismatched = 0
     aa = bb = ab = dd = abs_d = max_d = 0.0
     worst = -1
-    for start, x, y in _strips(real_values(a), real_values(b)):
+    for start, x, y in _strips(*values):
         both = np.isfinite(x) & np.isfinite(y)
         if not both.all():
             same = (x == y) | (np.isnan(x) & np.isnan(y))

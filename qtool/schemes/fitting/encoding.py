@@ -1,33 +1,40 @@
 """Quantizing as a lazy array: codes are made as they are read, and the loss is measured."""
 
-import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from qtool import kernels
 from qtool.arrays import Array, Box, pieces
-from qtool.arrays.boxes import band
+from qtool.arrays.boxes import band, covered, relative, touched
 from qtool.arrays.pipeline import Task
-from qtool.kernels.operands import Data
-from qtool.schemes.fitting.fitter import Fitter, nan_error
+from qtool.errors import QtoolError
+from qtool.kernels.operands import Codes, Data, Shape
+from qtool.schemes.fitting import calibrated
+from qtool.schemes.fitting.blocks import EncodedBlocks
+from qtool.schemes.fitting.fitter import Fitter, nan_error, together
+from qtool.schemes.fitting.tally import Tally as Tally
+from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, code_dtype
 
 
-class Tally:
-    """The loss in encoding one tensor. The order in which pieces arrive does not show in it."""
-
-    __slots__ = ("parts",)
-
-    def __init__(self) -> None:
-        self.parts: list[tuple[float, float, int]] = []  # signal, noise and NaNs of each piece
-
-    def totals(self) -> tuple[float, float, int]:
-        signals, noises, nans = zip((0.0, 0.0, 0), *self.parts, strict=True)
-        return math.fsum(signals), math.fsum(noises), sum(nans)
-
-
-def encode(source: Array, recipe: Recipe, tally: Tally | None, measure: bool = True) -> Scaled:
+def encode(
+    source: Array, recipe: Recipe, tally: Tally | None, measure: bool = True
+) -> Scaled | Blocks:
     """The source's real values, quantized. `tally` is given the loss of each box that is read."""
+    if recipe.moments:
+        recipe.moments.check(source.shape)
+    if recipe.qtype.block_type and not recipe.lenient:
+        return Blocks(EncodedBlocks(source, recipe, tally), recipe.qtype.block_type)
+    return encode_scaled(source, recipe, tally, measure)
+
+
+def encode_scaled(source: Array, recipe: Recipe, tally: Tally | None, measure: bool) -> Scaled:
+    """As `encode`, for those who need codes and scales as arrays of their own."""
+    if recipe.qtype.block_type:
+        message = f"{recipe.qtype.name} is a type of GGUF files alone; choose another, such as int4"
+        raise QtoolError("usage", message)
     return _Encoded(source, recipe, tally, measure).with_parameters()
 
 
@@ -50,10 +57,13 @@ class _Encoded(Array):
         return self.fitter.prepare(ahead_of_codes=False) if self.fitter else iter(())
 
     def pieces(self) -> Iterator[Box]:
-        whole_blocks = self.fitter and self.fitter.in_passing
-        return pieces(
-            self.shape, band(self.shape, self.recipe.block_shape) if whole_blocks else None
-        )
+        if self.fitter and self.fitter.in_passing:
+            return pieces(self.shape, band(self.shape, together(self.shape, self.recipe)))
+        return pieces(self.shape, band(self.shape, self._spans) if self.recipe.feeds_back else None)
+
+    @property
+    def _spans(self) -> Shape:
+        return together(self.shape, self.recipe, (1,) * len(self.shape))
 
     @property
     def values_per_element(self) -> int:
@@ -64,16 +74,27 @@ class _Encoded(Array):
         return bool(self.fitter and self.fitter.is_small and self.fitter.has_first_pass)
 
     def read(self, box: Box, out: Data | None = None) -> Data:
-        source, recipe = self.source.operand(box), self.recipe
-        if self.fitter and self.fitter.can_fit(box):
-            scaling = self.fitter.fit(box, source)
+        recipe, wide = self.recipe, box
+        if recipe.feeds_back:
+            wide = covered(touched(box, self._spans)[0], self._spans, self.shape)
+        source = self.source.operand(wide)
+        if self.fitter and self.fitter.can_fit(wide):
+            scaling = self.fitter.fit(wide, source)
         else:
-            scaling = self.with_parameters().scaling(box)
-        element = recipe.qtype.element
-        codes = kernels.encode(
-            source, element, scaling, recipe.rounding, recipe.saturate, self.measure, out
-        )
-        if codes.nans and not recipe.lenient:
+            scaling = self.with_parameters().scaling(wide)
+        if not recipe.feeds_back:
+            options = recipe.rounding, recipe.saturate, self.measure, out
+            return self._counted(kernels.encode(source, recipe.qtype.element, scaling, *options))
+        values = kernels.decode(source)[0]
+        if not self.fitter and not np.isfinite(values).all():
+            raise QtoolError("nonfinite", "it holds NaN or infinity, so it cannot be calibrated")
+        data = self._counted(calibrated.rounded(values, wide, scaling, recipe))[relative(box, wide)]
+        if out is not None:
+            out[...] = data
+        return data
+
+    def _counted(self, codes: Codes) -> Data:
+        if codes.nans and not self.recipe.lenient:
             raise nan_error()
         if self.tally:
             self.tally.parts.append((codes.signal, codes.noise, codes.nans))

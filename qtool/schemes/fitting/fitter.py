@@ -1,8 +1,10 @@
 """Fitting one tensor's parameters, piece by piece, and keeping them until they are written."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from math import prod
+from math import lcm, prod
+from typing import Literal
 
 import numpy as np
 
@@ -13,16 +15,34 @@ from qtool.arrays.pipeline import BARRIER, Task, run_tasks
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Blocking, Data, Operand, Ranges, Scaling, Shape
-from qtool.schemes.fitting import mse
+from qtool.schemes.fitting import calibrated, mse
 from qtool.schemes.fitting.minmax import Fit, minmax, nvfp4_tensor_scale
+from qtool.schemes.fitting.moments import SPAN
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
-from qtool.schemes.scaled import Scaled, code_dtype, one_block
+from qtool.schemes.scaled import Scaled, clip_blocks, code_dtype, one_block
 from qtool.storage.spool import Spool
 
 
 def nan_error() -> QtoolError:
     return QtoolError("nonfinite", "it holds NaN, which cannot be quantized; mend or --exclude it")
+
+
+def together(shape: Shape, recipe: Recipe, block_shape: Shape | None = None) -> Shape:
+    """The least unit of whole blocks, by default the recipe's, that can be encoded by itself."""
+    unit = list(block_shape or recipe.block_shape)
+    if recipe.moments and recipe.feeds_back:
+        unit[recipe.moments.axis] = lcm(unit[recipe.moments.axis], SPAN)
+    return clip_blocks(tuple(unit), shape)
+
+
+def _method(recipe: Recipe) -> Literal["minmax", "search", "calibrated", "try out"]:
+    if not recipe.searches:
+        return "minmax"
+    if calibrated.weighs(recipe):
+        is_short = prod(recipe.block_shape) <= mse.WHOLE_BLOCK
+        return "calibrated" if is_short and calibrated.has_groups(recipe) else "try out"
+    return "search" if mse.is_searchable(recipe) else "try out"
 
 
 class Fitter:
@@ -38,7 +58,9 @@ class Fitter:
         self.source = source
         self.recipe = recipe
         self.grid = grid_shape(source.shape, recipe.block_shape)
-        self.in_passing = prod(band(source.shape, recipe.block_shape)) <= 4 * boxes.PIECE
+        self.in_passing = (
+            prod(band(source.shape, together(source.shape, recipe))) <= 4 * boxes.PIECE
+        )
         self.started = False
         self._kept: dict[int, int] = {}  # where each fitted run of the grid starts and stops
         self._spools = {
@@ -75,7 +97,7 @@ class Fitter:
     @property
     def weight(self) -> int:
         """The memory that fitting takes, in units of what plain encoding does."""
-        tries_out = self.recipe.method == "mse" and not mse.is_searchable(self.recipe)
+        tries_out = _method(self.recipe) == "try out"
         return 1 + 2 * tries_out + 3 // prod(self.recipe.block_shape)
 
     @property
@@ -122,7 +144,7 @@ class Fitter:
             yield BARRIER
         if in_passing:
             return
-        if self.recipe.method == "mse" and prod(blocks) <= mse.WHOLE_BLOCK:
+        if self.recipe.searches and prod(blocks) <= mse.WHOLE_BLOCK:
             for box in pieces(shape, blocks):
                 yield Task(partial(self.fit, box), size=self.weight * prod(extent(box)))
         else:
@@ -135,14 +157,19 @@ class Fitter:
         source = source or self.source.operand(box)
         blocks, blocking = touched(box, self.recipe.block_shape)
         low, high, *_ = self._ranges(box, blocking, source)
-        if self.recipe.method == "mse" and not mse.is_searchable(self.recipe):
-            fit = mse.best(self._candidates(low, high), self._errors(source, blocking, low, high))
-        else:
-            fit = minmax(low, high, self.recipe, self._tensor_scale)
-            if self.recipe.method == "mse":
-                fit = mse.search(source, fit, self._midpoint(fit), self.recipe)
+        fit = self._fitted(self.recipe, box, source, low, high)
         self._keep(blocks, fit)
         return self._scaling(blocking, fit)
+
+    def _fitted(self, recipe: Recipe, box: Box, source: Operand, low: Data, high: Data) -> Fit:
+        method, unit = _method(recipe), self._tensor_scale
+        if method == "calibrated":
+            plain = partial(self._fitted, replace(recipe, moments=None), box, source, low, high)
+            return calibrated.fit(kernels.decode(source)[0], box, recipe, unit.item(), plain)
+        if method == "try out":
+            return mse.best(self._candidates(low, high), self._errors(box, source, low, high))
+        fit = minmax(low, high, recipe, unit)
+        return mse.search(source, fit, self._midpoint(fit), recipe) if method == "search" else fit
 
     def _fit_in_pieces(self, region: Box) -> Iterator[Task]:
         """Fit a box of the grid whose blocks are too large to read at once."""
@@ -158,9 +185,9 @@ class Fitter:
         def widen(at: Box, ranges: Ranges) -> None:
             low[at], high[at] = np.minimum(low[at], ranges.low), np.maximum(high[at], ranges.high)
 
-        def try_out(box: Box, blocking: Blocking, at: Box) -> list[Data]:
+        def try_out(box: Box, at: Box) -> list[Data]:
             ends = np.asarray(low[at]), np.asarray(high[at])
-            return list(self._errors(self.source.operand(box), blocking, *ends))
+            return list(self._errors(box, self.source.operand(box), *ends))
 
         def add(at: Box, found: list[Data]) -> None:
             errors.extend(np.zeros(low.shape, np.int64) for _ in found[len(errors) :])
@@ -173,10 +200,10 @@ class Fitter:
 
         for box, blocking, at in parts():
             yield Task(partial(self._ranges, box, blocking), partial(widen, at), prod(extent(box)))
-        if recipe.method == "mse":
+        if recipe.searches:
             yield BARRIER
-            for box, blocking, at in parts():
-                work = partial(try_out, box, blocking, at)
+            for box, _, at in parts():
+                work = partial(try_out, box, at)
                 yield Task(work, partial(add, at), self.weight * prod(extent(box)))
         yield Task(finish, late=True)
 
@@ -202,9 +229,13 @@ class Fitter:
     def _candidates(self, low: Data, high: Data) -> Iterator[Fit]:
         return mse.candidates(low, high, self.recipe, self._tensor_scale)
 
-    def _errors(self, source: Operand, blocking: Blocking, low: Data, high: Data) -> Iterator[Data]:
+    def _errors(self, box: Box, source: Operand, low: Data, high: Data) -> Iterator[Data]:
+        recipe, blocking = self.recipe, touched(box, self.recipe.block_shape)[1]
         scalings = (self._scaling(blocking, fit) for fit in self._candidates(low, high))
-        return mse.trial_errors(source, scalings, np.asarray(np.maximum(-low, high)), self.recipe)
+        weights = calibrated.weights_in(box, recipe) if calibrated.weighs(recipe) else None
+        return mse.trial_errors(
+            source, scalings, np.asarray(np.maximum(-low, high)), recipe, weights
+        )
 
     def _midpoint(self, fit: Fit) -> Data | None:
         midpoint = self.recipe.zero_point

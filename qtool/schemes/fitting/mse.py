@@ -66,7 +66,7 @@ def candidates(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32) 
 
 
 def trial_errors(
-    source: Operand, scalings: Iterable[Scaling], peak: Data, recipe: Recipe
+    source: Operand, scalings: Iterable[Scaling], peak: Data, recipe: Recipe, weights: Data | None
 ) -> Iterator[Data]:
     """For each scaling, every block's squared error in fixed-point units of its `peak`."""
     values, element = _finite(source), recipe.qtype.element
@@ -80,6 +80,8 @@ def trial_errors(
         decoded = kernels.decode(Piece(codes, code_dtype(element), scaling))[0]
         with np.errstate(over="ignore", under="ignore"):
             errors = np.minimum(np.square((decoded - values) / peaks), np.float32(4))
+            if weights is not None:
+                errors *= weights
         yield _block_sums(np.asarray(errors * np.float32(unit), np.int64), scaling.blocking)
 
 
