@@ -3,9 +3,10 @@
 import os
 from pathlib import PurePath
 
-from qtool.arrays import Stored, Unreadable
+from qtool.arrays import Packed, Stored, Unreadable
 from qtool.errors import QtoolError
 from qtool.formats.base import Contents, Sink, as_text, stored_arrays
+from qtool.kernels.dtypes import FLOAT4
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
@@ -33,4 +34,5 @@ def read(file: DataFile) -> Contents:
 
 
 def sink(tensors: list[Tensor], metadata: object) -> Sink:
-    return Sink(b"", stored_arrays(tensors))
+    arrays = stored_arrays(tensors)
+    return Sink(b"", {n: Packed(a, 4) if a.dtype == FLOAT4 else a for n, a in arrays.items()})

@@ -14,7 +14,7 @@ from qtool.arrays.boxes import checked_shape
 from qtool.errors import Finding, QtoolError
 from qtool.formats import dump
 from qtool.formats.base import Contents, Sink, stored_arrays
-from qtool.kernels.dtypes import CARRIERS, FLOAT8
+from qtool.kernels.dtypes import CARRIERS, FLOAT4, FLOAT8
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
@@ -116,7 +116,7 @@ def header_for(shape: Shape, dtype: np.dtype[Any]) -> bytes:
 
 def sink(tensors: list[Tensor], metadata: object) -> Sink:
     (tensor,), ((name, array),) = tensors, stored_arrays(tensors).items()
-    if tensor.type in FLOAT8 and not tensor.quantized:
+    if array.dtype == FLOAT4 or (tensor.type in FLOAT8 and not tensor.quantized):
         advice = "dequantize the tensor, or write .safetensors or .npz"
         raise QtoolError("usage", f"a .npy file holds no {tensor.type}; {advice}")
     array = portable(array)

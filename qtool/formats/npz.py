@@ -22,7 +22,7 @@ from qtool.errors import QtoolError, blame, place_of
 from qtool.formats import FORMATS, accidents, npy
 from qtool.formats.base import Contents, Sink, require_count, stored_arrays
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
-from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT8
+from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8
 from qtool.kernels.operands import Data
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
@@ -109,7 +109,7 @@ def _metadata(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> dict[str, str]
 def _restored(array: Array, dtype: Any) -> Array:
     if dtype == "bfloat16" and array.dtype == "float32":
         return Mapped(_top_halves, dtype, array)
-    if dtype in (*FLOAT8, E8M0) and array.dtype == "uint8":
+    if dtype in (*FLOAT8, FLOAT4, E8M0) and array.dtype == "uint8":
         return reinterpret(array, dtype)
     raise QtoolError("damaged", f"the metadata calls it {dtype!s:.40}, but it is {array.dtype}")
 
