@@ -22,7 +22,9 @@ _HEAD = re.compile(
     r"|(\D*\.)?(head|output|output_layer|proj_out)"
 )
 _EMBEDDING = re.compile(
-    r"(.*\.)?(\w*emb\w*|wte|wpe|shared|codebook\w*|\w*_(bias|token)|bias_values|pe_k)(\.\d+)*", re.I
+    r"(.*\.)?(\w*emb\w*|wte|wpe|shared|codebook\w*|\w*_(bias|token)|bias_values|pe_k"
+    r"|mask_tokens|query_feat|queries_features|reference_points)(\.\d+)*",
+    re.I,
 )
 _ROUTER = re.compile(r"(.*\.)?(gate|\w*router\w*|shared_expert_gate)(\.(layer|wg|proj))?")
 _EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
