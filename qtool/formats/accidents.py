@@ -6,15 +6,15 @@ from qtool.errors import QtoolError
 from qtool.jsontext import served_instead
 from qtool.storage.datafile import DataFile
 
-_READ = "safetensors, npz, npy, GGUF, ONNX and TFLite"
+_READ = "safetensors, npz, npy, GGUF, ONNX, TFLite and PyTorch files"
 
 
 def pickle_error() -> QtoolError:
     return QtoolError(
         "pickle",
-        "this is a pickle (a PyTorch checkpoint), which can run code when loaded, so qtool never "
-        "loads one; use the model's safetensors files, or if you trust this one, convert it with "
-        "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'model.safetensors')",
+        "this is a pickle that torch.save did not write. Loading one can run code, so qtool never "
+        "does; if you trust it, load it in Python and save its tensors with torch.save, or its "
+        "arrays with numpy.savez",
     )
 
 
@@ -48,7 +48,5 @@ def unknown(head: bytes) -> QtoolError:
 
 
 def _is_pickle(file: DataFile, head: bytes) -> bool:
-    """Protocols 2 to 5. The signature is short, so the end must fit too, or torch's magic."""
-    if not re.match(rb"\x80[\x02-\x05]", head):
-        return False
-    return b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19" in head[:32] or file.read(file.size - 1, 1) == b"."
+    """Protocols 2 to 5. The signature is short, so the end must fit too."""
+    return bool(re.match(rb"\x80[\x02-\x05]", head)) and file.read(file.size - 1, 1) == b"."
