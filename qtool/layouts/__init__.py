@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     side_files: tuple[str, ...] = ()  # files that describe it, so are left behind with it
     configs: tuple[str, ...] = ()  # files that describe it and the model, as config.json does
     metadata: tuple[str, ...] = ()  # header entries that describe it
-    containers: tuple[str, ...] = ("safetensors", "npz")
+    containers: tuple[str, ...] = ("safetensors", "npz", "pytorch")
     #: How the names of its stored arrays end. If it has any, it is not even imported unless one
     #: of these, of its methods or of its header entries is there.
     endings: tuple[str, ...] = ()
@@ -33,6 +33,7 @@ class Layout(NamedTuple):
 
 #: In the order in which they may claim arrays.
 LAYOUTS = (
+    Layout("pytorch", containers=("pytorch",)),
     Layout("qtool", ("qtool",), metadata=("qtool",), standalone=True, written="qtool"),
     Layout(
         "comfyui",
@@ -55,7 +56,7 @@ LAYOUTS = (
         "compressed_tensors",
         ("compressed-tensors", "compressed_tensors"),
         ("recipe.yaml",),
-        containers=("safetensors",),
+        containers=("safetensors", "pytorch"),
         endings=("weight_packed", "weight_shape", "weight_scale", "bitmask"),
         written="compressed-tensors",
     ),
@@ -87,7 +88,7 @@ LAYOUTS = (
     Layout("mlx", endings=("scales", "biases")),
     Layout("quanto", ("quanto",), ("quanto_qmap.json",), endings=("._data", "._scale", "._shift")),
     Layout("torchao", ("torchao",), metadata=("tensor_names",), endings=("_qdata",)),
-    Layout("handmade", containers=("safetensors", "npz", "npy", "raw")),
+    Layout("handmade", containers=("safetensors", "npz", "pytorch", "npy", "raw")),
     Layout("gguf", containers=("gguf",)),
     Layout("onnx", containers=("onnx",)),
     Layout("tflite", containers=("tflite",)),

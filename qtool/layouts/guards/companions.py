@@ -15,6 +15,7 @@ from qtool.errors import QtoolError, listing
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, FLOATS, integer_bits
 from qtool.kernels.operands import Data, Shape
+from qtool.layouts.guards.leftovers import SELF_DESCRIBED
 from qtool.layouts.pool import Pool
 from qtool.schemes.tensor import Tensor
 
@@ -47,7 +48,7 @@ def refuse_accompanied(pool: Pool) -> None:
     claimed = [
         position
         for position, tensor in enumerate(pool.tensors)
-        if tensor.layout not in (None, "qtool") and not tensor.problem
+        if tensor.layout not in (None, *SELF_DESCRIBED) and not tensor.problem
     ]
     if not (unclaimed or claimed) or pool.files[0].container in _WITHOUT_MODULES:
         return

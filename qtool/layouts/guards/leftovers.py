@@ -7,13 +7,13 @@ from qtool.layouts.shared.scale_names import ACTIVATIONS, CACHES, FACTORS
 
 _PARTS = frozenset((*ACTIVATIONS, *CACHES, *FACTORS))
 #: The layouts whose files may hold anything beside a weight, which is then the user's own.
-_SELF_DESCRIBED = ("qtool", "gguf", "onnx", "tflite")
+SELF_DESCRIBED = ("qtool", "pytorch", "gguf", "onnx", "tflite")
 
 
 def settle(pool: Pool) -> None:
     """Drop the scales of activations and caches, and refuse weights with a factor left over."""
     # A stack of experts has no `.weight`, so what goes with it follows its name.
-    stacks = [t.name for t in pool.tensors if t.layout not in (None, *_SELF_DESCRIBED)]
+    stacks = [t.name for t in pool.tensors if t.layout not in (None, *SELF_DESCRIBED)]
     stacks = [name for name in stacks if not name.endswith(".weight")]
     pool.drop(*[f"{name}_{part}" for name in stacks for part in ACTIVATIONS])
     found = [name for name in pool.arrays if name.rpartition(".")[2] in _PARTS]
@@ -22,7 +22,7 @@ def settle(pool: Pool) -> None:
     weights = {
         tensor.name.removesuffix(".weight"): position
         for position, tensor in enumerate(pool.tensors)
-        if tensor.layout not in (None, *_SELF_DESCRIBED) and tensor.name.endswith(".weight")
+        if tensor.layout not in (None, *SELF_DESCRIBED) and tensor.name.endswith(".weight")
     }
     blocks = {layer.rpartition(".")[0] for layer in weights}
     declares_cache = any(pool.quantization.get(f"kv_cache_{k}") for k in ("scheme", "quant_algo"))
