@@ -181,5 +181,5 @@ def with_rows(tensor: Tensor, choose: Callable[[Array], Array]) -> Tensor:
     """Whole rows are chosen while they are still blocks, which are smaller than their values."""
     data = tensor.data
     if isinstance(data, Blocks) and len(data.shape) > 1:
-        return replace(tensor, data=Blocks(choose(data.data), data.type))
+        return replace(tensor, data=Blocks(choose(data.data), data.block))
     return replace(tensor, data=choose(data))

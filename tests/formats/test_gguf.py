@@ -16,7 +16,8 @@ from tests.helpers import assert_same, read_safetensors, refused, run
 
 gguf = pytest.importorskip("gguf")
 
-BY_PACKAGE = [block.name for block in BLOCK_TYPES.values() if block.name != "Q1_0"]
+KNOWN = {number: block for number, block in BLOCK_TYPES.items() if block.name != "Q2_0"}
+BY_PACKAGE = [block.name for block in KNOWN.values() if block.name != "Q1_0"]
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def patched(path, old, new):
 
 
 def test_block_sizes_agree_with_the_package():
-    for number, block in BLOCK_TYPES.items():
+    for number, block in KNOWN.items():
         type = gguf.GGMLQuantizationType(number)
         assert (type.name, *gguf.GGML_QUANT_SIZES[type]) == block
 
@@ -56,7 +57,7 @@ def test_every_type_decodes_as_the_package_does(path, backend, small_pieces):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("number", BLOCK_TYPES, ids=lambda number: BLOCK_TYPES[number].name)
+@pytest.mark.parametrize("number", KNOWN, ids=lambda number: BLOCK_TYPES[number].name)
 def test_every_type_decodes_as_libggml_does(path, backend, number):
     if not (program := shutil.which("llama-quantize")):
         pytest.skip("needs llama.cpp on PATH")
@@ -183,6 +184,46 @@ def entry(length, type, offset):
 def test_an_inconsistent_header_is_refused(path, old, new, words):
     write_gguf(path, {"first_": ggml_blocks(normal(64), "Q8_0")[0], "second": normal(40)})
     assert words in refused("inspect", patched(path, old, new))
+
+
+def retyped(path, data, length, type):
+    """One row of bytes, declared to be `length` values of a type that the package lacks."""
+    write_gguf(path, {"w.weight": data.view(np.int8), "w.scale": np.float32([2])})
+    return patched(path, entry(len(data), 24, 0), entry(length, type, 0))
+
+
+def test_float8_in_rows_of_any_length(path):
+    values = np.array([1, -0.5, 448], ml_dtypes.float8_e4m3fn)
+    assert_same(decoded(retyped(path, values, 3, 43))["w.weight"], np.float32([2, -1, 896]))
+
+
+def test_outer_scales_are_applied_and_used_up(path):
+    blocks, values = ggml_blocks(normal(3, 3, 32), "Q8_0")
+    each, router = np.float32([2, 4, 8]), normal(3, 32)
+    tensors = {"a.weight": blocks, "a.scale": each, "b.weight": router, "b.weight.scale": each[:1]}
+    kept = {"ffn_gate_inp.weight": router, "ffn_gate_inp.scale": normal(32)}
+    write_gguf(path, tensors | kept)
+    actual = decoded(path)
+    expected = {"a.weight": values * each[:, None, None], "b.weight": router * 2} | kept
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_same(actual[name], array)
+    for more in ({"a.scale": each[:2]}, {"a.weight.scale": each}):
+        write_gguf(path, tensors | more)
+        assert "'a.scale'" in refused("dequantize", path, path.with_suffix(".npz"))
+
+
+def test_comfyui_true_shapes(path):
+    blocks, values = ggml_blocks(normal(3, 256), "Q4_0")
+
+    def shapes(shape):
+        return lambda w: [w.add_array(f"comfy.gguf.orig_shape.{name}", shape) for name in "qf"]
+
+    write_gguf(path, {"q": blocks, "f": values}, shapes([4, 4, 4, 4, 3]))
+    for actual in decoded(path).values():
+        assert_same(actual, values.reshape(4, 4, 4, 4, 3))
+    write_gguf(path, {"q": blocks}, shapes([5, 5]))
+    assert "true shape" in refused("dequantize", path, path.with_suffix(".npz"))
 
 
 @pytest.mark.parametrize(("number", "name"), [(31, "Q4_0_4_4"), (200, "type 200")])

@@ -60,8 +60,8 @@ def _build(contents: Contents, name: str, scales: list[str]) -> Decoded:
     data = contents.arrays[name]
     made = Decoded(data, data.dtype)
     if block := contents.facts.types.get(name):
-        blocks = (*[1] * (len(data.shape) - 1), block.values)
-        made = Decoded(Blocks(data, block.name), block.name, blocks)
+        blocks = Blocks(data, block)
+        made = Decoded(blocks, block.name, blocks.block_shape)
     if (shape := contents.facts.values.get(_TRUE_SHAPE + name)) is not None:
         made = _reshaped(made, shape)
     if len(scales) > 1:
