@@ -14,7 +14,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
-from qtool.ops.output import Output
+from qtool.ops.outputs import Outputs
 from qtool.ops.result import Result
 from qtool.ops.run import Run, Source, require_readable
 from qtool.schemes.settings import JsonSource
@@ -96,11 +96,12 @@ def save(
     with Run(threads) as run:
         source = run.open(_as_source(tensors))
         require_readable(source.tensors.values())
-        output = Output(run, source, parse_destination(dst, max_shard_size=max_shard_size))
-        for tensor in source.tensors.values():
-            with blame(tensor.place):
-                (output.add_stored if tensor.quantized else output.add_verbatim)(tensor)
-        output.write(dry_run=False)
+        outputs = Outputs(run, source, parse_destination(dst, max_shard_size=max_shard_size))
+        for output in outputs:
+            for tensor in output.tensors.values():
+                with blame(tensor.place):
+                    (output.add_stored if tensor.quantized else output.add_verbatim)(tensor)
+        outputs.write(dry_run=False)
 
 
 def compare(reference: Any, actual: Any, **options: Any) -> Result:

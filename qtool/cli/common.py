@@ -17,6 +17,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
 
 
+#: Notes that something of the source is not in the output, which `--quiet` does not hide.
+_LOSSES = ("left_behind", "other_weights")
+
 #: Put before an argument that only looks like an option. No real argument can hold it.
 NO_OPTION = "\0"
 
@@ -89,6 +92,7 @@ def perform(
     elif report_is_the_point or not quiet or not result.ok:
         render(result, output.results())
     for note in result.notes:
-        if not (quiet and note.severity == "note") and not (as_json and output.stdout_is_data):
+        is_minor = note.severity == "note" and note.code not in _LOSSES
+        if not (quiet and is_minor) and not (as_json and output.stdout_is_data):
             Printer(sys.stderr).message(note.severity, note.message)
     return 0 if result.ok else 1

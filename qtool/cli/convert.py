@@ -12,6 +12,8 @@ from qtool.errors import counted
 @common.path_argument("src")
 @common.path_argument("dst")
 @writing.layout_option
+@writing.activations_option
+@writing.set_option
 @common.params_option()
 @writing.destination_options
 @common.everywhere

@@ -18,7 +18,9 @@ _WORST_ROWS = 12
 @click.command("quantize")
 @common.path_argument("src")
 @common.path_argument("dst")
-@writing.code_options("Such as int4, uint8, qasymm8, fp8, nf4 or mxfp4.  [default: int8]")
+@writing.code_options(
+    "Such as int4, qasymm8, fp8, nf4, or for GGUF Q4_K_M.  [default: int8 or Q8_0]"
+)
 @writing.fitting_options
 @click.option(
     "--rules", metavar="JSON", help="These options per tensor, by glob; first match wins."
@@ -27,6 +29,9 @@ _WORST_ROWS = 12
     "--min-rank", metavar="N", type=int, help="Leave tensors of lower rank alone.  [default: 2]"
 )
 @writing.layout_option
+@writing.activations_option
+@click.option("--pure", is_flag=True, help="In GGUF, give every matrix the one type, not a mix.")
+@writing.set_option
 @common.params_option()
 @writing.destination_options
 @common.everywhere

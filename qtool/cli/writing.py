@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from qtool.ops.result import Result
 
 destination_options = common.together(
-    click.option("--max-shard-size", metavar="SIZE", help="Split a folder's weights, as in 5GB."),
+    click.option(
+        "--max-shard-size", metavar="SIZE", help="Split a folder or a GGUF file, as in 5GB."
+    ),
     click.option("--dry-run", is_flag=True, help="Check and report, but write nothing."),
 )
 
@@ -21,6 +23,19 @@ layout_option = click.option(
     "--layout",
     metavar="NAME",
     help="How codes are stored: qtool, compressed-tensors, block-fp8 or comfyui.",
+)
+
+activations_option = click.option(
+    "--activations",
+    metavar="T",
+    help="Have compressed-tensors' loaders quantize activations too: fp8 or int8.",
+)
+
+set_option = click.option(
+    "--set",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Set a key of a GGUF file. Also KEY=TYPE:VALUE and KEY=@FILE.",
 )
 
 
@@ -81,7 +96,7 @@ def perform(
         shards = f" in {counted(summary.files, 'shard')}" if summary.files > 1 else ""
         out.line(
             Styled("Would write " if summary.dry_run else "Wrote ", "bold"),
-            f"{name}: {words.size(summary.bytes)}{shards}, {headline(result)}",
+            f"{name}: {words.size(summary.total_bytes)}{shards}, {headline(result)}",
         )
 
     return common.perform(function, render, options)

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from qtool.errors import blame
@@ -30,7 +29,7 @@ class Format(NamedTuple):
     def recognise(self, head: bytes) -> bool:
         return bool(self.magic and re.match(self.magic, head, re.DOTALL))
 
-    def sink(self, tensors: list[Tensor], metadata: Mapping[str, Any]) -> Sink:
+    def sink(self, tensors: list[Tensor], metadata: Any) -> Sink:
         sink: Sink = importlib.import_module(f"{__name__}.{self.module}").sink(tensors, metadata)
         return sink
 

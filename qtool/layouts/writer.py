@@ -2,25 +2,49 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import Finding
+from qtool.formats.base import Contents
 from qtool.jsontext import Json
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
 
 
+class Options(NamedTuple):
+    """The flags that only some layouts take."""
+
+    activations: str | None = None
+    pure: bool = False
+    set: tuple[str, ...] = ()
+
+
 class Model(NamedTuple):
     """What a writer may know of the whole, as it decides about one tensor."""
 
-    tensors: Mapping[str, Tensor]  # the source's
+    tensors: Mapping[str, Tensor]  # the source's, like the next five
     config: Json
     has_config: bool
+    files: list[Contents]
+    folder: Path | None
+    label: str
     dtype: str  # the float dtype in which it will be loaded
     container: str  # the destination's
     is_folder: bool  # whether the destination has room for a config
+    options: Options
+
+
+class Part(NamedTuple):
+    """One of the files of an output."""
+
+    tensors: list[Tensor]
+    inherited: dict[str, str]  # the source's header entries that are still true
+    number: int  # from 0
+    of: int
+    whole: list[Tensor]  # those of all the files
 
 
 class Writer(ABC):
@@ -34,9 +58,31 @@ class Writer(ABC):
     #: The dtype that `config.json` must name, where the layout depends on it.
     config_dtype: str | None = None
 
+    takes: tuple[str, ...] = ()  # which of the `Options`
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.findings: list[Finding] = []
+        #: The source's tensors under the names, and in the order and form, that the layout has.
+        self.tensors = model.tensors
+        #: Further names by which globs find them: the source's, where they were renamed.
+        self.aliases: dict[str, tuple[str, ...]] = {}
+
+    def mix(self, type: str | None, calibrated: bool) -> Mapping[str, str] | None:
+        """Where `--type` names a mix, the type of each tensor that it changes."""
+        return None
+
+    def choices(self) -> tuple[str, ...]:
+        """The types that all the layout's loaders run, among which a budget may choose."""
+        return ()
+
+    def fused(self, name: str) -> str:
+        """A key shared by the tensors that a loader joins, and which so need one type."""
+        return name
+
+    def float_dtype(self, tensor: Tensor, wanted: str) -> str:
+        """The dtype in which to store a tensor that is to be `wanted`, or is that already."""
+        return wanted
 
     def settings(self, given: Settings) -> Settings:
         """The user's settings over this layout's defaults, refused if it can never hold them."""
@@ -69,13 +115,17 @@ class Writer(ABC):
         `pieces`: `Packed`, `Mapped`, and `reinterpret` to a dtype of the same size.
         """
 
+    def header_overhead(self) -> int:
+        """What the first file's header takes, if that is much, before any tensor is added."""
+        return 0
+
     def header_bytes(self, tensor: Tensor) -> int:
         """At least what the tensor adds to a file's header."""
         return sum(128 + len(name) for name in tensor.stored)
 
-    def metadata(self, tensors: list[Tensor], inherited: dict[str, str]) -> Mapping[str, Any]:
-        """The header of a file of these tensors, given the source's entries that are still true."""
-        return inherited | {"format": inherited.get("format", "pt")}
+    def metadata(self, part: Part) -> Any:
+        """What the container's sink is to put in the file's header."""
+        return part.inherited | {"format": part.inherited.get("format", "pt")}
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
         """The entry for `config.json`, given every tensor that is written."""

@@ -6,8 +6,9 @@ from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.layouts import is_found_in
 from qtool.ops.output import Output
+from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import Result
-from qtool.ops.run import Globs, Run, require_readable, select
+from qtool.ops.run import Globs, Run
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 
@@ -20,6 +21,8 @@ def convert(
     dst: PathName,
     *,
     layout: str | None = None,
+    activations: str | None = None,
+    set: Assignments = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -32,32 +35,38 @@ def convert(
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        selected = set(select(source.tensors, include, exclude))
-        require_readable(tensor for tensor in source.tensors.values() if tensor.name in selected)
-        output = Output(run, source, destination, layout)
-        keeps = output.plan.keeps_layout = layout is None and _travels_whole(source, destination)
-        output.writer.adopt([tensor for tensor in source.tensors.values() if tensor.quantized])
-        for tensor in source.tensors.values():
-            with blame(tensor.place):
-                if not tensor.quantized or (keeps and output.writer.admits(tensor)):
-                    output.add_verbatim(tensor)
-                elif tensor.name not in selected:
-                    output.add_unchanged(tensor)
-                else:
-                    _store(output, tensor)
-        if keeps and not source.single:
-            output.plan.tensors += source.dropped.values()
-        elif source.dropped and not source.single:
-            message = f"only weights are carried over, not {listing(source.dropped)}"
-            run.note("dropped", "warning", message)
-        if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
-            _restore_order(output)
-        return run.result(output.write(dry_run), output.entries)
+        outputs = Outputs(run, source, destination, layout, activations=activations, set=set)
+        outputs.select(include, exclude)
+        for output in outputs:
+            _add_all(output, keeps=layout is None and _travels_whole(output.source, destination))
+        return run.result(outputs.write(dry_run), outputs.entries())
+
+
+def _add_all(output: Output, keeps: bool) -> None:
+    source, destination = output.source, output.destination
+    selected = {tensor.name for tensor in output.selected}
+    output.plan.keeps_layout = keeps
+    output.writer.adopt([tensor for tensor in output.tensors.values() if tensor.quantized])
+    for tensor in output.tensors.values():
+        with blame(tensor.place):
+            if not tensor.quantized or (keeps and output.writer.admits(tensor)):
+                output.add_verbatim(tensor)
+            elif tensor.name not in selected:
+                output.add_unchanged(tensor)
+            else:
+                _store(output, tensor)
+    if keeps and not source.single:
+        output.plan.tensors += source.dropped.values()
+    elif source.dropped and not source.single:
+        message = f"only weights are carried over, not {listing(source.dropped)}"
+        output.run.note("dropped", "warning", message)
+    if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
+        _restore_order(output)
 
 
 def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     """Whether all that describes the source's layout can go along to the destination."""
-    if source.described or not source.holds_named_arrays:
+    if source.described or not source.holds_named_arrays or destination.format.holds == "model":
         return False
     found = (is_found_in(destination.container, t.layout) for t in source.tensors.values())
     if not destination.format.holds_one_array and not all(found):

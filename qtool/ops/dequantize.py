@@ -10,8 +10,9 @@ from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Overflow
 from qtool.ops.output import Output, is_bare
+from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import Result
-from qtool.ops.run import Globs, Run, require_readable, select
+from qtool.ops.run import Globs, Run
 from qtool.schemes.settings import CODE_KEYS, JsonSource, Rules, choice
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import type_name
@@ -28,6 +29,7 @@ def dequantize(
     dtype: str = "auto",
     cast: str | None = None,
     overflow: str = "error",
+    set: Assignments = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -51,27 +53,35 @@ def dequantize(
             rules = Rules(entries | {"*": entries.get("*", flags)}, rules.option)
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, rules)
-        output = Output(run, source, parse_destination(dst, source.is_folder, max_shard_size))
-        selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
-        require_readable(selected)
-        decoded = {t.name for t in selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
-        _vet_bare_codes(output, selected, decoded, rules)
-        run.remember(dtype, policy, sorted(decoded))
-        dtypes: Counter[str] = Counter()
-        for tensor in source.tensors.values():
-            if tensor.name in decoded:
-                target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
-                dtypes[target] += tensor.size
-                entry = output.add_cast(tensor, target, policy, _ADVICE)
-            else:
-                _require_describable(output, source, tensor)
-                entry = output.add_unchanged(tensor)
-            entry["source_type"] = tensor.type
-        if decoded:
-            output.plan.config_dtype = dtypes.most_common(1)[0][0]
-        elif not any(tensor.quantized for tensor in source.tensors.values()):
+        destination = parse_destination(dst, source.is_folder, max_shard_size)
+        outputs = Outputs(run, source, destination, set=set)
+        outputs.select(include, exclude)
+        decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
+        if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):
             run.note("nothing_quantized", "note", _nothing_quantized(source, dtype))
-        return run.result(output.write(dry_run) | {"decoded": len(decoded)}, output.entries)
+        return run.result(outputs.write(dry_run) | {"decoded": decoded}, outputs.entries())
+
+
+def _add_all(
+    output: Output, dtype: str, policy: Overflow, cast_types: tuple[str, ...], rules: Rules
+) -> int:
+    """Returns how many tensors are decoded."""
+    decoded = {t.name for t in output.selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
+    _vet_bare_codes(output, output.selected, decoded, rules)
+    output.run.remember(dtype, policy, sorted(decoded))
+    dtypes: Counter[str] = Counter()
+    for tensor in output.tensors.values():
+        if tensor.name in decoded:
+            target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
+            dtypes[target] += tensor.size
+            entry = output.add_cast(tensor, target, policy, _ADVICE)
+        else:
+            _require_describable(output, output.source, tensor)
+            entry = output.add_unchanged(tensor)
+        entry["source_type"] = tensor.type
+    if decoded:
+        output.plan.config_dtype = dtypes.most_common(1)[0][0]
+    return len(decoded)
 
 
 def _nothing_quantized(source: Checkpoint, dtype: str) -> str:

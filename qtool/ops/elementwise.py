@@ -15,7 +15,7 @@ from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS
-from qtool.ops.output import Output
+from qtool.ops.outputs import Outputs
 from qtool.ops.result import Result
 from qtool.ops.run import Globs, Run, require_readable, select
 from qtool.schemes.computed import Computed
@@ -56,26 +56,31 @@ def elementwise(
         left, right = _open(run, a, params_a, "--params-a"), _open(run, b, params_b, "--params-b")
         spread_a = numbers[0] is not None or (_spreads(left, right) and len(right.tensors) > 1)
         named, other = (right, left) if spread_a else (left, right)
-        output = Output(run, named, parse_destination(dst, named.is_folder, max_shard_size))
+        destination = parse_destination(dst, named.is_folder, max_shard_size)
+        if destination.format.holds == "model":
+            message = f"a .{destination.container} file is a whole model; write .safetensors first"
+            raise QtoolError("unsupported", message, destination.label)
+        outputs = Outputs(run, named, destination)
         pairs = _pairs(named, other, allow_missing, include, exclude)
         run.remember(op, numbers, list(pairs))
-        for tensor in named.tensors.values():
-            with blame(tensor.place):
-                if tensor.name not in pairs:
-                    output.add_unchanged(tensor)
-                    continue
-                x, y = (tensor, pairs[tensor.name])[:: 1 if named is left else -1]
-                data, recipe = result_of(op, x, y, y if numbers[0] is not None else x, settings)
-                if recipe:
-                    output.add_encoded(replace(tensor, data=data), recipe, measure=False)
-                else:
-                    output.add_plain(tensor, data)
-        output.warn_of_bare_codes(list(named.tensors.values()))
-        summary = output.write(dry_run)
-        nans = {name: count for name, t in output.plan.tallies.items() if (count := t.totals()[2])}
-        if nans:
+        for output in outputs:
+            for tensor in output.tensors.values():
+                with blame(tensor.place):
+                    if not (partner := pairs.get(output.prefix + tensor.name)):
+                        output.add_unchanged(tensor)
+                        continue
+                    x, y = (tensor, partner)[:: 1 if named is left else -1]
+                    data, recipe = result_of(op, x, y, y if numbers[0] is not None else x, settings)
+                    if recipe:
+                        output.add_encoded(replace(tensor, data=data), recipe, measure=False)
+                    else:
+                        output.add_plain(tensor, data)
+        outputs.each[0].warn_of_bare_codes(list(named.tensors.values()))
+        summary = outputs.write(dry_run)
+        tallies = ((o.prefix + name, t) for o in outputs for name, t in o.plan.tallies.items())
+        if nans := {name: count for name, tally in tallies if (count := tally.totals()[2])}:
             run.note("nan", "warning", f"{nan_warning(sum(nans.values()))}, in {listing(nans)}")
-        return run.result(summary | {"computed": len(pairs)}, output.entries)
+        return run.result(summary | {"computed": len(pairs)}, outputs.entries())
 
 
 def nan_warning(count: int) -> str:

@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from qtool.arrays import Array, Cast, Packed
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import integer_bits
 from qtool.kernels.operands import Overflow
 from qtool.layouts import writer_for
-from qtool.layouts.writer import Model
+from qtool.layouts.writer import Model, Options
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record
 from qtool.ops.run import Run
@@ -23,34 +21,41 @@ from qtool.schemes.tensor import Tensor
 
 
 class Output:
-    """Each `add_` method takes one tensor and returns its entry in the result."""
+    """One model. Each `add_` method takes one tensor and returns its entry in the result."""
 
     def __init__(
-        self, run: Run, source: Checkpoint, destination: Destination, layout: str | None = None
+        self,
+        run: Run,
+        source: Checkpoint,
+        destination: Destination,
+        layout: str | None,
+        options: Options,
+        prefix: str = "",
     ) -> None:
-        self.run = run
-        self.source = source
-        self.destination = destination
+        self.run, self.source, self.destination, self.prefix = run, source, destination, prefix
         self.float_dtype = source.float_dtype()
-        is_folder = destination.kind == "folder"
-        model = Model(
-            source.tensors,
-            source.config,
-            source.has_config,
-            self.float_dtype,
-            destination.container,
-            is_folder,
-        )
+        facts = source.config, source.has_config, source.files, source.folder, source.label
+        place = destination.container, destination.kind == "folder"
+        model = Model(source.tensors, *facts, self.float_dtype, *place, options)
         self.writer = writer_for(layout or destination.format.layout, model)
+        self.tensors = self.writer.tensors
+        self.selected: list[Tensor] = []
         self.plan = Plan(source, destination, self.writer)
         self.entries: list[Record] = []
         self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
+
+    def names(self, name: str) -> tuple[str, ...]:
+        """All that globs may call a tensor."""
+        if self.prefix:
+            return self.prefix + name, name
+        return name, *self.writer.aliases.get(name, ())
 
     def add_plain(self, tensor: Tensor, data: Array) -> Record:
         return self._add(Tensor.plain(tensor.name, data, tensor.file))
 
     def add_cast(self, tensor: Tensor, dtype: str, overflow: Overflow, advice: str) -> Record:
         """The real values as a float dtype. `advice` is the way out if they overflow it."""
+        dtype = self.writer.float_dtype(tensor, dtype)
         same = not tensor.quantized and tensor.type == dtype and overflow != "saturate"
         data = tensor.data if same else Cast(tensor.data, dtype, overflow, advice)
         return self.add_plain(tensor, data)
@@ -86,7 +91,11 @@ class Output:
 
     def add_verbatim(self, tensor: Tensor) -> Record:
         """A tensor's stored arrays as they are."""
-        return self._add(tensor) if tensor.quantized else self.add_plain(tensor, tensor.data)
+        if tensor.quantized:
+            return self._add(tensor)
+        if tensor.real and self.writer.float_dtype(tensor, tensor.type) != tensor.type:
+            return self.add_cast(tensor, tensor.type, "error", "")
+        return self.add_plain(tensor, tensor.data)
 
     def add_unchanged(self, tensor: Tensor) -> Record:
         """A tensor that the command leaves alone, in a form that the output still describes."""
@@ -110,19 +119,6 @@ class Output:
         self.plan.tensors.append(tensor)
         self.entries.append(describe(tensor))
         return self.entries[-1]
-
-    def write(self, dry_run: bool) -> dict[str, Any]:
-        """Check all that can be checked, write unless `dry_run`, and give the shared summary."""
-        self.plan.settle()
-        commit(self.plan, self.run, dry_run)
-        self.run.relay(self.plan.findings + self.writer.findings)
-        return {
-            "tensors": len(self.entries),
-            "source_bytes": sum(tensor.nbytes for tensor in self.source.tensors.values()),
-            "bytes": sum(shard.sink.size for shard in self.plan.shards.values()),
-            "files": len(self.plan.shards),
-            "dry_run": bool(dry_run),
-        }
 
 
 def is_bare(tensor: Tensor) -> bool:

@@ -2,17 +2,21 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import WRITERS
 from qtool.ops.output import Output, is_bare
+from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
-from qtool.ops.run import Globs, Run, require_readable, select
+from qtool.ops.run import Globs, Run
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
@@ -27,6 +31,9 @@ def quantize(
     rules: JsonSource | None = None,
     min_rank: int | None = None,
     layout: str | None = None,
+    activations: str | None = None,
+    pure: bool = False,
+    set: Assignments = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -40,51 +47,77 @@ def quantize(
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
     with Run(threads) as run:
+        # Fail before a pipe is drained. For a whole model, `type` may name a mix of types.
+        takes_mix = parse_destination(dst, source_is_folder=True).format.holds == "model"
+        mix_name = options.pop("type", None) if takes_mix else None
         flags = run.settings(options, OUTPUT_KEYS)
         per_tensor = run.rules(rules, "--rules", OUTPUT_KEYS)
-        parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
-        per_tensor.require_matches(source.tensors)
-        _note_shadowed(run, per_tensor, source)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        output = Output(run, source, destination, layout or _default_layout(source, destination))
-        selected = [source.tensors[name] for name in select(source.tensors, include, exclude)]
-        require_readable(selected)
-        chosen = _of_rank(source, selected, min_rank)
-        _note_too_flat(run, selected, chosen, per_tensor, include)
-        run.remember(output.writer.name, sorted(chosen))
-        output.warn_of_bare_codes(selected)
+        _require_layout(source, destination, layout)
+        outputs = Outputs(
+            run, source, destination, layout, activations=activations, pure=pure, set=set
+        )
+        per_tensor.require_matches(outputs.names())
+        _note_shadowed(outputs, per_tensor)
+        outputs.select(include, exclude)
+        min_rank = _least_rank(outputs, min_rank)
+        run.remember(outputs.each[0].writer.name, mix_name)
         declined: dict[str, list[str]] = defaultdict(list)
-        for tensor in source.tensors.values():
-            with blame(tensor.place):
-                if tensor.name in chosen:
-                    entry = _add(output, tensor, per_tensor.get(tensor.name).over(flags), declined)
-                else:
-                    entry = _add_unchosen(output, tensor)
-            entry["source_type"] = tensor.type
-            entry.setdefault("sqnr_db", SQNR_LIMIT)
-        _note_declined(output, declined)
-        summary = output.write(dry_run)
-        return run.result(summary | _measured(output, dry_run), output.entries)
+        for output in outputs:
+            _note_too_flat(output, min_rank, per_tensor, include)
+            output.warn_of_bare_codes(output.selected)
+            mix = output.writer.mix(mix_name, calibrated=False)
+            _add_all(output, _wanted(output, min_rank, flags, per_tensor, mix), declined)
+        _note_declined(outputs, declined)
+        summary = outputs.write(dry_run)
+        return run.result(summary | _measured(outputs, dry_run), outputs.entries())
 
 
-def _note_shadowed(run: Run, rules: Rules, source: Checkpoint) -> None:
+def _wanted(
+    output: Output, min_rank: int, flags: Settings, rules: Rules, mix: Mapping[str, str] | None
+) -> dict[str, Settings]:
+    """What is asked for each tensor that is to change: by a rule, else by the flags and the mix."""
+    wanted = {}
+    for tensor in output.selected:
+        if tensor.real and len(tensor.shape) >= min_rank:
+            rule = rules.get(*output.names(tensor.name))
+            if mix is None or rule.type:
+                wanted[tensor.name] = rule.over(flags)
+            elif tensor.name in mix:
+                wanted[tensor.name] = replace(rule.over(flags), type=mix[tensor.name])
+    return wanted
+
+
+def _add_all(output: Output, wanted: dict[str, Settings], declined: dict[str, list[str]]) -> None:
+    output.run.remember(sorted(wanted))
+    for tensor in output.tensors.values():
+        with blame(tensor.place):
+            if tensor.name in wanted:
+                entry = _add(output, tensor, wanted[tensor.name], declined)
+            else:
+                entry = _add_unchosen(output, tensor)
+        entry["source_type"] = tensor.type
+        entry.setdefault("sqnr_db", SQNR_LIMIT)
+
+
+def _note_shadowed(outputs: Outputs, rules: Rules) -> None:
     """A tool that sorts JSON's keys puts "*" first, where it hides every other rule."""
-    used = set(map(rules.glob_for, source.tensors)) if len(rules.entries) > 1 else rules.entries
-    if unused := [glob for glob in rules.entries if glob not in used and glob != "*"]:
-        message = f"--rules {listing(unused)} never applies: an earlier glob matches first"
-        run.note("unused_rules", "warning", message)
+    if len(rules.entries) > 1:
+        used = {rules.glob_for(*o.names(name)) for o in outputs for name in o.tensors}
+        if unused := [glob for glob in rules.entries if glob not in used and glob != "*"]:
+            message = f"--rules {listing(unused)} never applies: an earlier glob matches first"
+            outputs.run.note("unused_rules", "warning", message)
 
 
-def _note_too_flat(
-    run: Run, selected: list[Tensor], chosen: set[str], rules: Rules, include: Globs
-) -> None:
+def _note_too_flat(output: Output, min_rank: int, rules: Rules, include: Globs) -> None:
     """A tensor that was asked for by its very name is expected to change."""
     named = {*rules.entries, *([include] if isinstance(include, str) else include or ())}
-    if flat := [t for t in selected if t.real and t.name in named and t.name not in chosen]:
+    flat = [t for t in output.selected if named and t.real and len(t.shape) < min_rank]
+    if flat := [tensor for tensor in flat if not named.isdisjoint(output.names(tensor.name))]:
         rank = min(len(tensor.shape) for tensor in flat)
         message = f"{listing(t.name for t in flat)} has too few axes to be selected, so is copied"
-        run.note("left_float", "warning", f"{message}; add --min-rank {rank}")
+        output.run.note("left_float", "warning", f"{message}; add --min-rank {rank}")
 
 
 def _add_unchosen(output: Output, tensor: Tensor) -> Record:
@@ -98,28 +131,29 @@ def _add_unchosen(output: Output, tensor: Tensor) -> Record:
         raise QtoolError(error.code, f"{message} ({advice})") from None
 
 
-def _default_layout(source: Checkpoint, destination: Destination) -> str:
-    if source.has_config and destination.kind == "folder":
+def _require_layout(source: Checkpoint, destination: Destination, layout: str | None) -> None:
+    has_config = any(model.has_config for model in models_of(source).values())
+    if has_config and destination.kind == "folder" and not layout:
         raise QtoolError(
             "usage",
             "a model folder with a config.json needs --layout, because a loader would take codes "
             f"that it does not know for weights; choose from {', '.join(WRITERS)}",
             source.label,
         )
-    return destination.format.layout
 
 
-def _of_rank(source: Checkpoint, selected: list[Tensor], min_rank: int | None) -> set[str]:
-    real = [tensor for tensor in selected if tensor.real]
+def _least_rank(outputs: Outputs, min_rank: int | None) -> int:
+    selected = [tensor for output in outputs for tensor in output.selected]
+    highest = max((len(tensor.shape) for tensor in selected if tensor.real), default=-1)
     if min_rank is None:
-        min_rank = 2 if any(len(tensor.shape) >= 2 for tensor in real) else 0
-    min_rank = whole_number("--min-rank", min_rank, 0)
-    if chosen := {tensor.name for tensor in real if len(tensor.shape) >= min_rank}:
-        return chosen
-    why = f"no float tensor has rank {min_rank} or more" if real else "no float tensor is selected"
+        min_rank = 2 if highest >= 2 else 0
+    if (min_rank := whole_number("--min-rank", min_rank, 0)) <= highest:
+        return min_rank
+    why = f"has rank {min_rank} or more" if highest >= 0 else "is selected"
     if bare := [tensor.name for tensor in selected if is_bare(tensor)]:
         why += f"; if {listing(bare)} holds codes, give their scale in --params"
-    raise QtoolError("nothing_to_do", f"there is nothing to quantize: {why}", source.label)
+    message = f"there is nothing to quantize: no float tensor {why}"
+    raise QtoolError("nothing_to_do", message, outputs.source.label)
 
 
 def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, list[str]]) -> Record:
@@ -136,7 +170,7 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
     writer = output.writer
     recipe = output.recipe_for(tensor.shape, writer.settings(given))
     if reason := writer.declines(tensor, recipe):
-        declined[reason].append(tensor.name)
+        declined[reason].append(output.prefix + tensor.name)
         plain = not tensor.quantized and tensor.type in OUTPUT_FLOATS
         return _add_float(output, tensor, tensor.type if plain else output.float_dtype)
     return output.add_encoded(tensor, writer.recipe(recipe))
@@ -155,27 +189,26 @@ def _add_float(output: Output, tensor: Tensor, dtype: str) -> Record:
     return entry
 
 
-def _note_declined(output: Output, declined: dict[str, list[str]]) -> None:
+def _note_declined(outputs: Outputs, declined: dict[str, list[str]]) -> None:
     for reason, names in sorted(declined.items(), key=lambda item: -len(item[1])):
         message = f"{counted(len(names), 'tensor')} left float, as {reason}: {listing(names)}"
-        if not output.plan.tallies:
-            message = f"layout {output.writer.name} can quantize nothing here; {message}"
+        if not any(output.plan.tallies for output in outputs):
+            message = f"layout {outputs.each[0].writer.name} can quantize nothing here; {message}"
             message += "; layout qtool takes any tensor"
-            raise QtoolError("nothing_to_do", message, output.source.label)
-        output.run.note("left_float", "note", message)
+            raise QtoolError("nothing_to_do", message, outputs.source.label)
+        outputs.run.note("left_float", "note", message)
 
 
-def _measured(output: Output, dry_run: bool) -> dict[str, Any]:
+def _measured(outputs: Outputs, dry_run: bool) -> dict[str, Any]:
     """Fill in each quantized tensor's SQNR, warn of the poor ones, and total them all."""
-    tallies = output.plan.tallies
-    entries = [entry for entry in output.entries if entry.name in tallies]
-    totals = [tallies[entry.name].totals() for entry in entries]
+    entries = [e for output in outputs for e in output.entries if e.name in output.plan.tallies]
+    totals = [tally.totals() for output in outputs for tally in output.plan.tallies.values()]
     for entry, (signal, noise, _) in zip(entries, totals, strict=True):
         entry["sqnr_db"] = None if dry_run else sqnr_db(signal, noise)
     poor = [e for e in entries if not dry_run and e.sqnr_db < _poor_below(TYPES[e.type].bits)]
     if poor:
         poor.sort(key=lambda entry: entry.sqnr_db)
-        output.run.note(
+        outputs.run.note(
             "low_sqnr",
             "warning",
             f"poor SQNR, down to {poor[0].sqnr_db:.1f} dB, for {listing(e.name for e in poor)}; "

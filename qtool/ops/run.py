@@ -10,7 +10,8 @@ from typing import Any, Self
 from qtool.arrays.pipeline import Advance, Execute, Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.like import resolve_like
-from qtool.checkpoints.reading.source import PathName, open_source, split_source
+from qtool.checkpoints.reading.pipelines import models_of, open_model
+from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
 from qtool.layouts import LAYOUT_FILES
 from qtool.ops.result import Record, Result, records
@@ -94,7 +95,7 @@ class Run:
             if self._read_stdin:
                 raise QtoolError("usage", "only one source can be standard input")
             self._read_stdin = True
-        self.sources.append(open_source(source, rules, tolerant))
+        self.sources.append(open_model(source, rules, tolerant))
         return self.sources[-1]
 
     def open(self, source: Source, params: JsonSource | Rules | None = None) -> Checkpoint:
@@ -146,7 +147,12 @@ class Run:
             return value.tolist() if hasattr(value, "tolist") else repr(value)
 
         paths, beside = [file.path for file in self.files], sorted(LAYOUT_FILES)
-        folders = [source.folder for source in self.sources if source.folder]
+        folders = [
+            source.folder
+            for each in self.sources
+            for source in models_of(each).values()
+            if source.folder
+        ]
         paths += [folder / name for folder in folders for name in ("config.json", *beside)]
         states = [
             (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()
@@ -166,16 +172,22 @@ class Run:
         return Result(ok=ok, summary=Record(summary), **more, notes=notes, tensors=[*tensors])
 
 
-def select(names: Iterable[str], include: Globs = (), exclude: Globs = ()) -> list[str]:
-    """The names, in order, that `--include` and `--exclude` leave."""
-    names = list(names)
+def selector(names: Iterable[str], include: Globs, exclude: Globs) -> Callable[..., bool]:
+    """A test of whether `--include` and `--exclude` leave a tensor, given any of its `names`."""
+    known = dict.fromkeys(names) if include or exclude else {}
 
     def matched(globs: Globs, option: str) -> set[str]:
         globs = [globs] if isinstance(globs, str) else globs or ()
-        return {name for glob in globs for name in matching(glob, names, option)}
+        return {name for glob in globs for name in matching(glob, known, option)}
 
     included, excluded = matched(include, "--include"), matched(exclude, "--exclude")
-    return [name for name in names if (not included or name in included) and name not in excluded]
+    return lambda *own: not (included and included.isdisjoint(own)) and excluded.isdisjoint(own)
+
+
+def select(names: Iterable[str], include: Globs = (), exclude: Globs = ()) -> list[str]:
+    """The names, in order, that `--include` and `--exclude` leave."""
+    names = list(names)
+    return list(filter(selector(names, include, exclude), names))
 
 
 def require_readable(tensors: Iterable[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """The options that describe quantization, whether from flags, keywords or JSON."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -109,26 +109,28 @@ class Rules:
                 entries[glob] = Settings.parse(options, keys)
         return cls(entries, option)
 
-    def glob_for(self, name: str) -> str | None:
-        found = [name] if name in self.entries else []
-        found += [glob for glob in self._patterns if fnmatchcase(name, glob)]
+    def glob_for(self, *names: str) -> str | None:
+        """The first glob that matches any of one tensor's names."""
+        found = [name for name in names if name in self.entries]
+        found += [glob for glob in self._patterns for name in names if fnmatchcase(name, glob)]
         return min(found, key=self._order.__getitem__, default=None)
 
-    def get(self, name: str) -> Settings:
-        glob = self.glob_for(name) if self.entries else None
+    def get(self, *names: str) -> Settings:
+        glob = self.glob_for(*names) if self.entries else None
         return NO_SETTINGS if glob is None else self.entries[glob]
 
     def require_matches(self, names: Iterable[str]) -> None:
-        names = list(names)
+        known = dict.fromkeys(names) if self.entries else {}
         for glob in self.entries:
-            matching(glob, names, self.option)
+            if glob not in known:
+                matching(glob, known, self.option)
 
 
 def is_pattern(glob: str) -> bool:
     return any(character in glob for character in "*?[")
 
 
-def matching(glob: str, names: list[str], option: str) -> list[str]:
+def matching(glob: str, names: Collection[str], option: str) -> list[str]:
     """The names that a glob matches, or that it spells out. None at all is an error."""
     if not is_pattern(glob) and glob in names:
         return [glob]

@@ -20,7 +20,7 @@ class Staging:
     """A hidden folder with `files/`, which becomes the destination, and a receipt per shard."""
 
     def __init__(self, destination: Path, fingerprint: str) -> None:
-        self.target = Path(os.path.realpath(destination))
+        self.target = self._resolved(destination)
         self.fingerprint = fingerprint
         # These folders cannot be replaced, so they are filled from within.
         self.inside = self.target.is_dir() and (
@@ -34,6 +34,9 @@ class Staging:
         self._label = str(destination)
         self.finished: dict[str, Json] = {}  # the receipt of each shard that is in place
         self.require_vacant()
+
+    def _resolved(self, destination: Path) -> Path:
+        return Path(os.path.realpath(destination))
 
     def require_vacant(self) -> None:
         if self.target.exists() and (

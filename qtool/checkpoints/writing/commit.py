@@ -1,6 +1,5 @@
 """The last step: having a plan's shards written, and giving the result its name."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from qtool.arrays.pipeline import Execute
-from qtool.checkpoints.writing.plan import Plan
+from qtool.checkpoints.writing.plan import Plan, as_text
 from qtool.errors import Finding, counted
 from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.storage.datafile import DataFile
@@ -29,8 +28,8 @@ class Job(Protocol):
 def commit(plan: Plan, job: Job, dry_run: bool) -> None:
     """Check the destination; then, unless `dry_run`, write it whole or not at all."""
     destination = plan.destination
-    if destination.kind == "folder":
-        _commit_folder(plan, job, dry_run)
+    if destination.kind in ("folder", "parts"):
+        _commit_staged(plan, job, dry_run)
         return
     (shard,), is_file = plan.shards.values(), destination.kind == "file"
     size, path, label = shard.sink.size, destination.path, destination.label
@@ -46,14 +45,16 @@ def commit(plan: Plan, job: Job, dry_run: bool) -> None:
             job.verify_sources()
 
 
-def _commit_folder(plan: Plan, job: Job, dry_run: bool) -> None:
+def _commit_staged(plan: Plan, job: Job, dry_run: bool) -> None:
+    from qtool.storage.parts import Parts
     from qtool.storage.staging import Staging
 
     shards, destination = plan.shards, plan.destination
-    staging = Staging(destination.path, job.fingerprint(s.sink.header for s in shards.values()))
-    needed = sum(shard.sink.size for shard in shards.values())
-    needed += sum(path.stat().st_size for path in plan.copies.values())
-    require_room(staging.root, needed - staging.held_bytes(), destination.label)
+    fingerprint = job.fingerprint(shard.sink.header for shard in shards.values())
+    staging = (Staging if destination.kind == "folder" else Parts)(destination.path, fingerprint)
+    for name in shards if destination.kind == "parts" else ():
+        refuse_sources(destination.path.with_name(name), job.files)
+    require_room(staging.root, plan.total_bytes - staging.held_bytes(), destination.label)
     if dry_run:
         return
     with staging.building(shards):
@@ -65,10 +66,9 @@ def _commit_folder(plan: Plan, job: Job, dry_run: bool) -> None:
         for name, path in plan.copies.items():
             shutil.copyfile(path, staging.path_for(name))
         for name, document in plan.documents.items():
-            staging.path_for(name).write_bytes(json.dumps(document, indent=2).encode() + b"\n")
-        for receipt in staging.finished.values():
-            for name, totals in receipt["losses"].items():
-                plan.tallies[name].parts[:] = [totals]
+            staging.path_for(name).write_bytes(as_text(document))
+        for name, receipt in staging.finished.items():
+            shards[name].accept(receipt)
     if resumed := len(shards) - len(pending):
         message = f"resumed, keeping {counted(resumed, 'finished shard')}"
         plan.findings.append(Finding("resumed", "note", message))

@@ -8,23 +8,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qtool.checkpoints.reading.source import PathName, path_text
+from qtool.checkpoints.writing.side_files import WEIGHT_SUFFIXES
 from qtool.errors import QtoolError
 from qtool.formats import FORMATS, Format
 from qtool.storage.pipes import terminal_error
 
+#: A folder's name may have a dot, as in `Qwen2.5` or `model.int4`, but not these endings.
+_OTHER_FILES = (
+    *(".c", ".cc", ".cpp", ".h", ".hpp", ".csv", ".html", ".json", ".txt", ".py", ".hdf5", ".mat"),
+    *(".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst", ".pickle", ".pte", ".ort"),
+    *(".safetensor", ".sft", ".st"),
+)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 class Destination(NamedTuple):
     label: str
-    kind: str  # "file", "folder" or "stream"
+    kind: str  # "file", "parts" of one, "folder" or "stream"
     container: str = "safetensors"
     max_shard_size: int | None = None
 
     @property
     def path(self) -> Path:
         return Path(self.label)
+
+    def within(self, prefix: str) -> "Destination":
+        return self._replace(label=str(self.path / prefix)) if prefix else self
 
     @property
     def format(self) -> Format:
@@ -43,9 +53,11 @@ def parse_destination(
     destination = _classify(label, source_is_folder)
     if max_shard_size is None:
         return destination
-    if destination.kind != "folder":
+    if destination.kind == "file" and destination.format.holds == "model":
+        destination = destination._replace(kind="parts")
+    elif destination.kind != "folder":
         raise QtoolError("usage", "--max-shard-size needs a folder; end DST with /", label)
-    return destination._replace(max_shard_size=_parse_size(max_shard_size))
+    return destination._replace(max_shard_size=parse_size(max_shard_size, "--max-shard-size"))
 
 
 def _classify(label: str, source_is_folder: bool) -> Destination:
@@ -59,29 +71,27 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
     mode = path.stat().st_mode if path.exists() else stat.S_IFREG
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         return Destination(label, "stream")
-    suffix = path.suffix.lower().removeprefix(".")
-    if suffix == "pt" or (suffix in FORMATS and not FORMATS[suffix].layout):
-        raise QtoolError(
-            "unsupported",
-            f"qtool does not write .{suffix} files; it writes .safetensors, .npz, .npy and .raw",
-            label,
-        )
     if stat.S_ISDIR(mode) or label.endswith(("/", os.sep)):
         return Destination(label, "folder")
-    if suffix in FORMATS:
-        return Destination(label, "file", suffix)
+    suffix = path.suffix.lower()
+    if suffix[1:] in FORMATS and FORMATS[suffix[1:]].layout:
+        return Destination(label, "file", suffix[1:])
+    written = ", ".join(f".{name}" for name, format in FORMATS.items() if format.layout)
+    if suffix in (*WEIGHT_SUFFIXES, *_OTHER_FILES):
+        message = f"qtool does not write {suffix} files; it writes {written}"
+        raise QtoolError("unsupported", f"{message}, or a folder if the name ends with /", label)
     if source_is_folder:
         return Destination(label, "folder")
     raise QtoolError(
         "usage",
-        "the destination's name does not say what to write: end it with .safetensors, .npz, .npy "
-        "or .raw, or with / for a folder",
+        f"the destination's name does not say what to write: end it with one of {written}, "
+        "or with / for a folder",
         label,
     )
 
 
-def _parse_size(size: int | str) -> int:
+def parse_size(size: int | str, option: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
     if not match or (nbytes := int(float(match[1]) * _UNITS[match[2]])) < 1:
-        raise QtoolError("usage", f"--max-shard-size takes a size such as 5GB or 512MiB: '{size}'")
+        raise QtoolError("usage", f"{option} takes a size such as 5GB or 512MiB: '{size}'")
     return nbytes

@@ -1,16 +1,19 @@
 """The first step: from output tensors to every file's header, with no data read or written."""
 
+import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing import sharding
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.shard import Shard
+from qtool.checkpoints.writing.side_files import side_files
 from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.jsontext import Json
 from qtool.layouts import LAYOUT_FILES, without_layout
-from qtool.layouts.writer import Writer
+from qtool.layouts.writer import Part, Writer
 from qtool.models.config import rewritten
 from qtool.schemes.fitting.encoding import Tally
 from qtool.schemes.tensor import Tensor
@@ -32,25 +35,45 @@ class Plan:
     shards: dict[str, Shard] = field(default_factory=dict)
     documents: dict[str, Json] = field(default_factory=dict)
     copies: dict[str, Path] = field(default_factory=dict)
+    left_behind: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     def settle(self) -> None:
-        if self.destination.kind == "folder":
+        destination = self.destination
+        if destination.kind == "folder":
             self._settle_folder()
         else:
-            if self.destination.format.holds_one_array:
+            if destination.format.holds_one_array:
                 self._require_one_array()
-            self._add_shard("", self.tensors, self.source.metadata)
+            name, size = destination.path.name, destination.max_shard_size
+            self._add_shards(sharding.numbered(self.tensors, name, size, self.writer), {})
+            if destination.kind == "parts" and len(self.shards) == 1:
+                self.destination = destination._replace(kind="file")
         self.tensors.clear()  # so that writing can free each tensor's scratch space
 
-    def _add_shard(self, name: str, tensors: list[Tensor], inherited: dict[str, str]) -> None:
-        inherited = inherited if self.keeps_layout else without_layout(inherited)
-        with blame(self.destination.label):
-            sink = self.destination.format.sink(tensors, self.writer.metadata(tensors, inherited))
-        places = {part: place for t in tensors for place in [t.place] for part in t.stored}
-        tallies = {t.name: self.tallies[t.name] for t in tensors if t.name in self.tallies}
-        self.shards[name] = Shard(str(self.destination.path / name), sink, places, tallies)
-        self.findings += sink.findings
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(shard.sink.size for shard in self.shards.values())
+
+    @cached_property
+    def total_bytes(self) -> int:
+        copied = sum(path.stat().st_size for path in self.copies.values())
+        return self.tensor_bytes + copied + sum(map(len, map(as_text, self.documents.values())))
+
+    def _add_shards(self, groups: dict[str, list[Tensor]], own: dict[str, dict[str, str]]) -> None:
+        """`own` has the source's header entries for files that are written again one for one."""
+        destination, merged = self.destination, self.source.metadata
+        folder = destination.path if destination.kind == "folder" else destination.path.parent
+        for number, (name, tensors) in enumerate(groups.items()):
+            inherited = own.get(name, merged)
+            inherited = inherited if self.keeps_layout else without_layout(inherited)
+            with blame(destination.label):
+                part = Part(tensors, inherited, number, len(groups), self.tensors)
+                sink = destination.format.sink(tensors, self.writer.metadata(part))
+            places = {key: place for t in tensors for place in [t.place] for key in t.stored}
+            tallies = {t.name: self.tallies[t.name] for t in tensors if t.name in self.tallies}
+            self.shards[name] = Shard(str(folder / name), sink, places, tallies)
+            self.findings += sink.findings
 
     def _require_one_array(self) -> None:
         tensors, (label, _, container, _) = self.tensors, self.destination
@@ -68,14 +91,10 @@ class Plan:
         groups = sharding.split(self.tensors, source, size, self.writer)
         self.documents = sharding.index_of(groups, source) | self._config()
         outdated = set(self.documents) | (set() if self.keeps_layout else LAYOUT_FILES)
-        self.copies, left = sharding.side_files(source, outdated, self.destination.path)
-        if left:
-            message = f"not copied, as they are other weights or links to no file: {listing(left)}"
-            self.findings.append(Finding("left_behind", "note", message))
-        merged, alike = source.metadata, len(groups) > 1 and not size
-        own = {contents.file.path: contents.metadata for contents in source.files if alike}
-        for name, group in groups.items():
-            self._add_shard(name, group, own.get(Path(source.folder or "", name), merged))
+        self.copies, self.left_behind = side_files(source, outdated, self.destination.path)
+        own = {contents.file.path: contents.metadata for contents in source.files}
+        paths = {name: Path(source.folder or "", name) for name in groups if len(groups) > 1}
+        self._add_shards(groups, {n: own[p] for n, p in paths.items() if p in own and not size})
 
     def _config(self) -> dict[str, Json]:
         """The new `config.json`; nothing if the old one is still true, or there is none."""
@@ -84,3 +103,22 @@ class Plan:
             return {}
         dtype = (self.writer.config_dtype if quantization else None) or self.config_dtype
         return {"config.json": rewritten(self.source.config, quantization, dtype)}
+
+
+def as_text(document: Json) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def joined(plans: dict[str, Plan], source: Checkpoint, destination: Destination) -> Plan:
+    """The settled plans of a pipeline's models, each under its prefix, with the other files."""
+    whole = Plan(source, destination, next(iter(plans.values())).writer)
+    copies, others = side_files(source, set(), destination.path)
+    whole.copies = {name: path for name, path in copies.items() if not name.startswith((*plans,))}
+    whole.left_behind = [name for name in others if not name.startswith((*plans,))]
+    for prefix, plan in plans.items():
+        whole.shards |= {prefix + name: shard for name, shard in plan.shards.items()}
+        whole.documents |= {prefix + name: value for name, value in plan.documents.items()}
+        whole.copies |= {prefix + name: path for name, path in plan.copies.items()}
+        whole.left_behind += [prefix + name for name in plan.left_behind]
+        whole.findings += plan.findings
+    return whole

@@ -40,6 +40,11 @@ class Shard(NamedTuple):
         losses = {name: tally.totals() for name, tally in self.tallies.items()}
         return {"checksum": [checksum.size, checksum.total], "losses": losses}
 
+    def accept(self, receipt: Json) -> None:
+        """Learn what was lost, from whichever run or process saved it."""
+        for name, totals in receipt["losses"].items():
+            self.tallies[name].parts[:] = [totals]
+
     def _tasks(self) -> Iterator[Task]:
         sink = self.sink
         for name in list(sink.arrays):

@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.check import structure, values
@@ -39,7 +41,7 @@ def check(
         side_scans = [values.health_scan(t) for t in structure.activation_scales(checkpoint)]
         complete(run, scans + side_scans)
         entries = [_entry(scan, checkpoint) for scan in scans]
-        overall = [*structure.file_findings(checkpoint), *values.side_findings(side_scans)]
+        overall = [*_file_findings(checkpoint), *values.side_findings(side_scans)]
         findings = records(dict.fromkeys(overall))
         counts = Counter(f.severity for f in (*findings, *(f for e in entries for f in e.findings)))
         summary = {
@@ -63,6 +65,16 @@ def _open(run: Run, src: PathName, params: Rules) -> Checkpoint:
         if damage.code in _NOT_ITS_FAULT:
             raise damage
     return checkpoint
+
+
+def _file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A pipeline has its components' findings; what is only found now must say in which."""
+    yield from structure.file_findings(checkpoint)
+    for prefix, model in models_of(checkpoint).items():
+        if prefix and not model.damage:
+            for found in structure.file_findings(replace(model, findings=[])):
+                if all(found.message != problem.message for problem in model.problems):
+                    yield found._replace(message=f"{prefix}: {found.message}")
 
 
 def _entry(scan: Scan[values.Health], checkpoint: Checkpoint) -> Record:

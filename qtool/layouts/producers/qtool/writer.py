@@ -12,7 +12,7 @@ from qtool.jsontext import Json
 from qtool.kernels.dtypes import FLOAT4
 from qtool.layouts.producers.handmade import companions
 from qtool.layouts.producers.qtool import HEADER_KEY, VERSION
-from qtool.layouts.writer import Model, Writer
+from qtool.layouts.writer import Model, Part, Writer
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
 from qtool.schemes.scaled import Scaled
@@ -27,6 +27,9 @@ class QtoolWriter(Writer):
         super().__init__(model)
         self._taken = set(model.tensors)
         self._descriptions: dict[str, str] = {}  # as JSON text, which takes least memory
+
+    def choices(self) -> tuple[str, ...]:
+        return tuple(f"int{bits}" for bits in range(2, 9))
 
     def adapted(self, tensor: Tensor) -> Tensor:
         if scaled := tensor.scaled:
@@ -82,11 +85,9 @@ class QtoolWriter(Writer):
     def header_bytes(self, tensor: Tensor) -> int:
         return super().header_bytes(tensor) * (3 if tensor.layout == self.name else 1)
 
-    def metadata(self, tensors: list[Tensor], inherited: dict[str, str]) -> Mapping[str, str]:
-        entries = dict(
-            super().metadata(tensors, {k: v for k, v in inherited.items() if k != HEADER_KEY})
-        )
-        names = (tensor.name for tensor in tensors if tensor.name in self._descriptions)
+    def metadata(self, part: Part) -> Mapping[str, str]:
+        entries = {key: value for key, value in super().metadata(part).items() if key != HEADER_KEY}
+        names = (tensor.name for tensor in part.tensors if tensor.name in self._descriptions)
         if described := ",".join(f"{_compact(n)}:{self._descriptions[n]}" for n in names):
             entries[HEADER_KEY] = f'{{"version":{VERSION},"tensors":{{{described}}}}}'
         return entries

@@ -1,0 +1,67 @@
+"""Which of a model's other files go with its weights into an output folder."""
+
+import os
+from fnmatch import fnmatch
+from pathlib import Path
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.listing import INDEX_SUFFIX
+
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".npz", ".npy", ".raw", ".dat", ".gguf", ".onnx", ".tflite", INDEX_SUFFIX),
+    *(".bin", ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".msgpack", ".ot", ".pb", ".nemo", ".mlmodel"),
+    *(".onnx_data", ".onnx.data", ".partial", ".keras", ".ggml", ".engine", ".distcp"),
+)
+_WEIGHTS_WITHIN = (".safetensors.", ".gguf.", ".ckpt.", ".bin.index.")
+#: A lone file may lie among anything at all, so only these are taken to belong to it.
+_MODEL_FILES = (
+    *("*token*", "vocab*", "merges.txt", "*.model", "*.jinja", "*template*", "*.py"),
+    *("config.json", "*_config.json", "*_qmap.json"),
+)
+
+
+def side_files(
+    source: Checkpoint, outdated: set[str], destination: Path
+) -> tuple[dict[str, Path], list[str]]:
+    """What else the model needs, by relative name, and what is left behind that might be missed.
+
+    Hidden files and other weights are never copied.
+    """
+    folder = source.folder
+    if folder is None or not (source.is_folder or source.config):
+        return {}, []
+    known = {source.index, *(file.path for file in source.opened)}
+    target = os.path.realpath(destination)
+    copies, others = {}, []
+    for root, folders, names in os.walk(folder):
+        here = Path(root)
+        folders[:] = sorted(
+            name
+            for name in folders
+            if source.is_folder
+            and not name.startswith((".", "__"))
+            and os.path.realpath(here / name) != target
+        )
+        paths = [here / name for name in sorted(names) if not name.startswith(".")]
+        if here != folder and any(_is_weights(p.name) and p not in known for p in paths):
+            # Another export of the model, whose own side files are no use here.
+            others.append(f"{here.relative_to(folder).as_posix()}/")
+            folders.clear()
+            continue
+        paths += [here / name for name in folders if (here / name).is_symlink()]
+        for path in paths:
+            relative = path.relative_to(folder).as_posix()
+            wanted = source.is_folder or any(fnmatch(path.name, glob) for glob in _MODEL_FILES)
+            if not wanted or path in known or relative in outdated:
+                continue
+            if _is_weights(path.name) or not path.is_file():
+                others.append(relative)
+            else:
+                copies[relative] = path
+    return copies, others
+
+
+def _is_weights(name: str) -> bool:
+    """Also by what comes before the last suffix, as in `model.safetensors.bak`."""
+    name = name.lower()
+    return name.endswith(WEIGHT_SUFFIXES) or any(part in name for part in _WEIGHTS_WITHIN)
