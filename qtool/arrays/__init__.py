@@ -9,6 +9,7 @@ from qtool.arrays.views import (
     Gathered,
     Generated,
     Mapped,
+    Stacked,
     broadcast,
     crop,
     reshape,

@@ -133,6 +133,20 @@ class Gathered(View):
         return np.take(self.source.read(span), index - low, self.axis, mode="clip")
 
 
+class Stacked(Array):
+    """Arrays of one shape and dtype, along a new first axis."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: list[Array]) -> None:
+        super().__init__((len(parts), *parts[0].shape), parts[0].dtype)
+        self.parts = parts
+
+    def read(self, box: Box) -> Data:
+        read = [part.read(box[1:]) for part in self.parts[box[0]]]
+        return read[0][np.newaxis] if len(read) == 1 else np.stack(read)
+
+
 class Generated(Array):
     """`function(*indices)`, given one int64 index array per axis, shaped to broadcast together."""
 
