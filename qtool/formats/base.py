@@ -26,6 +26,8 @@ class Contents:
     facts: Any = None
     #: Further files that the arrays lie in: the other parts of a split file, or external data.
     others: list[DataFile] = field(default_factory=list)
+    #: Faults of the file that leave every array whole.
+    findings: list[Finding] = field(default_factory=list)
 
 
 class Sink:
