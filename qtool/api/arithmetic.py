@@ -13,7 +13,7 @@ from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Overflow
 from qtool.ops.elementwise import OPERATIONS, nan_warning, number_tensor, result_of
 from qtool.ops.run import Run
-from qtool.schemes.fitting.encoding import Tally, encode
+from qtool.schemes.fitting.encoding import Tally, encode_scaled
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.settings import OUTPUT_KEYS, choice
 from qtool.schemes.tensor import Tensor
@@ -82,7 +82,7 @@ def _numeric(value: Any) -> Tensor:
 
 def _encoded(data: Array, recipe: Recipe, dtype: str | None, threads: int) -> QTensor:
     tally = Tally()
-    scaled = encode(data, recipe, tally, measure=False)
+    scaled = encode_scaled(data, recipe, tally, measure=False)
     tensor = Tensor("", scaled, recipe.qtype.name, scaled.block_shape, dtype=dtype)
     result = QTensor._of(tensor, threads)
     if nans := tally.totals()[2]:

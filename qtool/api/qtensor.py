@@ -17,7 +17,7 @@ from qtool.schemes.given import with_parameters
 from qtool.schemes.scaled import Scaled, code_dtype
 from qtool.schemes.settings import CODE_KEYS, Settings
 from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES, QType, type_name
+from qtool.schemes.types import SCALED_TYPES, QType, type_name
 
 
 class QTensor:
@@ -39,7 +39,7 @@ class QTensor:
         group_size: int | None = None,
         block_shape: Sequence[int] | None = None,
     ) -> None:
-        qtype = TYPES[type_name(type, tuple(TYPES))]
+        qtype = SCALED_TYPES[type_name(type, tuple(SCALED_TYPES))]
         if scale is None and qtype.name != "int32":
             raise QtoolError("missing_scale", f"a {qtype.name} tensor needs a scale")
         blocks = {"axis": axis, "group_size": group_size, "block_shape": block_shape}

@@ -23,7 +23,7 @@ from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import one_block
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Settings, choice, flag
 from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES
+from qtool.schemes.types import SCALED_TYPES, TYPES
 
 OPERATIONS = (*ARITHMETIC, *COMPARISONS)
 
@@ -116,7 +116,7 @@ def result_of(
 
 
 def _default_type(model: Tensor, settings: Settings) -> str:
-    if model.type in TYPES or model.type in OUTPUT_FLOATS:
+    if model.type in SCALED_TYPES or model.type in OUTPUT_FLOATS:
         return model.type
     if model.quantized:
         raise QtoolError("usage", f"qtool does not write {model.type}; choose a --type")

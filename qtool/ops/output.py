@@ -17,6 +17,7 @@ from qtool.ops.result import Record
 from qtool.ops.run import Run
 from qtool.schemes.fitting.encoding import Tally, encode
 from qtool.schemes.recipe import Recipe, recipe_for
+from qtool.schemes.scaled import Scaled
 from qtool.schemes.tensor import Tensor
 
 
@@ -76,6 +77,7 @@ class Output:
                 "or write .safetensors or .npz",
                 self.destination.label,
             )
+        assert isinstance(scaled, Scaled)  # block types take no --scale
         codes = (
             Packed(scaled.codes, bits)
             if self.destination.format.holds == "packed" and bits < 8

@@ -18,7 +18,6 @@ from qtool.ops.run import Globs, Run, require_readable, select
 from qtool.ops.scan import Scan, Summary, complete, numbers, real_array
 from qtool.ops.slices import Selection
 from qtool.ops.statistics import Statistics, bin_counts, statistics_scan
-from qtool.schemes.scaled import codes_of
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 
@@ -82,7 +81,7 @@ def _part(tensor: Tensor, selection: Selection) -> dict[str, Any]:
         "slice": slices.spelled(selection),
         "values": _listed(real_array(tensor.data), selection, singly),
     }
-    if scaled := codes_of(tensor.data):
+    if scaled := tensor.codes:
         part["scale_block_shape"] = list(scaled.block_shape)
         part["codes"] = _listed(scaled.codes, selection, singly, raw=True)
         for role in _PARAMETERS:

@@ -15,7 +15,7 @@ from qtool.errors import QtoolError, blame, suggest
 from qtool.jsontext import parse_object, read_object
 from qtool.kernels.dtypes import INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Rounding, Shape
-from qtool.schemes.types import PLAIN_TYPES, TYPES, type_name
+from qtool.schemes.types import PLAIN_TYPES, SCALED_TYPES, TYPES, type_name
 
 #: JSON as users give it: a file name, the text itself, or the parsed object.
 JsonSource = str | os.PathLike[str] | Mapping[str, Mapping[str, Any]]
@@ -175,7 +175,9 @@ def load_json(source: JsonSource | None, option: str) -> Mapping[str, Any]:
 def _parse_value(key: str, value: Any, of_source: bool) -> Any:
     if key == "type":
         stored_only = tuple(t for t in (*INTEGERS, "float64") if of_source and t not in TYPES)
-        return type_name(value, (*TYPES, *PLAIN_TYPES, *stored_only))
+        return type_name(
+            value, (*(SCALED_TYPES if of_source else TYPES), *PLAIN_TYPES, *stored_only)
+        )
     if key in ("scale", "zero_point"):
         return _numbers(key, value, may_name=of_source)
     return _PARSERS[key](key, value)

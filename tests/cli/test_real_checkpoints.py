@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qtool.schemes.types import TYPES
+from qtool.schemes.types import SCALED_TYPES
 from tests.cli.terminal import on_screen
 from tests.cli.test_check import checked, found
 from tests.helpers import corpus_cases, peak_megabytes, read_safetensors, run, write_safetensors
@@ -35,7 +35,7 @@ def test_published_layouts_and_containers(case):
     assert "values" in run(*arguments).out
 
 
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("type", SCALED_TYPES)
 def test_honest_quantization_is_quiet(tmp_path, type):
     rng, shape = np.random.default_rng(5), (32, 256)
     tensors = {

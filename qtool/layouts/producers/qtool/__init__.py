@@ -12,7 +12,7 @@ from qtool.kernels.dtypes import CARRIERS, FLOATS
 from qtool.kernels.operands import Shape
 from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.scaled import Scaled, code_dtype, one_block
-from qtool.schemes.types import TYPES, QType, float_name
+from qtool.schemes.types import SCALED_TYPES, QType, float_name
 
 VERSION = 1
 HEADER_KEY = "qtool"
@@ -55,7 +55,7 @@ def _descriptions(contents: Contents) -> dict[str, Json]:
 
 def _build(pool: Pool, description: Json) -> Decoded:
     unknown = description.keys() - {"type", "shape", "block_shape", "dtype", *PARTS}
-    qtype = TYPES.get(str(description.get("type")))
+    qtype = SCALED_TYPES.get(str(description.get("type")))
     if qtype is None or unknown:
         what = f"key '{min(unknown)}'" if unknown else f"type {description.get('type')!r:.60}"
         raise QtoolError("damaged", f"the qtool header gives it the unknown {what}")

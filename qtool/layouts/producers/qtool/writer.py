@@ -16,6 +16,7 @@ from qtool.layouts.writer import Model, Part, Writer
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
 from qtool.schemes.scaled import Scaled
+from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType
 
@@ -30,6 +31,12 @@ class QtoolWriter(Writer):
 
     def choices(self) -> tuple[str, ...]:
         return tuple(f"int{bits}" for bits in range(2, 9))
+
+    def settings(self, given: Settings) -> Settings:
+        if given.type and TYPES[given.type].block_type:
+            message = f"{given.type} is a type of GGUF files alone; write a .gguf, or choose int4"
+            raise QtoolError("usage", message)
+        return given
 
     def adapted(self, tensor: Tensor) -> Tensor:
         if scaled := tensor.scaled:
