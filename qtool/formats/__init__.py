@@ -13,6 +13,11 @@ from qtool.storage.datafile import DataFile
 _HEAD_BYTES = 512
 #: A length from 2 to 2^32, then JSON. A wild length passes too if the text is unmistakable.
 _LENGTH_AND_OBJECT = rb'((?![\0\1]\0{7}).{4}\0{4}|(?=.*"data_offsets").{8})\s*\{\s*(["}]|$)'
+#: A zip that begins with one of torch's members, or the number that begins the old format.
+_PYTORCH = (
+    rb"PK\x03\x04.{26}[^/\0]+/(data\.pkl|data/\d+)(?!\d*\.npy)|L119547037146038801333356L"
+    rb"|\x80[\x02-\x05](\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+)
 
 
 class Format(NamedTuple):
@@ -41,6 +46,7 @@ class Format(NamedTuple):
 #: By name, which is also the suffix of their files.
 FORMATS = {
     "npy": Format("npy", rb"\x93NUMPY", layout="qtool", holds="one"),
+    "pytorch": Format("pytorch", _PYTORCH, holds="names"),
     "npz": Format("npz", rb"PK(\x03\x04|\x05\x06)", layout="qtool", holds="names"),
     "safetensors": Format("safetensors", _LENGTH_AND_OBJECT, layout="qtool", holds="names"),
     "gguf": Format("gguf", rb"GGUF"),
@@ -59,6 +65,8 @@ def read_file(file: DataFile, described: bool = False) -> Contents:
     """Open a file as its content says. `described`: the user gave a type and a shape for it."""
     with blame(file.label):
         head = file.read(0, _HEAD_BYTES)
+        if described and dump.is_dump(file.label) and FORMATS["pytorch"].recognise(head):
+            return dump.read(file)  # `.bin` is the suffix of both
         for format in FORMATS.values():
             if format.recognise(head) and not (
                 format.weak and (described or dump.is_dump(file.label))

@@ -28,6 +28,10 @@ class Contents:
     others: list[DataFile] = field(default_factory=list)
     #: Faults of the file that leave every array whole.
     findings: list[Finding] = field(default_factory=list)
+    #: Whether it is one tensor with no name, in a container that could have held several.
+    is_bare: bool = False
+    #: Whether `facts` has scales, so that a copy of the arrays would not mean the same.
+    has_scales: bool = False
 
 
 class Sink:

@@ -17,6 +17,8 @@ def split(
 ) -> dict[str, list[Tensor]]:
     """The tensors of each output shard. A tensor's codes and parameters stay together."""
     stem = _stem(source)
+    if max_size is None and source.container == "pytorch" and source.index:
+        max_size = max(contents.file.size for contents in source.files)
     if max_size is None and source.container == "safetensors" and source.folder:
         groups: dict[str, list[Tensor]] = {}
         for tensor in tensors:
@@ -59,6 +61,9 @@ def _by_size(tensors: list[Tensor], max_size: int, writer: Writer) -> Iterator[l
 
 def _stem(source: Checkpoint) -> str:
     """The source's name for its weights, except that transformers only looks for `model`."""
+    if source.container == "pytorch":  # diffusers and PEFT look for their own names
+        found = re.search(r"(diffusion_pytorch|adapter)_model[^/]*$", source.files[0].file.label)
+        return f"{found[1]}_model" if found else "model"
     if "model_type" in source.config or source.container != "safetensors" or not source.folder:
         return "model"
     named = [source.index] if source.index else [contents.file.path for contents in source.files]
