@@ -34,5 +34,6 @@ BLOCK_TYPES = {
     39: BlockType("MXFP4", 32, 17),
     40: BlockType("NVFP4", 64, 36),
     41: BlockType("Q1_0", 128, 18),
+    42: BlockType("Q2_0", 64, 18),
 }
 BLOCKS = {block.name: block for block in BLOCK_TYPES.values()}
