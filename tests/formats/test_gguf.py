@@ -192,6 +192,13 @@ def retyped(path, data, length, type):
     return patched(path, entry(len(data), 24, 0), entry(length, type, 0))
 
 
+@pytest.mark.parametrize("length", [64, 128])
+def test_q2_0_in_either_length_of_block(path, backend, length):
+    block = np.float16(0.25).tobytes() + bytes([0b11100100] * (length // 4))
+    retyped(path, np.frombuffer(block * 32, np.uint8), 32 * length, 42)
+    assert_same(decoded(path)["w.weight"], np.tile(np.float32([-0.5, 0, 0.5, 1]), 8 * length))
+
+
 def test_float8_in_rows_of_any_length(path):
     values = np.array([1, -0.5, 448], ml_dtypes.float8_e4m3fn)
     assert_same(decoded(retyped(path, values, 3, 43))["w.weight"], np.float32([2, -1, 896]))

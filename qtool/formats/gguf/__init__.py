@@ -14,6 +14,7 @@ from qtool.formats.base import Contents, refuse_trailing, require_count, require
 from qtool.formats.gguf.header import Entry, Header, Walker
 from qtool.formats.gguf.types import FORKED_TYPES, PLAIN_TYPES, UNREAD_TYPES
 from qtool.formats.gguf.values import alignment_of, padded
+from qtool.formats.gguf.writing import sink as sink
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.ggml import BLOCK_TYPES, BlockType
 from qtool.kernels.operands import Shape
@@ -26,7 +27,9 @@ _PART = re.compile(r"(.*-)(\d{5})(-of-\d{5}\.gguf)", re.IGNORECASE)
 
 def read(file: DataFile) -> Contents:
     contents = _read_part(file)
-    return _joined(contents) if contents.facts.count("split.count") > 1 else contents
+    whole = _joined(contents) if contents.facts.count("split.count") > 1 else contents
+    whole.keys = whole.facts.values
+    return whole
 
 
 def _read_part(file: DataFile) -> Contents:

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import NamedTuple
 
 from qtool.arrays.boxes import MAX_RANK, checked_shape
@@ -104,7 +105,8 @@ class Walker(Cursor):
 
     def scalar(self, kind: int) -> Plain:
         if kind in NUMBERS:
-            return NUMBERS[kind].unpack(self.take(NUMBERS[kind].size))[0]
+            (number,) = NUMBERS[kind].unpack(self.take(NUMBERS[kind].size))
+            return number if isfinite(number) else None
         if kind != STRING:
             raise QtoolError("damaged", f"the GGUF header has a value of unknown type {kind}")
         if (length := self.unsigned(8)) <= _LONGEST_TEXT and self.has_room(length):

@@ -18,7 +18,7 @@ NUMBERS = {
 #: Longer arrays are known only by their length.
 LONGEST_ARRAY = 64
 
-#: A number, a boolean, text, a list of those, or `{"length": n}`.
+#: As JSON has it: a number (None if not finite), a boolean, text, a list, or `{"length": n}`.
 Plain = Any
 
 

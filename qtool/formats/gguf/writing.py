@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import QtoolError, place_of
-from qtool.formats.base import Sink
+from qtool.formats.base import Sink, stored_arrays
 from qtool.formats.gguf.types import PLAIN_TYPES
 from qtool.formats.gguf.values import (
     Keys,
@@ -16,6 +16,7 @@ from qtool.formats.gguf.values import (
     value_of,
 )
 from qtool.kernels.ggml import BLOCK_TYPES, BlockType
+from qtool.schemes.tensor import Tensor
 
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _MAX_RANK, _MAX_PARTS = 4, 65_535
@@ -40,7 +41,11 @@ class Description(NamedTuple):
         return self._replace(keys=keys | dict(zip(SPLIT_KEYS, values, strict=True)))
 
 
-class GgufSink(Sink):
+def sink(tensors: list[Tensor], description: Description) -> Sink:
+    return _Sink(stored_arrays(tensors), description)
+
+
+class _Sink(Sink):
     has_members = True
 
     def __init__(self, arrays: dict[str, Array], description: Description) -> None:

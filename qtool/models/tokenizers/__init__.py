@@ -10,7 +10,7 @@ from qtool.models.side_files import SideFiles
 from qtool.models.tokenizers import sentencepiece, splitting
 from qtool.models.tokenizers.files import TokenizerFiles
 from qtool.models.tokenizers.special import special_keys, template_keys
-from qtool.models.tokenizers.vocabulary import BYTE, Vocabulary
+from qtool.models.tokenizers.vocabulary import BYTE, NORMAL, Vocabulary
 
 PRE = "tokenizer.ggml.pre"
 _PREFIX = "tokenizer.ggml.add_space_prefix"
@@ -59,6 +59,8 @@ class Tokenizer:
             self._add_scored(vocabulary, prefix, pre)
         else:
             self._from_byte_level(files, vocabulary, pre, is_byte_level)
+        if NORMAL not in vocabulary.types:
+            raise QtoolError("damaged", "the tokenizer's vocabulary has no tokens")
         self.keys["tokenizer.ggml.tokens"] = array_of(vocabulary.texts(), "string")
         self.keys["tokenizer.ggml.token_type"] = array_of(vocabulary.types, "int32")
         adds_bos = self.keys[PRE].plain in _ADDING_BOS

@@ -30,6 +30,8 @@ class TokenizerFiles:
         self.document: Json = parse_object(rest, "tokenizer.json") if text else {}
 
     def vocabulary(self) -> Iterator[tuple[str, int]]:
+        if unread := self.document["model"].get("vocab") or self.document["model"].get("merges"):
+            raise QtoolError("damaged", f"tokenizer.json has a malformed entry: {unread!r:.60}")
         for batch in self._vocabulary:
             yield from self._parsed(b"{%s}", batch).items()
 

@@ -16,7 +16,7 @@ from qtool.schemes.ggml import Blocks
 from qtool.schemes.scaled import Scaled, one_block
 
 #: ComfyUI-GGUF stores some tensors as rows of 256, with the true shape under this and their name.
-_TRUE_SHAPE = "comfy.gguf.orig_shape."
+TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
 def claim(pool: Pool) -> None:
@@ -26,7 +26,7 @@ def claim(pool: Pool) -> None:
         header = contents.facts
         for name, array in contents.arrays.items():
             scales = _outer_scales(contents, name)
-            is_plain = name not in header.types and _TRUE_SHAPE + name not in header.values
+            is_plain = name not in header.types and TRUE_SHAPE + name not in header.values
             if (
                 name in pool.arrays
                 and (scales or not is_plain)
@@ -62,7 +62,7 @@ def _build(contents: Contents, name: str, scales: list[str]) -> Decoded:
     if block := contents.facts.types.get(name):
         blocks = Blocks(data, block)
         made = Decoded(blocks, block.name, blocks.block_shape)
-    if (shape := contents.facts.values.get(_TRUE_SHAPE + name)) is not None:
+    if (shape := contents.facts.values.get(TRUE_SHAPE + name)) is not None:
         made = _reshaped(made, shape)
     if len(scales) > 1:
         raise QtoolError("ambiguous", f"both '{scales[0]}' and '{scales[1]}' would scale it")

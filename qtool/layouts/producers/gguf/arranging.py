@@ -1,35 +1,23 @@
 """A Hugging Face model's tensors as a GGUF file has them: renamed, reordered and stacked."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from qtool.arrays import Array, Box, Cast, Gathered, InMemory
+from qtool.arrays import Array, Cast, Gathered, InMemory, Stacked
 from qtool.errors import Finding, QtoolError, blame, listing
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Data
 from qtool.layouts.producers.gguf.names import shifted
 from qtool.models.gguf_names import DERIVED, HEAD, VISION, Naming, Origin
+from qtool.schemes.exact import exact_blocks, exact_type
+from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
 
 TWO_STEPS = (
     "make a float GGUF file with llama.cpp's convert_hf_to_gguf.py, which qtool can then quantize"
 )
-
-
-class Stacked(Array):
-    """Arrays of one shape and dtype, along a new first axis."""
-
-    __slots__ = ("parts",)
-
-    def __init__(self, parts: list[Array]) -> None:
-        super().__init__((len(parts), *parts[0].shape), parts[0].dtype)
-        self.parts = parts
-
-    def read(self, box: Box) -> Data:
-        read = [part.read(box[1:]) for part in self.parts[box[0]]]
-        return read[0][np.newaxis] if len(read) == 1 else np.stack(read)
 
 
 class Arranged(NamedTuple):
@@ -44,6 +32,23 @@ class Arranged(NamedTuple):
             return Stacked(arrays)
         return Gathered(arrays[0], 0, self.origin.rows) if self.origin.rows else arrays[0]
 
+    def source_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(re.sub(r"\[\d+\]$", "", part.name) for part in self.parts))
+
+    def blocks(self) -> Blocks:
+        """The parts' own codes, in the smallest of GGML's types that holds them all."""
+        codes = [part.scaled for part in self.parts if part.scaled and len(part.shape) == 2]
+        types = {exact_type(each) for each in codes}
+        if len(codes) < len(self.parts) or None in types:
+            first = self.parts[0]
+            raise QtoolError(
+                "inexact",
+                f"no GGML type holds {first.type} in blocks of {list(first.block_shape or ())} "
+                "exactly; use `qtool dequantize`, or `qtool quantize` for new codes",
+            )
+        type = max(map(str, types), key=lambda name: BLOCKS[name].nbytes)
+        return Blocks(self.rows([exact_blocks(each, type).data for each in codes]), type)
+
     def tensor(self, name: str) -> Tensor:
         first, stacked = self.parts[0], self.origin.stacked
         arrays = [part.data for part in self.parts]
@@ -54,8 +59,11 @@ class Arranged(NamedTuple):
         if self.origin.offset:
             first = replace(first, block_shape=None)
             data = shifted(data, self.origin.offset)
+        elif stacked:
+            first = next((part for part in self.parts if part.quantized), first)
+        type = first.type if first.quantized else data.dtype
         blocks = first.block_shape and (1,) * stacked + first.block_shape
-        return replace(first, name=name, data=data, block_shape=blocks, stored=stored)
+        return replace(first, name=name, data=data, type=type, block_shape=blocks, stored=stored)
 
 
 def arrange(
@@ -72,13 +80,16 @@ def arrange(
     if vision := [name for name in tensors if VISION.fullmatch(name)]:
         message = f"only the text model is written, without {listing(vision)}"
         findings.append(Finding("dropped", "warning", message))
-    if model.always_tied and is_tied:
+    if model.always_tied and not is_tied:
+        message = f"this model has its own output head, which llama.cpp's {model.name} cannot have"
+        raise QtoolError("unsupported", message)
+    if model.always_tied:
         pool.pop(f"{model.head}.weight", None)
     arranged, missing = {}, []
     for module in naming.modules():
         for name in (f"{module}.weight", f"{module}.bias"):
             pattern = naming.original(name)
-            if pattern is None or (name == HEAD and model.always_tied and is_tied):
+            if pattern is None:
                 continue
             count = naming.count("expert_count") if "{}" in pattern else 1
             names = [pattern.format(number) for number in range(min(count, len(pool) + 1))]

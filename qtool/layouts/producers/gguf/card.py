@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import PurePath
+from types import ModuleType
 
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.extras import optional_package
@@ -21,6 +22,7 @@ _SAMPLING = {
     "repetition_penalty": ("penalty_repeat", "float32"),
     "penalty_repeat": ("penalty_repeat", "float32"),
 }
+_PURPOSE = "writing GGUF from a model folder"
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
 _IN_HUB_CACHE = re.compile(r"models--.+--(.+)")
 
@@ -41,17 +43,17 @@ def card_keys(
     folder: SideFiles, config: Json, counts: tuple[int, int, int], findings: list[Finding]
 ) -> Keys:
     """Name, size, licence and the like. `counts`: shared values, values of one expert, experts."""
-    optional_package("gguf")
-    yaml = optional_package("yaml")  # which that package requires
+    gguf = optional_package("gguf", purpose=_PURPOSE)
+    yaml = optional_package("yaml", "gguf", _PURPOSE)
     try:
         matter = _FRONT_MATTER.match(folder.text("README.md") or "")
         # The base loader takes every value as text, so that Norwegian's code is not "false".
         card = yaml.load(matter[1].replace("\t", "  "), yaml.BaseLoader) if matter else None
-        return _described(card or {}, config, _model_name(folder), counts)
+        return _described(gguf, card or {}, config, _model_name(folder), counts)
     except (yaml.YAMLError, QtoolError, AttributeError, LookupError, TypeError, RecursionError):
         message = "the model card, README.md, cannot be read, so no licence is written; see --set"
         findings.append(Finding("model_card", "warning", message))
-        return _described({}, {}, _model_name(folder), counts)
+        return _described(gguf, {}, {}, _model_name(folder), counts)
 
 
 def _model_name(folder: SideFiles) -> str:
@@ -62,8 +64,9 @@ def _model_name(folder: SideFiles) -> str:
     return name.encode(errors="replace").decode() or "model"
 
 
-def _described(card: Json, config: Json, name: str, counts: tuple[int, int, int]) -> Keys:
-    gguf = optional_package("gguf")
+def _described(
+    gguf: ModuleType, card: Json, config: Json, name: str, counts: tuple[int, int, int]
+) -> Keys:
     total = counts[0] + counts[1] * counts[2]
     about = gguf.Metadata.apply_metadata_heuristic(
         gguf.Metadata(), card, config, PurePath(name), total

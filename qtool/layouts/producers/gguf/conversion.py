@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import Keys, plain_values, value_of
-from qtool.jsontext import Json
 from qtool.layouts.producers.gguf.arranging import TWO_STEPS, Arranged, arrange, table
 from qtool.layouts.producers.gguf.card import card_keys, sampling_keys
+from qtool.layouts.producers.gguf.edits import split_type
+from qtool.layouts.writer import Model
 from qtool.models.architectures import ARCHITECTURES, architecture_of
-from qtool.models.gguf_names import EMBEDDING, Naming
+from qtool.models.gguf_names import EMBEDDING, HEAD, Naming
 from qtool.models.side_files import SideFiles
-from qtool.models.tokenizers import Tokenizer
+from qtool.models.tokenizers import PRE, Tokenizer
 from qtool.schemes.tensor import Tensor
 
 #: sentence-transformers' ways of making one vector of many, with llama.cpp's numbers for them.
@@ -25,14 +26,15 @@ class Conversion(NamedTuple):
     arranged: dict[str, Arranged]  # all the tensors but those that follow from the config
 
 
-def convert(
-    tensors: Mapping[str, Tensor],
-    config: Json,
-    folder: SideFiles,
-    pre: str | None,
-    findings: list[Finding],
-) -> Conversion:
-    """`pre` is the user's name for the pre-tokenizer, if any."""
+def convert(source: Model, edits: Mapping[str, str], findings: list[Finding]) -> Conversion:
+    """`edits` are not applied, but may name the pre-tokenizer."""
+    if not source.config or source.folder is None:
+        raise QtoolError(
+            "usage",
+            "a GGUF file is a whole model, so the source must be another GGUF file, or a Hugging "
+            "Face folder with its config.json and tokenizer",
+        )
+    config, tensors, folder = source.config, source.tensors, SideFiles(source.folder)
     if (found := architecture_of(config)) is None:
         name = config.get("architectures") or config.get("model_type")
         known = ", ".join(kind for model in ARCHITECTURES.values() for kind in model.variants)
@@ -50,14 +52,17 @@ def convert(
     made = {name: table(name, values) for name, values in numbers.tables.items()}
     made |= {name: one.tensor(name) for name, one in arranged.items()}
     size = made[EMBEDDING].shape[0]
+    if HEAD in made and made[HEAD].shape != made[EMBEDDING].shape:
+        raise QtoolError("shape", "the output head and the embedding differ in shape")
     if settings.count("vocab_size", size) != size:
         raise settings.wrong("vocab_size", f"{size}, the number of rows of the embedding")
-    tokenizer = Tokenizer(folder, config, model, size, pre)
+    tokenizer = Tokenizer(folder, config, model, size, split_type(edits.get(PRE, ""))[1])
     findings += tokenizer.findings
     keys = {"general.architecture": value_of(model.name), "general.type": value_of("model")}
     keys |= sampling_keys(folder, findings)
     keys |= card_keys(folder, config, _counts(made), findings) | own | tokenizer.keys
-    if tokenizer.stripping and not re.search("phi-?3", keys["general.name"].plain, re.IGNORECASE):
+    name = edits.get("general.name", keys["general.name"].plain)
+    if tokenizer.stripping and not re.search("phi-?3", name, re.IGNORECASE):
         message = (
             f"the token {listing(tokenizer.stripping)} swallows spaces beside it, which llama.cpp "
             "imitates only for a model with Phi-3 in its general.name"

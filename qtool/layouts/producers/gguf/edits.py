@@ -14,9 +14,6 @@ from qtool.formats.gguf.values import KINDS, Keys, Plain, Value, value_of
 from qtool.formats.gguf.writing import SPLIT_KEYS
 from qtool.models.side_files import decoded_text
 
-#: `KEY=VALUE`, several of those, or a mapping from key to value.
-Edits = str | Iterable[str] | Mapping[str, Any]
-
 _TYPES = {kind: kind for kind in KINDS if kind != "array"}
 _TYPES |= {f"{kind[0]}{kind.lstrip('uintfloa')}": kind for kind in KINDS if kind[-1].isdigit()}
 _TYPES |= {"str": "string", "int": "int32", "uint": "uint32", "float": "float32"}
@@ -29,12 +26,10 @@ _STANDARD = {
 }
 
 
-def parse_edits(edits: Edits) -> dict[str, Any]:
-    if isinstance(edits, Mapping):
-        return dict(edits)
+def parse_edits(edits: Iterable[str]) -> dict[str, str]:
     parsed = {}
-    for edit in [edits] if isinstance(edits, str) else edits:
-        key, sign, text = str(edit).partition("=")
+    for edit in edits:
+        key, sign, text = edit.partition("=")
         if not key.strip() or not sign:
             example = "such as general.name=Tiny"
             raise QtoolError("usage", f"--set takes KEY=VALUE, {example}, not '{edit}'")
@@ -42,7 +37,7 @@ def parse_edits(edits: Edits) -> dict[str, Any]:
     return parsed
 
 
-def edited(keys: Keys, edits: Mapping[str, Any]) -> Keys:
+def edited(keys: Keys, edits: Mapping[str, str]) -> Keys:
     keys = dict(keys)
     for key, given in edits.items():
         with blame(f"--set {key}"):
@@ -50,12 +45,14 @@ def edited(keys: Keys, edits: Mapping[str, Any]) -> Keys:
     return keys
 
 
-def _value(key: str, given: Any, keys: Keys) -> Value:
+def _value(key: str, given: str, keys: Keys) -> Value:
     if key in SPLIT_KEYS:
         raise QtoolError("usage", "qtool writes this key itself; see --max-shard-size")
     stated, text = split_type(given)
     name = keys["general.architecture"].plain if "general.architecture" in keys else ""
     known = keys[key].type if key in keys else _standard_type(key, str(name))
+    if known == "string" and stated != known:
+        stated, text = None, given  # text may well begin as a type does
     if known and stated and stated != known:
         raise QtoolError("usage", f"this key is {known}, and llama.cpp would reject {stated}")
     if not (type := known or stated):
@@ -64,14 +61,13 @@ def _value(key: str, given: Any, keys: Keys) -> Value:
             f"this key is neither in the file nor standard{suggest(key, keys)}, so give its type, "
             f"as in {key}=string:VALUE; the types are {', '.join(dict.fromkeys(_TYPES.values()))}",
         )
-    if isinstance(text, str):
-        text = _parsed(_read(text[1:]) if text.startswith("@") else text, type)
-    return value_of(_checked(text, type), type)
+    value = _parsed(_read(text[1:]) if text.startswith("@") else text, type)
+    return value_of(_checked(value, type), type)
 
 
-def split_type(given: Any) -> tuple[str | None, Any]:
+def split_type(given: str) -> tuple[str | None, str]:
     """`TYPE:VALUE` as its parts. Text that starts with no type, such as a URL, is all value."""
-    word, colon, rest = given.partition(":") if isinstance(given, str) else ("", "", "")
+    word, colon, rest = given.partition(":")
     return (_TYPES[word.lower()], rest) if colon and word.lower() in _TYPES else (None, given)
 
 
@@ -97,7 +93,7 @@ def _parsed(text: str, type: str) -> Plain:
 
 def _checked(value: Plain, type: str) -> Plain:
     """`struct` would take anything for a boolean, and text for a list of its characters."""
-    if type.endswith("[]") and isinstance(value, list | tuple) and type in _TYPES:
+    if type.endswith("[]") and isinstance(value, list) and type in _TYPES:
         return [_checked(item, type[:-2]) for item in value]
     if type.endswith("[]") or isinstance(value, bool) != (type == "bool"):
         raise QtoolError("usage", f"{value!r:.60} cannot be stored as {type}")
@@ -113,7 +109,7 @@ def _standard_type(key: str, architecture: str) -> str | None:
 @cache
 def _standard_types(architecture: str) -> dict[str, str]:
     """The `gguf` package records a key's type only in the method that writes it, so call those."""
-    gguf = optional_package("gguf")
+    gguf = optional_package("gguf", purpose="finding the type of a standard key")
     found: dict[str, str] = {}
     for name, method in inspect.getmembers(gguf.GGUFWriter, inspect.isfunction):
         hints = [str(p.annotation) for p in inspect.signature(method).parameters.values()][1:]
