@@ -49,7 +49,7 @@ FORMATS = {
     "pytorch": Format("pytorch", _PYTORCH, holds="names"),
     "npz": Format("npz", rb"PK(\x03\x04|\x05\x06)", layout="qtool", holds="names"),
     "safetensors": Format("safetensors", _LENGTH_AND_OBJECT, layout="qtool", holds="names"),
-    "gguf": Format("gguf", rb"GGUF"),
+    "gguf": Format("gguf", rb"GGUF", layout="gguf"),
     "tflite": Format("tflite", rb".{4}TFL3"),
     # ONNX has no magic: only field 1, a small version number, then another of a model's fields.
     "onnx": Format("onnx", rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42\x72]", weak=True),

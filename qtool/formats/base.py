@@ -26,6 +26,8 @@ class Contents:
     facts: Any = None
     #: Further files that the arrays lie in: the other parts of a split file, or external data.
     others: list[DataFile] = field(default_factory=list)
+    #: Header entries of any JSON type, which `inspect` lists and no other container inherits.
+    keys: dict[str, Any] = field(default_factory=dict)
     #: Faults of the file that leave every array whole.
     findings: list[Finding] = field(default_factory=list)
     #: Whether it is one tensor with no name, in a container that could have held several.

@@ -6,6 +6,7 @@ from typing import Any
 
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, reason_of
+from qtool.layouts import without_layout
 from qtool.ops.result import Record, Result, bits_per_value, finite, records
 from qtool.ops.run import Globs, Run, select
 from qtool.ops.scan import complete
@@ -37,6 +38,8 @@ def inspect(
             _summary(tensors) | {"files": len(checkpoint.files)},
             entries,
             container=checkpoint.container,
+            metadata=without_layout(checkpoint.metadata)
+            | {key: value for part in checkpoint.files for key, value in part.keys.items()},
             activations=[_activation(activation) for activation in checkpoint.activations],
         )
 
