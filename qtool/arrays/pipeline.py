@@ -34,6 +34,14 @@ class Task(NamedTuple):
 Advance = Callable[[int], None] | None
 Execute = Callable[[Iterable[Task]], None]
 
+
+class Job(NamedTuple):
+    """Work that needs no other, so that any process can do it: `function` pickles small."""
+
+    function: Callable[[Execute], Any]
+    nbytes: int  # of all its tasks
+
+
 #: Yield this to have every earlier task done before the next one is even drawn.
 BARRIER = Task(lambda: None)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @click.command("check")
 @common.path_argument("src")
 @common.params_option()
+@common.cluster_option
 @common.everywhere
 def command(**options: Any) -> int:
     """Read a whole checkpoint and list what is wrong with it.

@@ -51,6 +51,10 @@ def params_option(flag: str = "--params", of: str = "the source") -> Decorator[A
     )
 
 
+cluster_option = click.option(
+    "--cluster", metavar="ADDRESS", help="Work on a Dask cluster: its scheduler's address or file."
+)
+
 everywhere = together(
     click.option("--include", metavar="GLOB", multiple=True, help="Work only on these tensors."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Do not work on these tensors."),

@@ -16,6 +16,7 @@ from qtool.errors import counted
 @writing.set_option
 @common.params_option()
 @writing.destination_options
+@common.cluster_option
 @common.everywhere
 def command(**options: Any) -> int:
     """Change the container, layout or shard size.

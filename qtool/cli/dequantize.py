@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 @writing.set_option
 @common.params_option()
 @writing.destination_options
+@common.cluster_option
 @common.everywhere
 def command(**options: Any) -> int:
     """Decode every quantized tensor to floats.

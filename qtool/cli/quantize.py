@@ -34,6 +34,7 @@ _WORST_ROWS = 12
 @writing.set_option
 @common.params_option()
 @writing.destination_options
+@common.cluster_option
 @common.everywhere
 def command(**options: Any) -> int:
     """Encode float tensors, and report what that loses.

@@ -8,7 +8,7 @@ from qtool.layouts import is_found_in
 from qtool.ops.output import Output
 from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import Result
-from qtool.ops.run import Globs, Run
+from qtool.ops.run import Cluster, Globs, Run
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 
@@ -29,9 +29,10 @@ def convert(
     exclude: Globs = (),
     dry_run: bool = False,
     threads: int | None = None,
+    cluster: Cluster = None,
 ) -> Result:
     """Write `src` again with no value changed, or refuse."""
-    with Run(threads) as run:
+    with Run(threads, cluster) as run:
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)

@@ -12,7 +12,7 @@ from qtool.kernels.operands import Overflow
 from qtool.ops.output import Output, is_bare
 from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import Result
-from qtool.ops.run import Globs, Run
+from qtool.ops.run import Cluster, Globs, Run
 from qtool.schemes.settings import CODE_KEYS, JsonSource, Rules, choice
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import type_name
@@ -36,6 +36,7 @@ def dequantize(
     exclude: Globs = (),
     dry_run: bool = False,
     threads: int | None = None,
+    cluster: Cluster = None,
     **described: Any,
 ) -> Result:
     """Decode the quantized tensors of `src` and copy the others.
@@ -43,7 +44,7 @@ def dequantize(
     The further keywords `type`, `scale`, `zero_point`, `per_tensor`, `axis`, `group_size` and
     `block_shape` describe the tensors whose file lacks those facts.
     """
-    with Run(threads) as run:
+    with Run(threads, cluster) as run:
         dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
         policy = choice("--overflow", overflow, get_args(Overflow))
         cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()

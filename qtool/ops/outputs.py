@@ -34,6 +34,10 @@ class Outputs:
         if "set" in given:
             given["set"] = _assignments(given["set"])
         run.remember(given)
+        if run.cluster is not None and destination.kind not in ("folder", "parts"):
+            message = "workers each write a file of their own, so --cluster needs several: "
+            message += "name a folder, or split a GGUF file with --max-shard-size"
+            raise QtoolError("usage", message, destination.label)
         own = destination.format.layout
         if layout and destination.format.holds == "model" and str(layout).lower() != own:
             message = f"a .{destination.container} file has a layout of its own; leave out --layout"

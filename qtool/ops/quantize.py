@@ -16,7 +16,7 @@ from qtool.layouts import WRITERS
 from qtool.ops.output import Output, is_bare
 from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
-from qtool.ops.run import Globs, Run
+from qtool.ops.run import Cluster, Globs, Run
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
@@ -40,13 +40,14 @@ def quantize(
     exclude: Globs = (),
     dry_run: bool = False,
     threads: int | None = None,
+    cluster: Cluster = None,
     **options: Any,
 ) -> Result:
     """Quantize the float and quantized tensors of `src`, and copy the others.
 
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
-    with Run(threads) as run:
+    with Run(threads, cluster) as run:
         # Fail before a pipe is drained. For a whole model, `type` may name a mix of types.
         takes_mix = parse_destination(dst, source_is_folder=True).format.holds == "model"
         mix_name = options.pop("type", None) if takes_mix else None

@@ -2,12 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Self
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from qtool.arrays.pipeline import Advance, Execute, Task, backend, run_tasks, thread_count
+from qtool.arrays.pipeline import Advance, Execute, Job, Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.like import resolve_like
 from qtool.checkpoints.reading.pipelines import models_of, open_model
@@ -19,6 +21,16 @@ from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, loa
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 from qtool.version import VERSION
+
+if TYPE_CHECKING:
+    from qtool.cluster.client import Workers
+
+#: A Dask scheduler's address or file, a Dask `Client`, or a `concurrent.futures.Executor`.
+Cluster = Any
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+#: What one job on a cluster is given at most: enough to outweigh sending it.
+_BATCH_BYTES, _BATCH_ITEMS = 256 << 20, 500
 
 #: A path, or a checkpoint that the Python API made of tensors in memory.
 Source = PathName | Checkpoint
@@ -38,9 +50,13 @@ progress: ContextVar[Callable[[int], AbstractContextManager[Advance]]] = Context
 class Run:
     """One command in progress. Leaving it closes the sources and translates system errors."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, cluster: Cluster = None) -> None:
         backend()
         self.threads = thread_count(threads)
+        self.cluster = cluster
+        self._threads_each = threads or 1  # a worker runs as many jobs as it has threads
+        self._workers: Workers | None = None
+        self._held = ExitStack()
         self.notes: list[Finding] = []
         self.sources: list[Checkpoint] = []
         self._by_path: dict[str, Checkpoint] = {}
@@ -54,6 +70,7 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for checkpoint in self.sources:
             checkpoint.close()
+        self._held.close()
         if isinstance(error, OSError):
             raise from_os_error(error) from error
         if isinstance(error, MemoryError):
@@ -85,6 +102,9 @@ class Run:
     ) -> Checkpoint:
         """Open a source whatever its problems, as `inspect` and `check` do."""
         rules = self.params(params)
+        if self.cluster is not None and _is_private(source):
+            advice = "save it as a file that they all see, or leave out --cluster"
+            raise QtoolError("usage", f"workers cannot read a pipe or this memory; {advice}")
         if isinstance(source, Checkpoint):
             if rules.entries:
                 advice = "for tensors in memory, make a QTensor or pass `params` to qtool.load"
@@ -124,6 +144,47 @@ class Run:
         """Run tasks whose `nbytes` add up to `total`."""
         with self.executing(total) as execute:
             execute(tasks)
+
+    def perform(
+        self, jobs: list[Job], place: object = None
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Each job's position and result, here or from the cluster, under one progress bar.
+
+        `place` is where they write.
+        """
+        total = sum(job.nbytes for job in jobs)
+        if self.cluster is None or not jobs:
+            with self.executing(total) as execute:
+                yield from enumerate(job.function(execute) for job in jobs)
+            return
+        from qtool.cluster.client import connect
+
+        self._workers = self._workers or self._held.enter_context(connect(self.cluster))
+        seen = {s.opened[0].path: f"the source {s.label}" for s in self.sources if s.opened}
+        named = [*seen.items(), (place, "the destination")]
+        landmarks = {path.absolute(): what for path, what in named if isinstance(path, Path)}
+        with progress.get()(total) as advance:
+            yield from self._workers.run(
+                jobs, landmarks, self._threads_each, advance or (lambda nbytes: None)
+            )
+
+    def spread(
+        self,
+        function: Callable[[Sequence[Item], Execute], Iterable[Outcome]],
+        items: Sequence[Item],
+        nbytes: Callable[[Item], int],
+    ) -> list[Outcome]:
+        """`function(items, execute)`, which gives one small outcome for each item.
+
+        A cluster gets the items in batches, so they and the function must pickle.
+        """
+        batches = [items] if self.cluster is None else _batches(items, nbytes)
+        jobs = [
+            Job(partial(_listed, function, batch), sum(map(nbytes, batch))) for batch in batches
+        ]
+        with closing(self.perform(jobs)) as results:
+            outcomes = dict(results)
+        return [outcome for position in sorted(outcomes) for outcome in outcomes[position]]
 
     @property
     def files(self) -> list[DataFile]:
@@ -170,6 +231,29 @@ class Run:
     ) -> Result:
         notes = records(dict.fromkeys(self.notes))
         return Result(ok=ok, summary=Record(summary), **more, notes=notes, tensors=[*tensors])
+
+
+def _is_private(source: Source) -> bool:
+    if isinstance(source, Checkpoint):
+        return True
+    path = split_source(source)[0]
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return path == "-" or is_special or path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/"))
+
+
+def _batches(items: Sequence[Item], nbytes: Callable[[Item], int]) -> list[Sequence[Item]]:
+    batches, start, size = [], 0, 0
+    limit = min(_BATCH_BYTES, sum(map(nbytes, items)) // 16)
+    for stop, item in enumerate(items, 1):
+        size += nbytes(item)
+        if size > limit or stop - start == _BATCH_ITEMS or stop == len(items):
+            batches.append(items[start:stop])
+            start, size = stop, 0
+    return batches
+
+
+def _listed(function: Callable[..., Iterable[Any]], items: Any, execute: Execute) -> list[Any]:
+    return list(function(items, execute))
 
 
 def selector(names: Iterable[str], include: Globs, exclude: Globs) -> Callable[..., bool]:

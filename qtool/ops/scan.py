@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, Generic, TypeVar
 
 from qtool.arrays import Array, Box, extent, reinterpret, reshape
-from qtool.arrays.pipeline import Task
+from qtool.arrays.pipeline import Execute, Task
 from qtool.errors import QtoolError, located
 from qtool.kernels.dtypes import INTEGERS
 from qtool.kernels.operands import Data
@@ -76,5 +76,12 @@ class Scan(Generic[Summary]):
 
 def complete(run: Run, scans: Sequence[Scan[Any]]) -> None:
     """Read all the tensors, under one progress bar."""
-    total = sum(scan.tensor.nbytes for scan in scans if not scan.problem)
-    run.execute((task for scan in scans for task in scan.tasks()), total)
+    readable = [scan for scan in scans if not scan.problem]
+    outcomes = run.spread(_outcomes, readable, lambda scan: scan.tensor.nbytes)
+    for scan, (summary, problem) in zip(readable, outcomes, strict=True):
+        scan.summary, scan.problem = summary, problem
+
+
+def _outcomes(scans: Sequence[Scan[Any]], execute: Execute) -> list[tuple[Any, QtoolError | None]]:
+    execute(task for scan in scans for task in scan.tasks())
+    return [(scan.summary, scan.problem) for scan in scans]

@@ -78,7 +78,7 @@ class Staging:
                     receipt = self._receipt_of(shard)
                     if receipt and receipt["checksum"] == checksum_of(self.files / shard):
                         self.finished[shard] = receipt
-                self._clear()
+                self.tidy()
                 yield
                 self._commit()
             self._abandon([])
@@ -108,7 +108,7 @@ class Staging:
         with suppress(OSError, QtoolError), self._locked():
             self.finished = {s: r for s in shards if (r := self._receipt_of(s))}
             if self.finished:
-                self._clear()
+                self.tidy()
                 return len(self.finished)
             for folder in (self.files, self.root):  # the lock goes last
                 shutil.rmtree(folder, ignore_errors=True)
@@ -125,7 +125,8 @@ class Staging:
     def _receipt(self, shard: str) -> Path:
         return self.root / f"{shard.replace('/', '%')}.json"
 
-    def _clear(self) -> None:
+    def tidy(self) -> None:
+        """Remove all but the finished shards, such as what a killed writer left."""
         if not self.finished:
             shutil.rmtree(self.files, ignore_errors=True)
         self.files.mkdir(exist_ok=True)

@@ -2,12 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterable
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from qtool.arrays.pipeline import Execute
+from qtool.arrays.pipeline import Execute, Job
 from qtool.checkpoints.writing.plan import Plan, as_text
 from qtool.errors import Finding, counted
 from qtool.storage.atomic import refuse_sources, replacing, require_room
@@ -15,54 +16,60 @@ from qtool.storage.datafile import DataFile
 from qtool.storage.pipes import streaming
 
 
-class Job(Protocol):
+class Command(Protocol):
     """What committing needs of the command in progress."""
 
     @property
     def files(self) -> list[DataFile]: ...
     def executing(self, total: int) -> AbstractContextManager[Execute]: ...
+    def perform(self, jobs: list[Job], place: object) -> Generator[tuple[int, Any], None, None]: ...
     def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str: ...
     def verify_sources(self) -> None: ...
 
 
-def commit(plan: Plan, job: Job, dry_run: bool) -> None:
+def commit(plan: Plan, command: Command, dry_run: bool) -> None:
     """Check the destination; then, unless `dry_run`, write it whole or not at all."""
     destination = plan.destination
     if destination.kind in ("folder", "parts"):
-        _commit_staged(plan, job, dry_run)
+        _commit_staged(plan, command, dry_run)
         return
     (shard,), is_file = plan.shards.values(), destination.kind == "file"
     size, path, label = shard.sink.size, destination.path, destination.label
     if is_file:
-        refuse_sources(path, job.files)
+        refuse_sources(path, command.files)
         require_room(Path(os.path.realpath(path)), size, label)
     elif label == "-":
-        refuse_sources(1, job.files, "stdout")
+        refuse_sources(1, command.files, "stdout")
     if not dry_run:
         opened = replacing(path, size) if is_file else streaming(label)
-        with opened as stream, job.executing(size) as execute:
+        with opened as stream, command.executing(size) as execute:
             shard.write(stream, execute)
-            job.verify_sources()
+            command.verify_sources()
 
 
-def _commit_staged(plan: Plan, job: Job, dry_run: bool) -> None:
+def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
     from qtool.storage.parts import Parts
     from qtool.storage.staging import Staging
 
     shards, destination = plan.shards, plan.destination
-    fingerprint = job.fingerprint(shard.sink.header for shard in shards.values())
+    fingerprint = command.fingerprint(shard.sink.header for shard in shards.values())
     staging = (Staging if destination.kind == "folder" else Parts)(destination.path, fingerprint)
     for name in shards if destination.kind == "parts" else ():
-        refuse_sources(destination.path.with_name(name), job.files)
+        refuse_sources(destination.path.with_name(name), command.files)
     require_room(staging.root, plan.total_bytes - staging.held_bytes(), destination.label)
     if dry_run:
         return
     with staging.building(shards):
-        pending = {name: shard for name, shard in shards.items() if name not in staging.finished}
-        with job.executing(sum(shard.sink.size for shard in pending.values())) as execute:
-            for name, shard in pending.items():
-                staging.record(name, shard.save(staging.path_for(name), execute))
-        job.verify_sources()  # once will do: a changed source also stops shards being resumed
+        pending = [name for name in shards if name not in staging.finished]
+        saves = [partial(shards[name].save, staging.path_for(name)) for name in pending]
+        jobs = [
+            Job(save, shards[name].sink.size) for name, save in zip(pending, saves, strict=True)
+        ]
+        with closing(command.perform(jobs, staging.root)) as receipts:
+            for position, receipt in receipts:
+                staging.record(pending[position], receipt)
+        staging.tidy()
+        command.verify_sources()  # once will do: a changed source also stops shards being resumed
         for name, path in plan.copies.items():
             shutil.copyfile(path, staging.path_for(name))
         for name, document in plan.documents.items():

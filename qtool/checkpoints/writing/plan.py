@@ -47,8 +47,6 @@ class Plan:
                 self._require_one_array()
             name, size = destination.path.name, destination.max_shard_size
             self._add_shards(sharding.numbered(self.tensors, name, size, self.writer), {})
-            if destination.kind == "parts" and len(self.shards) == 1:
-                self.destination = destination._replace(kind="file")
         self.tensors.clear()  # so that writing can free each tensor's scratch space
 
     @property

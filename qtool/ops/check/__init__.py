@@ -12,12 +12,12 @@ from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.check import structure, values
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record, Result, records
-from qtool.ops.run import Globs, Run, select
+from qtool.ops.run import Cluster, Globs, Run, select
 from qtool.ops.scan import Scan, complete
 from qtool.schemes.settings import JsonSource, Rules
 
 #: Failures of the command or the machine, which say nothing about the checkpoint.
-_NOT_ITS_FAULT = ("usage", "no_match", "missing_package", "io", "memory")
+_NOT_ITS_FAULT = ("usage", "no_match", "missing_package", "io", "memory", "cluster")
 
 
 def check(
@@ -27,13 +27,14 @@ def check(
     include: Globs = (),
     exclude: Globs = (),
     threads: int | None = None,
+    cluster: Cluster = None,
 ) -> Result:
     """Read all of `src` and list what is wrong with it. The result is ok unless one is an error.
 
     Damage is a finding, not an exception: in `findings` if it concerns whole files, and otherwise
     in the `findings` of a tensor.
     """
-    with Run(threads) as run:
+    with Run(threads, cluster) as run:
         checkpoint = _open(run, src, run.params(params))
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []
