@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+import qtool
 from qtool import kernels
 from qtool.arrays import InMemory, boxes
 from qtool.errors import QtoolError
@@ -15,7 +16,7 @@ from qtool.schemes.fitting.encoding import Tally, encode
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import recipe_for
 from qtool.schemes.scaled import Scaled
-from qtool.schemes.settings import OUTPUT_KEYS, Settings
+from qtool.schemes.settings import OUTPUT_KEYS, SOURCE_KEYS, Settings
 
 gguf = pytest.importorskip("gguf")
 
