@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from qtool.arrays import Array
 from qtool.arrays.stored import forget_panels
 from qtool.errors import Finding, QtoolError
 from qtool.formats import FORMATS
@@ -27,11 +28,15 @@ class Checkpoint:
     is_folder: bool = False
     folder: Path | None = None  # where its config and side files are, even for a lone file
     config: Json = field(default_factory=dict)
+    #: Other files that describe both the model and its quantization, such as `params.json`.
+    side_configs: dict[str, Json] = field(default_factory=dict)
     index: Path | None = None
     index_metadata: Json = field(default_factory=dict)
     activations: list[Activation] = field(default_factory=list)
     #: Stored arrays that belong to no logical tensor: markers, and the scales of activations.
     dropped: dict[str, Tensor] = field(default_factory=dict)
+    #: The weights whose inputs have a stored scale, by the config: its name, and the array if any.
+    input_scales: dict[str, tuple[str, Array | None]] = field(default_factory=dict)
     #: Tensors that are read as they are only because of `--params`.
     described: set[str] = field(default_factory=set)
     #: Files that could not be opened. Only `check` is given a checkpoint that has any.
@@ -57,13 +62,14 @@ class Checkpoint:
     @property
     def holds_named_arrays(self) -> bool:
         """Whether its files are of the kinds whose stored arrays can be copied."""
-        return all(FORMATS[contents.container].holds == "names" for contents in self.files)
+        return all(FORMATS[c.container].holds == "names" and not c.has_scales for c in self.files)
 
     @cached_property
     def has_description_beside(self) -> bool:
         """Whether a config or side file has a say in what the stored arrays mean."""
         method = quantization_of(self.config)
         in_files = self.folder and any((self.folder / name).exists() for name in LAYOUT_FILES)
+        in_files = in_files or bool(self.side_configs)
         return bool(in_files or (method and str(method.get("quant_method")) not in STANDALONE))
 
     @cached_property

@@ -11,7 +11,14 @@ from qtool.jsontext import Json, read_object
 
 INDEX_SUFFIX = ".index.json"
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
-_PICKLES = (".pt", ".pth", ".ckpt", ".pkl")
+_PYTORCH = (".pt", ".pth", ".ckpt")
+#: What transformers, diffusers and PEFT call a model's pickled weights.
+_PYTORCH_MODEL = re.compile(r"((diffusion_)?pytorch|adapter)_model(-\d+-of-\d+)?\.bin", re.I)
+#: What trainers save beside those.
+_TRAINING = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pth?|pkl)",
+    re.I,
+)
 
 
 @dataclass
@@ -42,20 +49,22 @@ def visible_files(folder: Path) -> list[Path]:
 
 def list_folder(folder: Path) -> Listing:
     """The tensors of a folder: an indexed model, else its safetensors, one model file, or dumps."""
-    files = visible_files(folder)
+    files = [path for path in visible_files(folder) if not _TRAINING.fullmatch(path.name)]
     tensor_files = _having(files, ".safetensors")
     if indexes := _indexes(files):
         usual = folder / f"model.safetensors{INDEX_SUFFIX}"
         found = list_index(usual if usual in indexes else _only(indexes, "indexes"))
         return _noting_others(found, tensor_files)
     if tensor_files:
-        return _list_safetensors(tensor_files)
+        return _list_shards(tensor_files, "model.safetensors")
     if models := _having(files, ".gguf", ".onnx", ".tflite"):
         # Any one part of a split GGUF file leads to the others.
         return Listing([_only(_first_parts(models), "models")])
-    if arrays := _having(files, ".npy", ".npz", *dump.SUFFIXES):
+    if found_pytorch := _list_pytorch_model(folder, files):
+        return found_pytorch
+    if arrays := _having(files, ".npy", ".npz", *dump.SUFFIXES) or _having(files, *_PYTORCH):
         return Listing(arrays)
-    if _having(files, *_PICKLES):
+    if _having(files, ".pkl"):
         raise accidents.pickle_error()
     inner = sorted(p.parent.name for p in folder.glob("*/*.safetensors"))
     hint = f"; try one of its folders: {listing(dict.fromkeys(inner))}" if inner else ""
@@ -90,7 +99,9 @@ def list_index(index: Path) -> Listing:
 
 def list_around(shard: Path) -> Listing | None:
     """The checkpoint, indexed or numbered, of which a lone file is a part, if there is one."""
-    for index in _indexes(sorted(shard.parent.glob(f"[!.]*{INDEX_SUFFIX}"))):
+    indexes = sorted(shard.parent.glob(f"[!.]*{INDEX_SUFFIX}"))
+    is_bin = shard.suffix == ".bin"
+    for index in _having(indexes, f".bin{INDEX_SUFFIX}") if is_bin else _indexes(indexes):
         found = list_index(index)
         if shard in found.paths:
             return found
@@ -120,10 +131,25 @@ def audit_index(found: Listing, files: list[Contents]) -> tuple[list[Finding], l
     return findings, [QtoolError("index", message, str(found.index))] if absent else []
 
 
-def _list_safetensors(paths: list[Path]) -> Listing:
+def _list_pytorch_model(folder: Path, files: list[Path]) -> Listing | None:
+    """The PyTorch files that an index, AutoGPTQ's config or their usual names single out."""
+    if indexes := _having(files, f".bin{INDEX_SUFFIX}"):
+        usual = folder / f"pytorch_model.bin{INDEX_SUFFIX}"
+        return list_index(usual if usual in indexes else _only(indexes, "indexes"))
+    pickles, config = _having(files, ".bin", *_PYTORCH), folder / "quantize_config.json"
+    stem = read_object(config).get("model_file_base_name") if config in files else None
+    if named := [path for path in pickles if path.stem == stem]:
+        return _noting_others(Listing(named[:1]), pickles)
+    if usual_names := [path for path in pickles if _PYTORCH_MODEL.fullmatch(path.name)]:
+        chosen = _list_shards(usual_names, "pytorch_model.bin").paths
+        return _noting_others(Listing(chosen), pickles)
+    return None
+
+
+def _list_shards(paths: list[Path], usual: str) -> Listing:
     """With no index, the usual name or one numbered series wins over other copies."""
     series = {_series(path): path for path in paths if _series(path)}
-    chosen = [path for path in paths if path.name.lower() == "model.safetensors"]
+    chosen = [path for path in paths if path.name.lower() == usual]
     if not chosen and len(series) == 1:
         chosen = _whole_series(*series.values())
     return _noting_others(Listing(chosen or paths), paths)

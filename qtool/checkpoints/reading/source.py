@@ -89,7 +89,7 @@ def _open(checkpoint: Checkpoint, params: Rules, tolerant: bool) -> None:
     else:
         file = _spool(checkpoint.label, params) if is_stream else DataFile(path)
         checkpoint.files = [_read(checkpoint, file, params)]
-        has_neighbours = not is_stream and checkpoint.container == "safetensors"
+        has_neighbours = not is_stream and checkpoint.container in ("safetensors", "pytorch")
         found = _look_around(checkpoint, path) if has_neighbours else folders.Listing([])
         lenders = _read_all(checkpoint, [p for p in found.paths if p != path], params)
         files = checkpoint.files + lenders
@@ -168,11 +168,12 @@ def _resolve(
     for name in pool.dropped:
         if (label := pool.origin[name].file.label) in own:
             checkpoint.dropped[name] = Tensor.plain(name, pool.stored(name), label)
-    checkpoint.single = (
-        not checkpoint.is_folder and formats.FORMATS[checkpoint.container].holds_one_array
+    checkpoint.single = not checkpoint.is_folder and (
+        formats.FORMATS[checkpoint.container].holds_one_array or files[0].is_bare
     )
     checkpoint.described = {name for name in pool.consulted if params.glob_for(name) is not None}
     checkpoint.activations = pool.activations
+    checkpoint.input_scales, checkpoint.side_configs = pool.input_scales, pool.side_configs
     checkpoint.problems += [located(problem, checkpoint.label) for problem in pool.problems]
     if not checkpoint.damage:
         _audit_params(pool, list(tensors), checkpoint.single)
