@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, Protocol
 
 from qtool.errors import QtoolError, from_os_error, located
 
@@ -63,7 +62,13 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def read_object(path: Path, code: str = "damaged") -> Json:
+class Openable(Protocol):
+    """A path or a URL."""
+
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+
+
+def read_object(path: Openable, code: str = "damaged") -> Json:
     """The JSON object in a file."""
     try:
         with path.open("rb") as file:

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from qtool.arrays import Array
 from qtool.arrays.stored import forget_panels
@@ -16,21 +15,22 @@ from qtool.layouts import FOLDING, LAYOUT_FILES, LAYOUT_METADATA, STANDALONE
 from qtool.models.config import dtype_of, quantization_of
 from qtool.schemes.tensor import Activation, Tensor
 from qtool.storage.datafile import DataFile
+from qtool.storage.location import Location
 
 
 @dataclass
 class Checkpoint:
-    label: str  # the source as the user named it
+    label: str  # the source as the user named it, less any credentials
     tensors: dict[str, Tensor]
     files: list[Contents] = field(default_factory=list)
     #: Whether it is one tensor by nature: an npy file, a dump, `SRC::NAME`, or a lone array.
     single: bool = False
     is_folder: bool = False
-    folder: Path | None = None  # where its config and side files are, even for a lone file
+    folder: Location | None = None  # where its config and side files are, even for a lone file
     config: Json = field(default_factory=dict)
     #: Other files that describe both the model and its quantization, such as `params.json`.
     side_configs: dict[str, Json] = field(default_factory=dict)
-    index: Path | None = None
+    index: Location | None = None
     index_metadata: Json = field(default_factory=dict)
     activations: list[Activation] = field(default_factory=list)
     #: Stored arrays that belong to no logical tensor: markers, and the scales of activations.

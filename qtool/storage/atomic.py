@@ -27,7 +27,9 @@ def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "
     with suppress(OSError):
         target = os.stat(path)
         for source in sources:
-            if stat.S_ISREG(target.st_mode) and os.path.samestat(target, source.origin):
+            origin = source.origin
+            is_local = isinstance(origin, os.stat_result) and stat.S_ISREG(target.st_mode)
+            if is_local and os.path.samestat(target, origin):  # type: ignore[arg-type]
                 message = f"the destination is the same file as the source {source.label}"
                 raise QtoolError("same_file", f"{message}; choose another name", label or str(path))
 

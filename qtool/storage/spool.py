@@ -18,10 +18,11 @@ class Spool:
     Nothing is allocated until the first write, and everything is freed with the object.
     """
 
-    __slots__ = ("_disk", "_lock", "_memory", "size")
+    __slots__ = ("_disk", "_lock", "_memory", "_on_disk", "size")
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_disk: bool = False) -> None:
         self.size = size
+        self._on_disk = on_disk or size > _IN_MEMORY
         self._memory: Data | None = None
         self._disk: IO[bytes] | None = None
         self._lock = threading.Lock()
@@ -29,7 +30,7 @@ class Spool:
     def write(self, offset: int, data: Data) -> None:
         data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         with self._lock:
-            if self.size > _IN_MEMORY:
+            if self._on_disk:
                 self._write_to_disk(offset, data.data)
                 return
             if self._memory is None:
@@ -57,6 +58,10 @@ class Spool:
                 else:
                     assert self._memory is not None, "a spool is read only where it was written"
                     row[:] = self._memory[offset : offset + row.size]
+
+    def fileno(self) -> int:
+        assert self._disk, "only a spool that was written to disk has a file"
+        return self._disk.fileno()
 
     def __del__(self) -> None:
         if self._disk:

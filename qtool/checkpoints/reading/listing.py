@@ -1,19 +1,27 @@
-"""Which files of a folder hold its tensors, and whether its index tells the truth."""
+"""Which files of a folder hold its tensors."""
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 
-from qtool.errors import Finding, QtoolError, listing
+from qtool.errors import QtoolError, listing
 from qtool.formats import accidents, dump
-from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
+from qtool.storage.location import Location
 
 INDEX_SUFFIX = ".index.json"
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
+_MOST_CHOICES = 100
 _PYTORCH = (".pt", ".pth", ".ckpt")
 #: What transformers, diffusers and PEFT call a model's pickled weights.
 _PYTORCH_MODEL = re.compile(r"((diffusion_)?pytorch|adapter)_model(-\d+-of-\d+)?\.bin", re.I)
+#: The same model again, as in `diffusion_pytorch_model.fp16.safetensors`, and its index.
+_VARIANT = re.compile(
+    r"(?P<stem>((diffusion_)?pytorch_)?model)(-\d+-of-\d+)?(\.(safetensors|bin))?"
+    r"(?P<variant>\.(?!index\.)\w+)??(-\d+-of-\d+)?\.(?P<kind>safetensors|bin|index\.json)"
+)
+#: Known to have other names for a model's tensors, or to be applied on top of it.
+_NO_PARTS = ("consolidated", "adapter_model")
 #: What trainers save beside those.
 _TRAINING = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pth?|pkl)",
@@ -25,14 +33,16 @@ _TRAINING = re.compile(
 class Listing:
     """The weight files of a checkpoint, in order. Some may turn out to be missing."""
 
-    paths: list[Path]
-    index: Path | None = None
+    paths: list[Location]
+    index: Location | None = None
     weight_map: dict[str, str] = field(default_factory=dict)
     index_metadata: Json = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    #: Weights in the same folder that are not listed, and those of them that may be no mere copy.
+    others: list[Location] = field(default_factory=list)
+    candidates: list[Location] = field(default_factory=list)
 
 
-def is_index(path: Path) -> bool:
+def is_index(path: Location) -> bool:
     return path.name.lower().endswith(INDEX_SUFFIX)
 
 
@@ -42,19 +52,25 @@ def natural_key(name: str) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Location) -> list[Location]:
     paths = (p for p in folder.iterdir() if not p.name.startswith(".") and not p.is_dir())
     return sorted(paths, key=lambda path: natural_key(path.name))
 
 
-def list_folder(folder: Path) -> Listing:
+def list_folder(folder: Location) -> Listing:
     """The tensors of a folder: an indexed model, else its safetensors, one model file, or dumps."""
     files = [path for path in visible_files(folder) if not _TRAINING.fullmatch(path.name)]
+    variants = _variants(files)
+    found = _list_weights(folder, [path for path in files if path not in variants])
+    found.others += variants
+    return found
+
+
+def _list_weights(folder: Location, files: list[Location]) -> Listing:
     tensor_files = _having(files, ".safetensors")
     if indexes := _indexes(files):
         usual = folder / f"model.safetensors{INDEX_SUFFIX}"
-        found = list_index(usual if usual in indexes else _only(indexes, "indexes"))
-        return _noting_others(found, tensor_files)
+        return list_index(usual if usual in indexes else _only(indexes, "indexes"))
     if tensor_files:
         return _list_shards(tensor_files, "model.safetensors")
     if models := _having(files, ".gguf", ".onnx", ".tflite"):
@@ -66,12 +82,12 @@ def list_folder(folder: Path) -> Listing:
         return Listing(arrays)
     if _having(files, ".pkl"):
         raise accidents.pickle_error()
-    inner = sorted(p.parent.name for p in folder.glob("*/*.safetensors"))
-    hint = f"; try one of its folders: {listing(dict.fromkeys(inner))}" if inner else ""
+    inner = {p.parent.name for kind in ("safetensors", "gguf") for p in folder.glob(f"*/*.{kind}")}
+    hint = f"; try one of its folders: {listing(sorted(inner), _MOST_CHOICES)}" if inner else ""
     raise QtoolError("not_found", f"this folder holds no tensor files{hint}")
 
 
-def list_index(index: Path) -> Listing:
+def list_index(index: Location) -> Listing:
     document = read_object(index)
     weight_map, metadata = document.get("weight_map"), document.get("metadata")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
@@ -92,14 +108,22 @@ def list_index(index: Path) -> Listing:
     weight_map = {name: tidy[shard] for name, shard in weight_map.items()}
     named = {index.parent / shard for shard in shards}
     series = {_series(path) for path in named} - {None}
-    unnamed = [path for path in visible_files(index.parent) if _series(path) in series]
+    beside = visible_files(index.parent)
+    unnamed = [path for path in beside if _series(path) in series]
     paths = sorted(named.union(unnamed), key=lambda path: natural_key(str(path)))
-    return Listing(paths, index, weight_map, metadata if isinstance(metadata, dict) else {})
+    found = Listing(paths, index, weight_map, metadata if isinstance(metadata, dict) else {})
+    # Variants, and what another index lists, are other models.
+    stems = tuple(other.name.partition(".")[0] for other in _indexes(beside))
+    stems = tuple(stem for stem in stems if not index.name.startswith(stem))
+    kept = [path for path in beside if path not in _variants([path, index])]
+    found = _noting_others(found, _having(kept, ".safetensors"))
+    found.candidates = [path for path in found.candidates if not path.name.startswith(stems)]
+    return found
 
 
-def list_around(shard: Path) -> Listing | None:
+def list_around(shard: Location) -> Listing | None:
     """The checkpoint, indexed or numbered, of which a lone file is a part, if there is one."""
-    indexes = sorted(shard.parent.glob(f"[!.]*{INDEX_SUFFIX}"))
+    indexes: list[Location] = sorted(shard.parent.glob(f"[!.]*{INDEX_SUFFIX}"), key=str)
     is_bin = shard.suffix == ".bin"
     for index in _having(indexes, f".bin{INDEX_SUFFIX}") if is_bin else _indexes(indexes):
         found = list_index(index)
@@ -110,28 +134,14 @@ def list_around(shard: Path) -> Listing | None:
     return None
 
 
-def audit_index(found: Listing, files: list[Contents]) -> tuple[list[Finding], list[QtoolError]]:
-    """Where the index and the shards disagree: what does no harm, and what cannot be read."""
-    if found.index is None:
-        return [], []
-    folder, index = found.index.parent, found.index.name
-    homes = {name: contents.file.path for contents in files for name in contents.arrays}
-    opened = {contents.file.path for contents in files}
-    shards = {shard: folder / shard for shard in set(found.weight_map.values())}
-    listed = {name: shards[shard] for name, shard in found.weight_map.items()}
-    omitted = [name for name in homes if name not in listed]
-    moved = [name for name, home in homes.items() if listed.get(name, home) != home]
-    absent = [name for name, home in listed.items() if name not in homes and home in opened]
-    findings = [
-        Finding("index", "error", f"{index} {fault} {listing(names)}; qtool goes by the shards")
-        for fault, names in (("omits the stored", omitted), ("names the wrong shard for", moved))
-        if names
-    ]
-    message = f"it lists {listing(absent)}, which no shard holds; is it from another revision?"
-    return findings, [QtoolError("index", message, str(found.index))] if absent else []
+def _variants(files: list[Location]) -> list[Location]:
+    """The files with a variant in their name, where the model is also there without one."""
+    named = {path: match for path in files if (match := _VARIANT.fullmatch(path.name))}
+    plain = {(m["stem"], ".bin" in m[0]) for m in named.values() if not m["variant"]}
+    return [p for p, m in named.items() if m["variant"] and (m["stem"], ".bin" in m[0]) in plain]
 
 
-def _list_pytorch_model(folder: Path, files: list[Path]) -> Listing | None:
+def _list_pytorch_model(folder: Location, files: list[Location]) -> Listing | None:
     """The PyTorch files that an index, AutoGPTQ's config or their usual names single out."""
     if indexes := _having(files, f".bin{INDEX_SUFFIX}"):
         usual = folder / f"pytorch_model.bin{INDEX_SUFFIX}"
@@ -146,7 +156,7 @@ def _list_pytorch_model(folder: Path, files: list[Path]) -> Listing | None:
     return None
 
 
-def _list_shards(paths: list[Path], usual: str) -> Listing:
+def _list_shards(paths: list[Location], usual: str) -> Listing:
     """With no index, the usual name or one numbered series wins over other copies."""
     series = {_series(path): path for path in paths if _series(path)}
     chosen = [path for path in paths if path.name.lower() == usual]
@@ -155,20 +165,23 @@ def _list_shards(paths: list[Path], usual: str) -> Listing:
     return _noting_others(Listing(chosen or paths), paths)
 
 
-def _noting_others(found: Listing, paths: list[Path]) -> Listing:
+def _noting_others(found: Listing, paths: list[Location]) -> Listing:
     read = set(found.paths)
-    if others := [path.name for path in paths if path not in read]:
-        message = f"{listing(others)} in the same folder is not read as part of the model"
-        found.findings.append(Finding("other_weights", "note", message))
+    found.others = [path for path in paths if path not in read]
+    found.candidates = [
+        path
+        for path in _having(found.others, ".safetensors")
+        if not path.name.startswith(_NO_PARTS)
+    ]
     return found
 
 
-def _whole_series(member: Path) -> list[Path]:
+def _whole_series(member: Location) -> list[Location]:
     match = _SHARD.fullmatch(member.name)
     assert match
     stem, number, count, suffix = match.groups()
 
-    def part(position: int) -> Path:
+    def part(position: int) -> Location:
         return member.with_name(f"{stem}-{position:0{len(number)}}-of-{count}{suffix}")
 
     last = min(int(count), 100_000)
@@ -177,29 +190,29 @@ def _whole_series(member: Path) -> list[Path]:
     return [part(position) for position in range(last + part(last).exists())]
 
 
-def _series(path: Path) -> tuple[str, ...] | None:
+def _series(path: Location) -> tuple[str, ...] | None:
     match = _SHARD.fullmatch(path.name)
     return (match[1], match[3], match[4]) if match else None
 
 
-def _first_parts(paths: list[Path]) -> list[Path]:
-    firsts: dict[object, Path] = {}
+def _first_parts(paths: list[Location]) -> list[Location]:
+    firsts: dict[object, Location] = {}
     for path in paths:
         firsts.setdefault(_series(path) or path, path)
     return list(firsts.values())
 
 
-def _indexes(files: list[Path]) -> list[Path]:
+def _indexes(files: list[Location]) -> list[Location]:
     other_formats = tuple(kind + INDEX_SUFFIX for kind in (".bin", ".h5", ".msgpack"))
     return [p for p in _having(files, INDEX_SUFFIX) if not p.name.endswith(other_formats)]
 
 
-def _having(files: list[Path], *suffixes: str) -> list[Path]:
+def _having(files: list[Location], *suffixes: str) -> list[Location]:
     return [path for path in files if path.name.lower().endswith(suffixes)]
 
 
-def _only(paths: list[Path], what: str) -> Path:
+def _only(paths: list[Location], what: str) -> Location:
     if len(paths) > 1:
-        names = listing(path.name for path in paths)
+        names = listing((path.name for path in paths), _MOST_CHOICES)
         raise QtoolError("ambiguous", f"this folder holds several {what}: {names}; name one")
     return paths[0]

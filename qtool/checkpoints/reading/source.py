@@ -4,20 +4,20 @@ import os
 import stat
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from qtool import formats, layouts
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading import index
 from qtool.checkpoints.reading import listing as folders
+from qtool.checkpoints.reading.opening import read_folder, read_one, read_shards, read_stream
 from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, located, suggest
-from qtool.formats import dump
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
 from qtool.layouts.pool import Pool
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
-from qtool.storage.pipes import spooled
+from qtool.storage.location import Location, Url, is_url, locate, shown, split_url
 
 PathName = str | os.PathLike[str]
 
@@ -35,6 +35,8 @@ def path_text(path: PathName, role: str) -> str:
 def split_source(source: PathName) -> tuple[str, str | None]:
     """`SRC::NAME` as its two parts. Either may itself contain `::`, as ONNX's names do."""
     text = path_text(source, "source")
+    if is_url(text):
+        return split_url(text)
     if "::" not in text or os.path.lexists(text):
         return text, None
     cuts = [at for at in range(len(text)) if text.startswith("::", at)]
@@ -43,19 +45,22 @@ def split_source(source: PathName) -> tuple[str, str | None]:
 
 
 def open_source(
-    source: PathName, params: Rules | None = None, tolerant: bool = False
+    source: PathName | Url, params: Rules | None = None, tolerant: bool = False
 ) -> Checkpoint:
     """Read the headers. If `tolerant`, files that cannot be opened are listed as `damage`."""
-    path, name = split_source(source)
-    checkpoint = Checkpoint(path, {})
+    given, name = (source, None) if isinstance(source, Url) else split_source(source)
+    checkpoint = Checkpoint(label := shown(given), {})
     try:
-        _open(checkpoint, params or Rules(), tolerant)
+        _open(checkpoint, locate(given), params or Rules(), tolerant)
+        for file in checkpoint.opened:
+            if file.remote and file.remote.failure:  # which a layout took for a tensor's problem
+                raise file.remote.failure
         return checkpoint if name is None else only(checkpoint, name)
     except BaseException as error:
         checkpoint.close()
         if isinstance(error, OSError):
             raise from_os_error(error) from None
-        raise located(error, path) if isinstance(error, QtoolError) else error from None
+        raise located(error, label) if isinstance(error, QtoolError) else error from None
 
 
 def only(checkpoint: Checkpoint, name: str) -> Checkpoint:
@@ -72,81 +77,60 @@ def _with_dtype(tensor: Tensor, dtype: str) -> Tensor:
     return tensor if tensor.dtype or not tensor.quantized else replace(tensor, dtype=dtype)
 
 
-def _open(checkpoint: Checkpoint, params: Rules, tolerant: bool) -> None:
-    path = Path(checkpoint.label)
-    is_stream = checkpoint.label == "-" or not (path.is_dir() or stat.S_ISREG(path.stat().st_mode))
+def _open(checkpoint: Checkpoint, path: Location, params: Rules, tolerant: bool) -> None:
+    is_stream = checkpoint.label == "-" or _is_special(path)
     checkpoint.is_folder = not is_stream and (path.is_dir() or folders.is_index(path))
+    found = folders.Listing([])
     if checkpoint.is_folder:
         found = folders.list_folder(path) if path.is_dir() else folders.list_index(path)
         checkpoint.folder = path if path.is_dir() else path.parent
-        files = checkpoint.files = _read_all(checkpoint, found.paths, params)
+        files = checkpoint.files = read_folder(checkpoint, found, params)
         if checkpoint.damage and not tolerant:
             raise checkpoint.damage[0]
         checkpoint.config = _config_in(checkpoint.folder)
         checkpoint.index, checkpoint.index_metadata = found.index, found.index_metadata
-        findings, checkpoint.problems = folders.audit_index(found, files)
-        checkpoint.findings += found.findings + findings
+        checkpoint.findings += index.settle_repeats(found, files)
+        findings, checkpoint.problems = index.audit(found, files)
+        checkpoint.findings += findings
+    elif is_stream:
+        files = checkpoint.files = [read_stream(checkpoint, params)]
     else:
-        file = _spool(checkpoint.label, params) if is_stream else DataFile(path)
-        checkpoint.files = [_read(checkpoint, file, params)]
-        has_neighbours = not is_stream and checkpoint.container in ("safetensors", "pytorch")
-        found = _look_around(checkpoint, path) if has_neighbours else folders.Listing([])
-        lenders = _read_all(checkpoint, [p for p in found.paths if p != path], params)
+        checkpoint.files = [read_one(checkpoint, DataFile(path), params)]
+        if checkpoint.container in ("safetensors", "pytorch"):
+            found = _look_around(checkpoint, path)
+        lenders = read_shards(checkpoint, [p for p in found.paths if p != path], params)
         files = checkpoint.files + lenders
         checkpoint.damage.clear()  # other shards only lend their scales, and may not be needed
+        checkpoint.findings += index.settle_repeats(found, files)
+    checkpoint.findings += [f for contents in checkpoint.files for f in contents.findings]
     _resolve(checkpoint, files, found.weight_map, params)
 
 
-def _config_in(folder: Path) -> Json:
+def _is_special(path: Location) -> bool:
+    return not isinstance(path, Url) and not (path.is_dir() or stat.S_ISREG(path.stat().st_mode))
+
+
+def _config_in(folder: Location) -> Json:
     path = folder / "config.json"
     # A link to nothing is a download cut short, and not a model that has no config.
     return read_object(path) if path.is_file() or path.is_symlink() else {}
 
 
-def _look_around(checkpoint: Checkpoint, path: Path) -> folders.Listing:
+def _look_around(checkpoint: Checkpoint, path: Location) -> folders.Listing:
     """Read the config and index beside a lone file. Broken ones matter only if it has codes."""
     checkpoint.folder, found = path.parent, None
     try:
         checkpoint.config = _config_in(path.parent)
         found = folders.list_around(path)
     except QtoolError as error:
+        if isinstance(path, Url) and error.code == "io":
+            raise
         dtypes = {array.dtype for array in checkpoint.files[0].arrays.values()}
         if layouts.STANDALONE.isdisjoint(checkpoint.metadata) and not dtypes <= _NEVER_CODES:
             message = f"{error}; it may describe {path.name}, so mend it or move it away"
             raise QtoolError(error.code, message, checkpoint.label) from None
         checkpoint.findings.append(Finding(error.code, "warning", f"{error}; it is ignored"))
     return found or folders.Listing([])
-
-
-def _read_all(checkpoint: Checkpoint, paths: list[Path], params: Rules) -> list[Contents]:
-    files = []
-    for path in paths:
-        try:
-            if not path.is_file():
-                why = "a link to a file that is missing" if path.is_symlink() else "missing"
-                raise QtoolError("missing_shard", f"this shard is {why}; download it", str(path))
-            files.append(_read(checkpoint, DataFile(path), params))
-        except QtoolError as error:
-            checkpoint.damage.append(error)
-    return files
-
-
-def _read(checkpoint: Checkpoint, file: DataFile, params: Rules) -> Contents:
-    checkpoint.opened.append(file)
-    contents = formats.read_file(file, _is_described(file.label, params))
-    checkpoint.opened += contents.others
-    return contents
-
-
-def _is_described(label: str, params: Rules) -> bool:
-    facts = params.get(dump.stem(label))
-    return facts.type is not None and facts.shape is not None
-
-
-def _spool(name: str, params: Rules) -> DataFile:
-    label = "stdin" if name == "-" else name
-    described = _is_described(label, params) or dump.is_dump(label)
-    return spooled(name, label, lambda head: described or formats.is_known(head))
 
 
 def _resolve(

@@ -1,0 +1,166 @@
+"""Where a file or folder is: a `Path`, or a `Url` with the same few methods."""
+
+import errno
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+from qtool.errors import QtoolError
+
+if TYPE_CHECKING:
+    from qtool.storage.remote.store import Store
+
+_URL = re.compile(r"([a-z][a-z0-9+]+)://", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    """What a store said of a file when it was first asked."""
+
+    st_size: int
+    version: str  # its ETag, generation or commit
+
+
+@dataclass(frozen=True)
+class Url:
+    """A name in a remote store. As text it has no credentials, so it cannot be opened from that.
+
+    All that derive from one `locate` see each file as it was when first asked about.
+    """
+
+    store: "Store"
+    key: str  # from the store's root, with no slash at either end
+
+    def __str__(self) -> str:
+        return f"{self.store.root}/{self.key}" if self.key else self.store.root
+
+    __repr__ = __str__
+
+    def __lt__(self, other: "Url") -> bool:
+        return self.key < other.key
+
+    def __truediv__(self, name: str | PurePosixPath) -> "Url":
+        parts = PurePosixPath(name).parts
+        if ".." in parts or str(name).startswith("/"):
+            raise QtoolError("outside_folder", f"'{name}' lies outside this folder", str(self))
+        return Url(self.store, "/".join(filter(None, (self.key, *parts))))
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2] or self.store.name
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.key).suffix
+
+    @property
+    def stem(self) -> str:
+        return self.name.removesuffix(self.suffix)
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.store, self.key.rpartition("/")[0])
+
+    def with_name(self, name: str) -> "Url":
+        return self.parent / name
+
+    def relative_to(self, folder: "Location") -> PurePosixPath:
+        assert isinstance(folder, Url)
+        return PurePosixPath(self.key).relative_to(folder.key)
+
+    def absolute(self) -> "Url":
+        return self
+
+    resolve = absolute
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def is_file(self) -> bool:
+        return self.store.entry(self.key) is not None
+
+    def is_dir(self) -> bool:
+        return self.store.is_folder(self.key)
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def stat(self) -> Entry:
+        if entry := self.store.entry(self.key):
+            return entry
+        raise FileNotFoundError(errno.ENOENT, self.store.why_absent(self.key), str(self))
+
+    def iterdir(self) -> Iterator["Url"]:
+        return self.glob("*")
+
+    def glob(self, pattern: str) -> Iterator["Url"]:
+        first, _, rest = pattern.partition("/")
+        for name in self.store.names(self.key, first):
+            if not fnmatchcase(name, first):
+                continue
+            if not rest:
+                yield self / name
+            elif (self / name).is_dir():
+                yield from (self / name).glob(rest)
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        from qtool.storage.datafile import DataFile
+
+        assert mode == "rb"
+        return io.BufferedReader(DataFile(self).stream())
+
+    def read_bytes(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+
+Location = Path | Url
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, Url) or (isinstance(text, str) and bool(_URL.match(text)))
+
+
+def locate(name: "str | os.PathLike[str] | Url") -> Location:
+    """What the user named. A name found inside a file goes after `/` instead, and never here."""
+    if isinstance(name, Url):
+        return name
+    if not is_url(name):
+        return Path(name)
+    from qtool.storage.remote import parse
+
+    return parse(str(name))
+
+
+def shown(name: "str | os.PathLike[str] | Url") -> str:
+    """What the user named, fit to print: a URL loses its password and query, and keeps `::NAME`."""
+    text = str(name) if isinstance(name, Url) else os.fspath(name)
+    if not is_url(text):
+        return text
+    url, tensor = split_url(text)
+    bare = url if url.lower().startswith("hf:") else re.sub("://[^/]*@", "://", url, count=1)
+    bare = re.split("[?#]", bare)[0] if url.lower().startswith("http") else bare
+    return bare if tensor is None else f"{bare}::{tensor}"
+
+
+def split_url(text: str) -> tuple[str, str | None]:
+    """`URL::NAME` as its two parts. An IPv6 address has colons of its own."""
+    address = re.match(r"[^/]*//[^/]*?\[[0-9a-fA-F:.]*\]", text)
+    cut = text.find("::", address.end() if address else 0)
+    return (text, None) if cut < 0 else (text[:cut], text[cut + 2 :])
+
+
+def walk(folder: Location) -> Iterator[tuple[Location, list[str], list[str]]]:
+    """As `os.walk`: each folder, its folders, which the caller may prune, and its files."""
+    if isinstance(folder, Path):
+        yield from ((Path(root), folders, files) for root, folders, files in os.walk(folder))
+        return
+    paths = list(folder.iterdir())
+    folders = [path.name for path in paths if path.is_dir()]
+    yield folder, folders, [path.name for path in paths if not path.is_dir()]
+    for name in folders:
+        yield from walk(folder / name)

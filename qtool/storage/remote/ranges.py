@@ -1,0 +1,259 @@
+"""Turning a job's many reads of remote files into few requests, made ahead of need.
+
+A job says what it will read with `foresee`. That is merged and cut into spans, one to a request.
+Reading a span sends the requests for those that follow. Their bodies wait in the network's buffers
+until their turn is near, so that hiding the delay takes little memory.
+"""
+
+import asyncio
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+
+import numpy as np
+from fsspec.asyn import get_loop
+
+from qtool.errors import QtoolError
+from qtool.kernels.operands import Data
+from qtool.storage.location import Entry, Url
+from qtool.storage.remote.store import HEAD_BYTES, SIDE_BY_SIDE, start
+from qtool.storage.spool import Spool
+
+SPAN_BYTES = 8 << 20
+#: In spans of the largest size: what is received ahead of its turn, and what is held in all.
+_RECEIVED, _HELD = 2, 6
+_MOST_SPANS = 256
+#: A gap this small between two things that are wanted is read with them.
+_GAP = 4 << 10
+
+
+@dataclass(eq=False)
+class _Span:
+    file: "Ranges"
+    start: int
+    stop: int
+    group: int = -1  # which of the foreseen groups it begins in
+    following: "_Span | None" = field(default=None, repr=False)
+    was_read: bool = False
+    streak: int = 0  # if not foreseen: the bytes read in sequence just before it
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class _Transfer:
+    def __init__(self, span: _Span) -> None:
+        self.has_room = self.is_used = False
+        self._room = asyncio.Event()
+        url, seen = span.file.url, span.file.seen
+        self.data = start(url.store.fetch(url.key, seen, span.start, span.stop, self._room.wait))
+
+    def admit(self) -> None:
+        if not self.has_room:
+            self.has_room = True
+            get_loop().call_soon_threadsafe(self._room.set)
+
+
+@dataclass
+class _Copy:
+    """Part of a file in scratch space, at its own offsets."""
+
+    file: "Ranges"
+    spool: Spool
+    start: int
+    stop: int
+
+
+_lock = threading.RLock()
+_transfers: dict[_Span, _Transfer] = {}  # least recently used first
+_copying = threading.Lock()
+_copies: deque[_Copy] = deque(maxlen=3)
+
+
+class Ranges:
+    """The bytes of one version of a remote file."""
+
+    def __init__(self, url: Url, seen: Entry) -> None:
+        self.url, self.seen = url, seen
+        #: A fault that outlasted its retries. It ends all later reads, at once.
+        self.failure: QtoolError | None = None
+        self.foreseen: list[_Span] = []  # by offset
+        self._whole: Spool | None = None
+
+    def read_runs(self, offsets: Iterable[int], out: Data) -> None:
+        """Columns of a large matrix are read from a copy, or each would fetch all of it again."""
+        starts, spool = list(offsets), self._whole
+        if not spool and len(starts) > 1:
+            low, high = min(starts), max(starts) + out.shape[1]
+            if high - low > _RECEIVED * SPAN_BYTES:
+                spool = self._copied(low, high)
+        if spool:
+            spool.read_runs(starts, out)
+            return
+        limit = max(starts, default=0) + out.shape[1]
+        at, data = 0, np.empty(0, np.uint8)
+        for offset, row in zip(starts, out, strict=True):
+            while row.size:
+                if not at <= offset < at + data.size:
+                    at, data = self._around(offset, max(limit, offset + 1))
+                part = data[offset - at : offset - at + row.size]
+                row[: part.size] = part
+                offset, row = offset + part.size, row[part.size :]
+
+    def _around(self, offset: int, limit: int) -> tuple[int, Data]:
+        """A start, and bytes from there that include `offset`. All up to `limit` are wanted."""
+        if self.failure:
+            raise self.failure
+        if offset < len(head := self.url.store.heads.get(self.url.key, b"")):
+            return 0, np.frombuffer(head, np.uint8)
+        with _lock:
+            span = self._span_at(offset, limit)
+            transfer = _use(span)
+        try:
+            return span.start, transfer.data.result()
+        except QtoolError as error:
+            self.failure = error
+            raise
+
+    def _span_at(self, offset: int, limit: int) -> _Span:
+        place = bisect_right(self.foreseen, offset, key=attrgetter("start"))
+        if place and offset < self.foreseen[place - 1].stop:
+            return self.foreseen[place - 1]
+        streak = 0
+        for span in _transfers:
+            if span.file is self and span.start <= offset < span.stop:
+                return span
+            if span.file is self and 0 <= offset - span.stop < _GAP:
+                streak = span.streak + span.size
+        # A reader that keeps going is given more each time, and overshoots by half at most.
+        size = min(max(limit - offset, streak // 2, HEAD_BYTES), SPAN_BYTES)
+        return _Span(self, offset, min(offset + size, self.seen.st_size), streak=streak)
+
+    def _copied(self, low: int, high: int) -> Spool:
+        with _copying:
+            near = (c for c in _copies if c.file is self and low < c.stop and c.start < high)
+            if not (copy := next(near, None)):
+                _copies.append(copy := _Copy(self, Spool(self.seen.st_size, True), low, low))
+            for at, stop in ((low, copy.start), (copy.stop, high)):
+                while at < stop:
+                    begin, data = self._around(at, stop)
+                    copy.spool.write(at, data[at - begin : stop - begin])
+                    at = begin + data.size
+            copy.start, copy.stop = min(low, copy.start), max(high, copy.stop)
+            return copy.spool
+
+    def copy(self) -> Spool:
+        """All of the file, which is from then on read from there."""
+        if not self._whole:
+            foresee([[(self, 0, self.seen.st_size)]])
+            self._whole = self._copied(0, self.seen.st_size)
+        return self._whole
+
+    def verify(self) -> Future[None]:
+        if self.failure:
+            raise self.failure
+        return start(self.url.store.verify(self.url.key, self.seen))
+
+    def close(self) -> None:
+        with _lock:
+            self.foreseen, self._whole = [], None
+            for span in [span for span in _transfers if span.file is self]:
+                _transfers.pop(span).data.cancel()
+            for copy in [copy for copy in _copies if copy.file is self]:
+                _copies.remove(copy)
+
+
+Extent = tuple[Ranges, int, int]
+
+
+def foresee(groups: Iterable[Iterable[Extent]]) -> None:
+    """What will be read, in order; the extents of one group are read alongside each other."""
+    spans: list[_Span] = []
+    for number, file, begin, end in _cut(groups):
+        passed = 0
+        for span in reversed(spans[-32:]):
+            low, high = min(span.start, begin), max(span.stop, end)
+            if span.file is file and high - low <= min(span.size + end - begin + _GAP, SPAN_BYTES):
+                span.start, span.stop = low, high
+                break
+            if (passed := passed + span.size) > _RECEIVED * SPAN_BYTES:
+                spans.append(_Span(file, begin, end, number))
+                break
+        else:
+            spans.append(_Span(file, begin, end, number))
+    with _lock:
+        for span, following in pairwise(spans):
+            span.following = following
+        for file in {span.file for span in spans}:
+            file.foreseen = []
+        for span in sorted(spans, key=attrgetter("start")):
+            span.file.foreseen.append(span)
+
+
+def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[tuple[int, Ranges, int, int]]:
+    """Each extent once, in parts no larger than a span, ordered by how far into it they lie."""
+    known: set[Extent] = set()
+    for number, group in enumerate(groups):
+        parts = []
+        for extent in group:
+            file, begin, end = extent
+            if extent not in known and begin < end:
+                known.add(extent)
+                step = -((begin - end) // -((begin - end) // SPAN_BYTES))
+                for at in range(begin, end, step):
+                    parts.append(((at - begin) / (end - begin), file, at, min(at + step, end)))
+        for _, file, begin, end in sorted(parts, key=lambda part: (part[0], part[2])):
+            yield number, file, begin, end
+
+
+def _use(span: _Span) -> _Transfer:
+    """The transfer of a span that is needed now."""
+    is_again = span.was_read and span not in _transfers
+    transfer = _transfers[span] = _transfers.pop(span) if span in _transfers else _Transfer(span)
+    if not transfer.is_used:
+        transfer.admit()
+        transfer.is_used = span.was_read = True
+        later = span.following
+        while is_again and later and later.group == span.group:  # another pass over its tensor
+            later.was_read, later = False, later.following
+        _look_ahead(span)
+        _evict()
+    return transfer
+
+
+def _look_ahead(span: _Span) -> None:
+    distance = waiting = 0
+    for _ in range(_MOST_SPANS // 4):
+        if not span.following or waiting == SIDE_BY_SIDE or distance >= SIDE_BY_SIDE * SPAN_BYTES:
+            return
+        span = span.following
+        distance += span.size
+        if span.was_read:
+            continue
+        if span not in _transfers:
+            _transfers[span] = _Transfer(span)
+        if distance <= _RECEIVED * SPAN_BYTES:
+            _transfers[span].admit()
+        waiting += not _transfers[span].data.done()
+
+
+def _evict() -> None:
+    """What has been used goes first. Requests that nothing came to need are given up."""
+    idle = [span for span, transfer in _transfers.items() if not transfer.has_room]
+    for span in idle[: -2 * SIDE_BY_SIDE]:
+        _transfers.pop(span).data.cancel()
+    held = [span for span, transfer in _transfers.items() if transfer.has_room]
+    used = [span for span in held if _transfers[span].is_used]
+    total = sum(span.size for span in held)
+    for span in (*used[:-3], *(span for span in held if not _transfers[span].is_used), *used[-3:]):
+        if total <= _HELD * SPAN_BYTES and len(_transfers) <= _MOST_SPANS:
+            return
+        total -= span.size
+        if not (transfer := _transfers.pop(span)).is_used:
+            transfer.data.cancel()
