@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from qtool import kernels
 from qtool.checkpoints.reading.source import open_source
 from qtool.kernels.ggml import BLOCK_TYPES
 from tests.formats.files import decoded, ggml_blocks, integers, listed, normal, write_gguf
@@ -245,7 +246,8 @@ def test_an_unknown_type_is_listed_and_refused_by_name(path, number, name):
 def test_a_missing_package_gives_the_install_command(path, monkeypatch):
     write_gguf(path, {"w": ggml_blocks(normal(2, 32), "Q5_1")[0]})
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert "pip install" in refused("dequantize", path, path.with_suffix(".npz"))
+    with kernels.using("numpy"):
+        assert "pip install" in refused("dequantize", path, path.with_suffix(".npz"))
     assert [file.name for file in path.parent.iterdir()] == [path.name]
 
 
@@ -253,6 +255,7 @@ def test_a_missing_package_gives_the_install_command(path, monkeypatch):
 def test_a_package_too_old_for_a_type_gives_the_upgrade_command(path, monkeypatch, refusal):
     write_gguf(path, {"w": ggml_blocks(normal(2, 32), "Q5_1")[0]})
     monkeypatch.setattr(gguf, "dequantize", Mock(side_effect=refusal))
-    message = refused("dequantize", path, path.with_suffix(".npz"))
+    with kernels.using("numpy"):
+        message = refused("dequantize", path, path.with_suffix(".npz"))
     assert "cannot decode Q5_1; run: pip install -U gguf" in message
     assert [file.name for file in path.parent.iterdir()] == [path.name]
