@@ -6,6 +6,8 @@ import flatbuffers
 import numpy as np
 import tflite
 
+NEWER_TYPES = {"INT2": 19, "UINT4": 20}
+
 
 @dataclass
 class Tensor:
@@ -101,24 +103,24 @@ class _Builder(flatbuffers.Builder):
         )
 
     def tensor(self, tensor):
+        def built(fields):
+            return {key: value(self) if callable(value) else value for key, value in fields.items()}
+
         quantization = self.table(
             "QuantizationParameters",
             Scale=self.numbers(tensor.scale, "float32"),
             ZeroPoint=self.numbers(tensor.zero_point, "int64"),
             QuantizedDimension=tensor.axis,
-            **tensor.more_quantization,
+            **built(tensor.more_quantization),
         )
         fields = {
             "Name": self.CreateString(tensor.name),
-            "Type": getattr(tflite.TensorType, tensor.type),
+            "Type": getattr(tflite.TensorType, tensor.type, NEWER_TYPES.get(tensor.type)),
             "Shape": self.numbers(tensor.shape),
             "Buffer": self.datas.index(tensor.data),
             "Quantization": quantization,
         }
-        more = {
-            key: value(self) if callable(value) else value for key, value in tensor.more.items()
-        }
-        return self.table("Tensor", **fields | more)
+        return self.table("Tensor", **fields | built(tensor.more))
 
     def operator(self, operator):
         fields = {}

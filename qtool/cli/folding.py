@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from qtool.cli.words import label
+
 if TYPE_CHECKING:
     from qtool.ops.result import Record
 
@@ -32,7 +34,7 @@ class _Family(NamedTuple):
 def fold(tensors: Sequence["Record"]) -> list[Row]:
     """At most a screenful of rows. If even folded they are too many, the largest stay."""
     if len(tensors) <= _FEW:
-        return [Row(tensor.name, [tensor]) for tensor in tensors]
+        return [Row(label(tensor), [tensor]) for tensor in tensors]
     families = _families(tensors, _INDEX, ("type", "layout", "shape", "block_shape"))
     if len(families) > _SCREEN:
         families = _families(tensors, _NUMBER, ("type", "layout"))
@@ -41,23 +43,30 @@ def fold(tensors: Sequence["Record"]) -> list[Row]:
     return list(_rows([families[at] for at in sorted(largest)]))
 
 
+def _telling(tensor: "Record") -> str:
+    """A made-up name says nothing of a tensor's layer, but its node's does."""
+    return str(tensor.get("node") or tensor.name)
+
+
 def _families(
     tensors: Sequence["Record"], number: re.Pattern[str], alike_in: tuple[str, ...]
 ) -> list[_Family]:
     groups: dict[tuple[object, ...], list[Record]] = {}
     for tensor in tensors:
-        words = number.split(tensor.name)[::2]
+        words = number.split(_telling(tensor))[::2]
         key = (*words, bool(tensor.findings), *(str(tensor[fact]) for fact in alike_in))
         groups.setdefault(key, []).append(tensor)
     return [_family(group, number) for group in groups.values()]
 
 
 def _family(tensors: list["Record"], number: re.Pattern[str]) -> _Family:
-    parts = [set(texts) for texts in zip(*(number.split(t.name) for t in tensors), strict=True)]
+    parts = [
+        set(texts) for texts in zip(*(number.split(_telling(t)) for t in tensors), strict=True)
+    ]
     shown = [min(texts) if len(texts) == 1 else "*" for texts in parts]
     at = next((at for at, texts in enumerate(parts) if len(texts) > 1), None)
     if at is None:
-        return _Family(None, frozenset(), tensors[0].name, tensors)
+        return _Family(None, frozenset(), label(tensors[0]), tensors)
     numbers = frozenset(map(int, parts[at]))
     return _Family("".join(shown[:at]), numbers, "".join(shown[at + 1 :]), tensors)
 
@@ -77,7 +86,5 @@ def _rows(families: list[_Family]) -> Iterator[Row]:
         if len(members) > 1:
             yield Row(heading)
         for _, _, rest, tensors in sorted(members, key=lambda family: family.rest):
-            label = f"  {rest}" if len(members) > 1 else heading + rest
-            yield Row(
-                label if len(tensors) == len(span) else f"{label} ({len(tensors):,})", tensors
-            )
+            text = f"  {rest}" if len(members) > 1 else heading + rest
+            yield Row(text if len(tensors) == len(span) else f"{text} ({len(tensors):,})", tensors)

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _FACTS = ("type", "shape", "blocks", "layout", "bits", "size")
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
-_WORDS = ("type", "shape", "blocks", "layout", "problem")
+_WORDS = ("type", "shape", "blocks", "layout", "node", "problem")
 #: The order in which columns make room in a narrow terminal; the last three only for statistics.
 _SPARE = ("bits", "layout", "size", "blocks", "shape", "type")
 _FEW_ACTIVATIONS = 6
@@ -48,7 +49,8 @@ def command(every: bool, **options: Any) -> int:
 def render(result: "Result", out: Printer, every: bool) -> None:
     brief = out.is_terminal and not every
     tensors = result.tensors
-    rows = fold(tensors) if brief else [Row(tensor.name, [tensor]) for tensor in tensors]
+    name = words.label if out.is_terminal else itemgetter("name")
+    rows = fold(tensors) if brief else [Row(name(tensor), [tensor]) for tensor in tensors]
     if rows:
         _print_tensors(out, rows, brief)
     if hidden := len(tensors) - sum(len(row.tensors) for row in rows):
@@ -70,8 +72,8 @@ def _print_tensors(out: Printer, rows: list[Row], brief: bool) -> None:
     titles = ["name", *_FACTS, *(_STATISTICS if measured else ())]
     if out.is_terminal:
         titles = [title for title in titles if _tells_something(title, cells)]
-    elif any("problem" in row for row in cells):
-        titles.append("problem")
+    else:
+        titles += [title for title in ("node", "problem") if any(title in row for row in cells)]
     spare = _SPARE[: None if measured else 3][::-1]
     columns = [Column("name", wrap=True, elide=brief)]
     for title in titles[1:]:
@@ -110,6 +112,8 @@ def _cells(row: Row) -> dict[str, Cell]:
         "bits": words.number(8 * nbytes / values if values else None, ".3g"),
         "size": words.size(nbytes),
     }
+    if "node" in first:
+        cells["node"] = first.node
     if first.findings:
         cells["problem"] = first.findings[0].message
     return cells | _statistics(row, values) if "min" in first else cells

@@ -1,6 +1,7 @@
 """Numbers and shapes as people read them. None of these has a space, so `awk` can split rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def size(nbytes: float) -> str:
@@ -19,6 +20,11 @@ def shape(sizes: Sequence[int | None] | None) -> str:
 
 def number(value: float | None, spec: str = ".4g") -> str:
     return "-" if value is None else format(value, spec)
+
+
+def label(entry: Mapping[str, Any]) -> str:
+    """A tensor's name, and its node's where that tells more."""
+    return f"{entry['name']} ({entry['node']})" if entry.get("node") else str(entry["name"])
 
 
 def decibels(sqnr_db: float | None) -> str:

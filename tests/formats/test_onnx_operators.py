@@ -152,6 +152,11 @@ def test_4_bit_embeddings_agree_with_onnxruntime(path, dtype):
 NBITS_SHAPE = {"K": 16, "N": 2, "block_size": 16}
 REFUSED = {
     "MatMulBnb4": [node("ms:MatMulBnb4", "x,w,s", "y")],
+    "operator MatMulPacked": [node("ms:MatMulPacked", "x,w,s", "y")],
+    "operator QLinearNovel": [node("QLinearNovel", "x,w,s", "y")],
+    "operator DequantizeLinear": [node("Concat", "w,w", "c", axis=0), dequantize("c,one")],
+    "weights_prepacked=-1": [node("ms:QMoE", "x,r,w,s", "y")],
+    "quant_type 'fp4'": [node("ms:QMoE", "x,r,w,s", "y", weights_prepacked=0, quant_type="fp4")],
     "acme.DequantizeLinear": [node("acme:DequantizeLinear", "w,s", "y")],
     "operator Cast": [node("Transpose", "w", "t"), node("Cast", "t", "y", to=1)],
     "g_idx": [node("ms:MatMulNBits", "x,w,s,,order", "y", **NBITS_SHAPE)],

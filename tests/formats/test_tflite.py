@@ -67,6 +67,79 @@ def test_repeated_names_are_numbered_and_shared_weights_are_listed_once(write):
     assert_same(actual["w_scale"], normal(2))
 
 
+def test_two_bit_and_unsigned_four_bit_codes_run_across_rows(write):
+    tensors = [
+        Tensor("two", "INT2", (2, 3), bytes([0b11_10_01_00, 0b01_10]), SCALES, [0, 1, 0], axis=1),
+        Tensor("four", "UINT4", (3, 1), bytes([0xF0, 0x09]), 0.5, 8),
+    ]
+    actual = decoded(write(tensors))
+    assert_same(actual["two"], np.float32([[0, 0, -2], [-1, -3, 1]]) * SCALES)
+    assert_same(actual["four"], np.float32([[-4], [3.5], [0.5]]))
+
+
+def in_blocks(name, codes, *fields):
+    """`fields` are the tensors of its scales and zero points, and the size of its blocks."""
+
+    def details(builder):
+        builder.StartObject(len(fields))
+        for slot, value in enumerate(fields):
+            builder.PrependInt32Slot(slot, value, 0)
+        return builder.EndObject()
+
+    return constant(name, codes, more_quantization={"DetailsType": 2, "Details": details})
+
+
+@pytest.mark.parametrize("zero_points", [-1, 0, 3], ids=["none", "left out", "stored"])
+def test_blocks_run_along_the_last_axis(write, small_pieces, zero_points):
+    codes, zeros = integers(-8, 7, (4, 128), np.int8), integers(-2, 2, (4, 4), np.int8)
+    scales = normal(4, 4).astype(np.float16)
+    tensors = [computed("x"), in_blocks("w", codes, 2, zero_points, 32), constant("s", scales)]
+    actual = decoded(write([*tensors, constant("z", zeros)], [*tensors, constant("z", zeros)]))
+    offset = np.repeat(zeros, 32, 1) * (zero_points == 3)
+    assert list(actual) == ["w"]
+    assert_same(actual["w"], np.float32(codes - offset) * np.repeat(scales, 32, 1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [((9, -1, 2), "no stored scales"), ((1, -1, 4), "needs [2, 3, 1]"), ((1, -1, 0), "do not fit")],
+)
+def test_blocks_that_their_scales_do_not_fit_are_refused(write, fields, words):
+    path = write([in_blocks("w", CODES, *fields), constant("s", normal(2, 3, 2))])
+    assert words in refused("dequantize", path, path.with_suffix(".npz"))
+
+
+@pytest.mark.parametrize("op", ["FULLY_CONNECTED", "AcmeMatMul"])
+def test_codes_with_no_scale_that_an_operator_multiplies_by_are_refused(write, op):
+    tensors = [computed("x"), constant("w", CODES), computed("y")]
+    path = write(Subgraph(tensors, [Operator(op, [0, 1], [2])]))
+    assert f"the operator {op} reads" in refused("dequantize", path, path.with_suffix(".npz"))
+
+
+def test_a_compiled_model_gets_a_note_and_no_warning(write):
+    tensors = [constant("flash", integers(0, 255, (999,), np.uint8)), computed("y", 0.5, 0)]
+    path = write(Subgraph(tensors, [Operator("ethos-u", [0], [1])]))
+    findings = run("check", path, "--json").json["findings"]
+    assert [(each["code"], each["severity"]) for each in findings] == [("compiled", "note")]
+
+
+def test_masks_and_zero_states_are_healthy_and_zero_weights_are_not(write):
+    mask = np.tri(32, dtype=np.int8)
+    tensors = [
+        constant("plain", mask),
+        constant("fitted", mask * np.int8(-1) ^ np.int8(-128), 1 / 255, -128),
+        constant("unit", mask, 1.0, 0),
+        constant("zeros", np.zeros((1, 8), np.float32)),
+        constant("kernel", np.zeros((8, 8), np.float32)),
+        computed("y"),
+    ]
+    operators = [Operator("MUL", [at, 5], [5]) for at in range(3)]
+    path = write(Subgraph(tensors, [*operators, Operator("FULLY_CONNECTED", [3, 4], [5])]))
+    result = run("check", path, "--json").json
+    assert not result["findings"]
+    assert [tensor["name"] for tensor in result["tensors"] if tensor["findings"]] == ["kernel"]
+
+
 def computed(name, scale=(), zero_point=()):
     return Tensor(name, "INT8" if scale else "FLOAT32", (1, 4), b"", scale, zero_point)
 

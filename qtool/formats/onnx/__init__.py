@@ -29,6 +29,10 @@ class Node(NamedTuple):
     numbers: dict[str, int]  # its integer attributes
     alpha: float = 1.0
     perm: tuple[int, ...] = ()
+    name: str = ""
+    mode: str = ""  # its `quant_type`, where that is text
+    #: Its position in the file's main graph, Constant nodes included; None in any other graph.
+    number: int | None = None
 
     def input(self, position: int) -> str:
         """The name of an input; '' if it is left out."""
@@ -46,11 +50,13 @@ class Graph:
 
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Constant] = field(default_factory=dict)
-    #: Scalars in Constant nodes, such as an epsilon or an exponent.
+    #: What Constant nodes hold that is no weight: a scalar such as an epsilon, or a shape.
     literals: set[str] = field(default_factory=set)
     declared: dict[str, Declared] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    #: The files of external data, by the names that the model gives them.
+    external: dict[str, DataFile] = field(default_factory=dict)
 
 
 def read(file: DataFile) -> Contents:
@@ -70,6 +76,7 @@ def read(file: DataFile) -> Contents:
     merger = _Merger(file)
     merger.add_model(model)
     arrays = {name: constant.stored for name, constant in merger.graph.constants.items()}
+    merger.graph.external = merger.data.external
     others = list(merger.data.external.values())
     return Contents("onnx", file, arrays, facts=merger.graph, others=others)
 
@@ -91,7 +98,7 @@ class _Merger:
             scope = ChainMap()
             for name in function.input:
                 self.define(name, scope)
-            self.add_nodes(function.node, scope)
+            self.add_nodes(function.node, scope, is_main=False)
 
     def define(self, name: str | bytes, scope: Scope) -> str:
         """The name in the merged graph of a value that the innermost scope defines."""
@@ -107,15 +114,15 @@ class _Merger:
             self.add(self.define(sparse.values.name, scope), unread(sparse.dims, "sparse tensor"))
         for value in graph.input:
             self.define(value.name, scope)
-        self.add_nodes(graph.node, scope)
+        self.add_nodes(graph.node, scope, is_main=len(scope.maps) == 1)
         for value in (*graph.input, *graph.value_info, *graph.output):
             if name := scope.get(_text(value.name)):
                 self.graph.declared[name] = _declared(value.type.tensor_type)
 
-    def add_nodes(self, nodes: Any, scope: Scope) -> None:
+    def add_nodes(self, nodes: Any, scope: Scope, is_main: bool) -> None:
         # All outputs first: not every producer lists its nodes in order.
         outputs = [tuple([self.define(name, scope) for name in node.output]) for node in nodes]
-        for node, made in zip(nodes, outputs, strict=True):
+        for position, (node, made) in enumerate(zip(nodes, outputs, strict=True)):
             op = _text(node.op_type)
             if node.domain not in ("", "ai.onnx", "com.microsoft"):
                 op = f"{_text(node.domain)}.{op}"
@@ -128,7 +135,11 @@ class _Merger:
             numbers = {key: a.i for key, a in attributes.items() if a.type == a.INT or a.i}
             alpha = attributes["alpha"].f if "alpha" in attributes else 1.0
             perm = tuple(attributes["perm"].ints) if "perm" in attributes else ()
-            self.graph.nodes.append(Node(op, inputs, made, numbers, alpha, perm))
+            mode = _text(attributes["quant_type"].s) if "quant_type" in attributes else ""
+            name, number = _text(node.name), position if is_main else None
+            self.graph.nodes.append(
+                Node(op, inputs, made, numbers, alpha, perm, name, mode, number)
+            )
             for attribute in node.attribute:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                     self.add_graph(graph, scope.new_child())
@@ -143,7 +154,7 @@ class _Merger:
             numbers = attribute.f if attribute.name == "value_float" else list(attribute.floats)
             values = np.array(numbers, np.float32)
             self.add(name, Constant(InMemory(values), "float32", values.shape))
-        if name in self.graph.constants and not self.graph.constants[name].shape:
+        if name not in self.graph.constants or not self.graph.constants[name].shape:
             self.graph.literals.add(name)
 
     def add_tensor(self, name: str, tensor: Any) -> None:

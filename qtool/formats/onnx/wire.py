@@ -4,6 +4,8 @@ Protocol buffers can only be parsed whole. So the messages that lead to large `r
 copied field by field, and that data is replaced by a note of where it lies.
 """
 
+from collections.abc import Iterable
+
 from qtool.errors import QtoolError
 from qtool.formats.base import require_size
 from qtool.formats.cursor import Cursor
@@ -25,6 +27,7 @@ _WAYS = {
     "tensor": {},
 }
 _RAW_DATA, _EXTERNAL_DATA = 9, 13
+_GRAPH, _OUTPUT = 7, 12
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _SMALL = 2048
@@ -33,6 +36,11 @@ _SMALL = 2048
 def without_weights(file: DataFile) -> bytes:
     """The serialized model, with `IN_PLACE` notes for its large data."""
     return _Copier(file).message("model", file.size, 0)
+
+
+def more_outputs(names: Iterable[str]) -> bytes:
+    """Bytes to append to a model to make these values outputs: a message's repeats are merged."""
+    return _sized(_GRAPH, b"".join(_sized(_OUTPUT, _sized(1, name.encode())) for name in names))
 
 
 class _Copier(Cursor):

@@ -1,21 +1,24 @@
 """What the layouts of ONNX and TFLite have in common: parameters along an axis, and activations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from qtool.arrays import Array, whole
+from qtool.arrays import Array, Unreadable, whole
 from qtool.arrays.boxes import PIECE
 from qtool.errors import QtoolError, reason_of
+from qtool.formats.graphs import Constant
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Pool
+from qtool.layouts.pool import Decoded, Pool
 from qtool.schemes.blocking import in_groups, per_axis
 from qtool.schemes.scaled import Scaled, checked_zero_point, one_block
-from qtool.schemes.tensor import Activation
+from qtool.schemes.tensor import Activation, Tensor
 
 #: More scales than any activation has channels.
 _MAX_CHANNELS = 1 << 16
+#: Integers that span no more are masks, signs or flags.
+_MASK_SPAN = 3
 
 
 def scaled_along(
@@ -30,12 +33,47 @@ def scaled_along(
         raise QtoolError("bad_scale", f"its scales lie along {along} of shape {list(shape)}")
     else:
         blocks = in_groups(shape, group, axis) if group else per_axis(shape, axis)
+    return scaled_in(codes, element, scale, zero_point, blocks)
+
+
+def scaled_in(
+    codes: Array, element: str, scale: Array, zero_point: Array | None, blocks: Shape
+) -> Scaled:
+    """Codes in blocks. Zero points that are few are checked now, and dropped if all are 0."""
     if zero_point and zero_point.size <= PIECE:
         values = zero_point.load()
         zero_point = zero_point if values.any() else None
         if zero_point:
             checked_zero_point(values, "int32" if element == "int64" else element)
     return Scaled(codes, element, scale, blocks, zero_point)
+
+
+def is_mask(constant: Constant) -> bool:
+    """Whether integers take so few values that they are flags or signs, to judge by a piece."""
+    elements = constant.elements()
+    sample = elements.read(next(elements.pieces())) if elements.size else np.zeros(1)
+    return int(sample.max()) - int(sample.min()) <= _MASK_SPAN
+
+
+def refuse_codes(pool: Pool, layout: str, name: str, constant: Constant, why: str) -> None:
+    """List a constant that is taken for codes in an unknown way. `why` follows "it is int8"."""
+    error = QtoolError(
+        "unsupported",
+        f"it is {constant.element} {why}, and qtool does not know that way of quantizing, so it "
+        "cannot tell the real values; --exclude leaves it out",
+    )
+    element, shape = constant.element, constant.shape
+    pool.claim(
+        name, layout, [name], lambda: Decoded(Unreadable(shape, element, error), element, shape)
+    )
+
+
+def place_tensors(pool: Pool, names: Sequence[str], place: Callable[[Tensor], Tensor]) -> None:
+    """List the plain ones among these constants too, and let `place` say what the graph does."""
+    for name in filter(pool.arrays.__contains__, names):
+        pool.tensors.append(Tensor.plain(name, pool.arrays.pop(name), pool.origin[name].file.label))
+    own = set(names)
+    pool.tensors[:] = [place(tensor) if tensor.name in own else tensor for tensor in pool.tensors]
 
 
 def add_activation(

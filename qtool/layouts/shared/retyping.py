@@ -11,6 +11,10 @@ from qtool.schemes.settings import Settings
 from qtool.schemes.types import TYPES, element_bits
 
 
+class LentShape(tuple[int, ...]):
+    """Another tensor's shape, through `like`. It is only for data with none of its own."""
+
+
 def can_hold(array: Array, facts: Settings) -> bool:
     """Whether the array's dtype is one in which people store the type given."""
     if facts.type is None or isinstance(array, Unreadable):
@@ -28,8 +32,10 @@ def retyped(array: Array, facts: Settings) -> Array:
         shape = array.shape if facts.shape is None and array.dtype != "bytes" else facts.shape
         if array.raw is None or facts.type is None or shape is None:
             raise array.error
-        return _from_bytes(array.raw, facts.type, shape)
+        return _from_bytes(array.raw, facts.type, tuple(shape))
     shape = array.shape if facts.shape is None else facts.shape
+    if isinstance(shape, LentShape):
+        shape = tuple(shape) if array.shape == (prod(shape),) else array.shape
     if facts.type is None:
         return reshape(array, shape)
     if not can_hold(array, facts):

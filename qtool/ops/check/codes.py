@@ -9,7 +9,7 @@ import numpy as np
 from qtool import kernels
 from qtool.arrays import Box
 from qtool.arrays.boxes import touched
-from qtool.errors import Finding
+from qtool.errors import Finding, counted
 from qtool.kernels.dtypes import NF4, integer_bits, integer_range
 from qtool.kernels.operands import Blocking, Data, Piece, Scaling, Shape
 from qtool.schemes.scaled import Scaled, one_block
@@ -19,6 +19,8 @@ _FEW = 64  # values that say nothing about a distribution
 _SATURATED = 0.05  # the share of values, beyond each block's own extremes, that is too much
 _PILE = 3  # times as many at a limit as at the code before it; honest MXFP8 comes to 2.5
 _UNUSED = 8  # using one code in this many wastes three bits
+_INT32_END = 2**31 - 128  # a bias is clipped here if that was done in float32
+_SHUT = -100.0  # an additive mask's value is lower
 
 
 class Usage(NamedTuple):
@@ -31,6 +33,9 @@ class Usage(NamedTuple):
     ends: tuple[int, ...] = (0,) * 6  # those at each of the three lowest and three highest levels
     not_finite: str = ""  # the first such scale
     dead: str = ""  # the first scale of 0 under live codes
+    least: float = math.inf  # of the sampled values other than 0
+    most: float = -math.inf
+    clipped: int = 0  # codes at the ends of int32
 
     def merged(self, other: "Usage") -> "Usage":
         return Usage(
@@ -41,20 +46,34 @@ class Usage(NamedTuple):
             tuple(a + b for a, b in zip(self.ends, other.ends, strict=True)),
             self.not_finite or other.not_finite,
             self.dead or other.dead,
+            min(self.least, other.least),
+            max(self.most, other.most),
+            self.clipped + other.clipped,
         )
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether there is one value besides 0, and it is 1 or shuts attention off."""
+        return self.least == self.most and (abs(self.most - 1) < 0.01 or self.most < _SHUT)
 
 
 def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
     """Of one piece, given both as stored and as decoded."""
     assert piece.scaling
     found = _scale_faults(scaled, box, piece, piece.scaling)
+    if scaled.element == "int32":
+        at_ends = (piece.data >= _INT32_END) | (piece.data <= -_INT32_END)
+        return found._replace(clipped=int(np.count_nonzero(at_ends)))
     table = _table(scaled)
     levels = _levels(scaled)
     if not 8 <= len(levels) <= 1 << 16:  # 2-bit codes live at the limits, and biases far from them
         return found
     step = piece.data.size // _SAMPLE | 1  # odd, so as not to fall in step with the blocks
-    live = values.reshape(-1)[::step] != 0  # a zero point may be a limit, and zeros are not clipped
-    sample = piece.data.reshape(-1)[::step][live]
+    reals = values.reshape(-1)[::step]
+    live = reals != 0  # a zero point may be a limit, and zeros are not clipped
+    sample, reals = piece.data.reshape(-1)[::step][live], reals[live]
+    if reals.size:
+        found = found._replace(least=reals.min().item(), most=reals.max().item())
     if table is None:
         parts = [part for part in (piece.data, piece.scaling.zero_point) if part is not None]
         zero = [0] if len(parts) == 1 else []
@@ -116,7 +135,14 @@ def findings(scaled: Scaled, block_shape: Shape, found: Usage) -> Iterator[Findi
     if found.dead:
         message = f"{found.dead}, which erases the codes under it"
         yield Finding("zero_scale", "error", message)
-    if found.sampled < _FEW or not found.live:
+    if found.clipped:
+        message = (
+            f"{counted(found.clipped, 'code')} of {scaled.size:,} stopped at the limits of int32, "
+            "so the bias was clipped and its layer is wrong; its scale is the input's times the "
+            "weights', so raise the weights' scale in those channels"
+        )
+        yield Finding("clipped_bias", "warning", message)
+    if found.sampled < _FEW or not found.live or found.is_mask:
         return
     if share := _saturated_share(scaled.element, block_shape, found):
         message = (

@@ -21,7 +21,8 @@ def file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if checkpoint.is_folder:
         yield from _total_size(checkpoint)
         yield from _stale_config(checkpoint)
-    if not checkpoint.tensors:
+    is_explained = any(finding.code == "compiled" for finding in checkpoint.findings)
+    if not checkpoint.tensors and not is_explained:
         yield Finding("no_tensors", "warning", f"{checkpoint.label} holds no tensors")
 
 

@@ -1,5 +1,6 @@
 """What one pass over a tensor's values reveals."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ from qtool.schemes.tensor import Tensor
 _FLOAT16_OVERFLOW = 65520.0  # the least that rounds to infinity
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16")
 _MASK_SPAN = 3  # integers that span no more are masks or flags
+#: How the names of biases, masks and the first states of recurrent layers end.
+_MAY_BE_ZERO = re.compile(
+    r"(bias(es|_quantized)?|(^|[._/])(mask|[hc]_?0|init(ial)?_([hc]|hidden|cell|state)"
+    r"|(hidden|cell)_state))$"
+)
 
 
 class Health(NamedTuple):
@@ -93,11 +99,10 @@ def findings(tensor: Tensor, health: Health) -> Iterator[Finding]:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """Biases are often all zero, and in graphs only their rank tells them apart."""
+    """Biases and states are often all zero. Where there is no graph, names and ranks must tell."""
     name = tensor.name.lower()
-    shaped_so = len(tensor.shape) > 1 or "weight" in name
-    is_bias = name.endswith(("bias", "biases", "bias_quantized"))
-    return tensor.real and tensor.size > 1 and shaped_so and not is_bias
+    shaped_so = (len(tensor.shape) > 1 and not tensor.is_operand) or "weight" in name
+    return tensor.real and tensor.size > 1 and shaped_so and not _MAY_BE_ZERO.search(name)
 
 
 def side_findings(scans: Iterable[Scan[Health]]) -> Iterator[Finding]:

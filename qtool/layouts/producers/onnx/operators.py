@@ -4,7 +4,7 @@ From the operator specifications of ONNX and of onnxruntime's `com.microsoft` do
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from qtool.formats.onnx import Graph, Node
@@ -21,6 +21,7 @@ class Use(NamedTuple):
     axis: int | None = None  # None: the operator takes one scale only
     group: int = 0
     input_scale: str = ""  # for a bias, whose scale is this times that of the weights
+    bits: int = 0  # for codes that are packed into bytes
 
 
 #: Positions among the inputs of codes, scale and zero point, then the axis of several scales.
@@ -39,6 +40,8 @@ _OPERANDS: dict[str, tuple[_Operand, ...]] = {
     "QAttention": ((0, 3, 6, None), (1, 4, 7, -1)),
     "QEmbedLayerNormalization": tuple((at, at + 6, at + 11, None) for at in range(2, 7)),
     "MatMulNBits": ((1, 2, 3, 0),),
+    "MatMulBnb4": ((1, 2, 3, 0),),
+    "QMoE": ((2, 3, 11, -1), (5, 6, 12, -1), (8, 9, 13, -1)),
     **{f"QLinear{op}": (_FIRST,) for op in _ONE_INPUT},
 }
 #: The position of the scale of a node's result. Its zero point comes next.
@@ -52,9 +55,11 @@ _RESULT_SCALE = {
 }
 _BIAS = {"QLinearConv": 8, "QGemm": 6}
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
+#: Operators for which only the order of the parameters counts, and not their shape.
+_FLAT = ("MatMulNBits", "GatherBlockQuantized")
 
 #: Operators that only select or move the elements of their first input.
-_MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand")
+MOVES = ("Gather", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand")
 _MAX_STEPS = 16
 
 
@@ -81,7 +86,7 @@ class Wiring:
                 changed = casts - {self.graph.constants[name].element}
                 return ("", []) if changed else (name, moves)
             node = self.makers.get(name)
-            if node is None or node.op not in (*_MOVES, "Identity", "Cast"):
+            if node is None or node.op not in (*MOVES, "Identity", "Cast"):
                 break
             if node.op == "Cast":
                 casts.add(ELEMENTS.get(node.numbers.get("to", 0)))
@@ -95,15 +100,20 @@ class Wiring:
         source, moves = self.source(name)
         return "" if moves else source
 
-    def final_readers(self, name: str) -> Iterator[Node]:
-        """The nodes that do more with a value's elements than move them."""
+    def _unshaped(self, name: str) -> str:
+        """The constant that a value is a reshaping of, else the value."""
+        source, moves = self.source(name)
+        return source if source and all(move.op == "Reshape" for move in moves) else name
+
+    def final_readers(self, name: str, through: Container[str] = ()) -> Iterator[tuple[Node, str]]:
+        """The nodes that do more with a value's elements than move them, and what they read."""
         pending, seen = [name], {name}
         while pending:
             value = pending.pop()
             for node in self.readers(value):
-                if node.op not in (*_MOVES, "Identity"):
-                    yield node
-                elif node.input(0) == value:
+                if node.op not in (*MOVES, "Identity") and node.op not in through:
+                    yield node, value
+                elif node.input(0) == value or node.op == "Concat":
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)
 
@@ -113,8 +123,11 @@ class Wiring:
             yield from self._integer_uses(node)
             return
         group = node.numbers.get("block_size", 128 if node.op == "GatherBlockQuantized" else 0)
-        for codes, scale, zero, axis in _operands(node):
-            yield Use(node, node.input(codes), node.input(scale), node.input(zero), axis, group)
+        for position, (codes, *places, axis) in enumerate(_operands(node)):
+            scale, zero = (node.input(at) for at in places)
+            if node.op in _FLAT:
+                scale, zero = self._unshaped(scale), self._unshaped(zero)
+            yield Use(node, node.input(codes), scale, zero, axis, group, bits=_bits(node, position))
         if node.op in _BIAS:
             bias = node.input(_BIAS[node.op])
             yield Use(node, bias, node.input(4), axis=-1, input_scale=node.input(1))
@@ -141,6 +154,13 @@ class Wiring:
                 own = factors
             scale = next(iter(own)) if len(own) == 1 else ""
             yield Use(node, codes, scale, node.input(position + 2), axis)
+
+
+def _bits(node: Node, position: int) -> int:
+    if node.op != "QMoE":
+        return node.numbers.get("bits", 4)
+    shared = node.numbers.get("expert_weight_bits", 4)
+    return node.numbers.get(f"fc{position + 1}_expert_weight_bits", shared)
 
 
 def _operands(node: Node) -> tuple[_Operand, ...]:

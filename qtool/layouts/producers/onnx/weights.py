@@ -1,18 +1,20 @@
 """The real values of an ONNX constant, as one node reads it."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Mapped, Unreadable, crop, reshape, unpack
-from qtool.arrays.boxes import checked_shape, whole
+from qtool.arrays import Array, Cast, Mapped, Unreadable, reshape
 from qtool.errors import QtoolError
 from qtool.formats.graphs import Constant
 from qtool.formats.onnx import Node
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, FLOATS, integer_bits
+from qtool.kernels.operands import Data
+from qtool.layouts.producers.onnx import packed
 from qtool.layouts.producers.onnx.operators import INTEGER_PRODUCTS, Use, Wiring
-from qtool.layouts.shared.graphs import scaled_along
-from qtool.schemes.scaled import Scaled, constant
+from qtool.layouts.shared.graphs import scaled_along, scaled_in
+from qtool.schemes.scaled import Scaled
 
 SCALE_ELEMENTS = (*FLOATS, *FLOAT8, E8M0)
 
@@ -31,17 +33,23 @@ def read_as(wiring: Wiring, use: Use) -> Scaled:
     if use.input_scale:
         scale = _bias_scale(scale, _scale(wiring, use, use.input_scale), node.alpha)
     zero_point = _parameter(wiring, use, use.zero_point, "zero point") if use.zero_point else None
-    if node.op == "MatMulNBits" or (node.op, codes.element) == ("GatherBlockQuantized", "uint8"):
-        if moves:
+    if node.op in packed.READERS and (
+        node.op != "GatherBlockQuantized" or codes.element == "uint8"
+    ):
+        if any(move.op != "Reshape" or node.op != "GatherBlockQuantized" for move in moves):
             raise _moved(node, moves)
-        build = _matmul_nbits if node.op == "MatMulNBits" else _packed_table
-        return build(use, codes, scale, zero_point)
+        if moves and len(codes.shape) > 2:  # a head's [N, blocks, bytes], as an embedding's rows
+            rows = reshape(codes.stored, (codes.shape[0], prod(codes.shape[1:])))
+            codes = Constant(rows, codes.element, rows.shape)
+        return packed.READERS[node.op](use, codes, scale, zero_point)
     if zero_point and zero_point.element != codes.element:
         message = f"it is {codes.element}, but its zero point is {zero_point.element}"
         raise QtoolError("bad_zero_point", message)
+    zeros = zero_point.elements() if zero_point else None
+    if node.op == "QLinearMatMul" and len(scale.shape) > 1 and not moves:
+        return _broadcast(codes, scale, zeros)
     several = scale.size != 1 or (zero_point is not None and zero_point.size != 1)
     axis = _axis(use, codes, scale, moves) if several else 0
-    zeros = zero_point.elements() if zero_point else None
     return scaled_along(codes.elements(), codes.element, scale, zeros, axis, use.group)
 
 
@@ -70,9 +78,7 @@ def _bias_scale(weight_scale: Array, input_scale: Array, alpha: float) -> Array:
         raise QtoolError("bad_scale", f"its layer's input has {input_scale.size} scales, not 1")
     factor = reshape(Cast(input_scale, overflow="inf"), ())
     weights = Cast(weight_scale, overflow="inf")
-    return Mapped(
-        np.multiply, "float32", Mapped(np.multiply, "float32", weights, factor), constant(alpha)
-    )
+    return Mapped(partial(_product, alpha=alpha), "float32", weights, factor)
 
 
 def _axis(use: Use, codes: Constant, scale: Array, moves: list[Node]) -> int:
@@ -104,66 +110,18 @@ def _moved(node: Node, moves: list[Node]) -> QtoolError:
     return QtoolError("unsupported", f"{message}, which is not supported")
 
 
-def _matmul_nbits(use: Use, codes: Constant, scale: Array, zero_point: Constant | None) -> Scaled:
-    """Stored as N rows of K codes, padded to whole blocks; given as [K, N], like the original."""
-    numbers = use.node.numbers
-    if use.node.input(4) or numbers.get("weight_prepacked"):
-        feature = "g_idx" if use.node.input(4) else "weight_prepacked"
-        raise QtoolError("unsupported", f"MatMulNBits with {feature} is not supported")
-    rows, count = checked_shape([numbers.get("N", 0), numbers.get("K", 0)])
-    bits = _bits(use)
-    row_bytes = -(-count // use.group) * use.group * bits // 8
-    if codes.element != "uint8" or codes.size != rows * row_bytes:
-        raise QtoolError(
-            "shape",
-            f"MatMulNBits with K={count} and N={rows} needs {rows * row_bytes} bytes of uint8, "
-            f"but it is {codes.element} {list(codes.shape)}",
-        )
-    data = reshape(codes.stored, (rows, row_bytes))
-    return _packed_rows(data, count, bits, use.group, scale, zero_point).transposed((1, 0))
+def _broadcast(codes: Constant, scale: Array, zero_point: Array | None) -> Scaled:
+    """Parameters that have each of the weight's last axes in full, or a length of 1 there."""
+    shape = codes.shape
+    grid = (1,) * (len(shape) - len(scale.shape)) + scale.shape
+    if len(grid) != len(shape) or any(m not in (1, n) for m, n in zip(grid, shape, strict=True)):
+        message = f"its scale of shape {list(scale.shape)} does not broadcast to {list(shape)}"
+        raise QtoolError("bad_scale", message)
+    if zero_point and zero_point.shape == scale.shape:
+        zero_point = reshape(zero_point, grid)
+    blocks = tuple(n or 1 if m == 1 else 1 for m, n in zip(grid, shape, strict=True))
+    return scaled_in(codes.elements(), codes.element, reshape(scale, grid), zero_point, blocks)
 
 
-def _packed_table(use: Use, codes: Constant, scale: Array, zero_point: Constant | None) -> Scaled:
-    """GatherBlockQuantized's embeddings in bytes, which are rows as MatMulNBits has them."""
-    if not codes.shape or use.axis not in (-1, len(codes.shape) - 1):
-        message = f"GatherBlockQuantized on bytes with quantize_axis={use.axis} is not supported"
-        raise QtoolError("unsupported", message)
-    bits = _bits(use)
-    count = codes.shape[-1] * 8 // bits
-    return _packed_rows(codes.stored, count, bits, use.group, scale, zero_point)
-
-
-def _bits(use: Use) -> int:
-    bits = use.node.numbers.get("bits", 4)
-    if bits not in (2, 4, 8) or use.group <= 0 or use.group % 4:
-        message = f"{use.node.op} with bits={bits} and block_size={use.group} is not supported"
-        raise QtoolError("unsupported", message)
-    return bits
-
-
-def _packed_rows(
-    data: Array, count: int, bits: int, group: int, scale: Array, zero_point: Constant | None
-) -> Scaled:
-    """Rows of unsigned codes. Zero points are packed likewise, are floats, or are the midpoint."""
-    rows, blocks = data.shape[:-1], -(-count // group)
-
-    def fields(array: Array, length: int) -> Array:
-        return crop(array, whole((*rows, length))) if bits == 8 else unpack(array, bits, length)
-
-    if zero_point is None:
-        zeros = constant(1 << (bits - 1), "uint8")
-    elif zero_point.element == "uint8":
-        zeros = fields(_arranged(zero_point.stored, (*rows, -(-blocks * bits // 8))), blocks)
-    else:
-        zeros = _arranged(zero_point.elements(), (*rows, blocks))
-    block_shape = (*[1] * len(rows), group)
-    scales = _arranged(scale, (*rows, blocks))
-    return Scaled(fields(data, count), f"uint{bits}", scales, block_shape, zeros)
-
-
-def _arranged(parameter: Array, shape: tuple[int, ...]) -> Array:
-    """Older quantizers store the parameters flat."""
-    if parameter.dtype.startswith("complex") or parameter.size != prod(shape):
-        found = f"{parameter.dtype} {list(parameter.shape)}"
-        raise QtoolError("bad_scale", f"its blocks need parameters of {list(shape)}, not {found}")
-    return reshape(parameter, shape)
+def _product(weights: Data, factor: Data, alpha: float) -> Data:
+    return np.asarray(weights * factor * np.float32(alpha))

@@ -1,0 +1,1 @@
+"""The only code that knows torch, transformers, onnxruntime or LiteRT."""
