@@ -1,14 +1,13 @@
 """The small files beside a model's weights, read as people save them."""
 
-from pathlib import Path
-
 from qtool.errors import QtoolError, from_os_error, located
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object, served_instead
 from qtool.storage.datafile import DataFile
+from qtool.storage.location import Location
 
 
 class SideFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def data(self, name: str) -> bytes | None:

@@ -1,6 +1,5 @@
 """The keys that describe a model to people, and its defaults for sampling."""
 
-import os
 import re
 from pathlib import PurePath
 from types import ModuleType
@@ -58,9 +57,9 @@ def card_keys(
 
 def _model_name(folder: SideFiles) -> str:
     """The folder's name; in Hugging Face's cache that is a hash, and the name is further up."""
-    parts = PurePath(os.path.abspath(folder.folder)).parts
-    cached = _IN_HUB_CACHE.fullmatch(parts[-3]) if parts[-2:-1] == ("snapshots",) else None
-    name = cached[1] if cached else parts[-1].partition("@")[0]
+    where = folder.folder.resolve()
+    cached = _IN_HUB_CACHE.fullmatch(where.parent.parent.name)
+    name = cached[1] if cached else where.name
     return name.encode(errors="replace").decode() or "model"
 
 
