@@ -1,0 +1,1 @@
+"""Running a causal language model in transformers, on weights that qtool reads."""
