@@ -37,7 +37,9 @@ class Model:
         self.label = label
         self.network = empty_network(context.config, label)
         self.weights = Weights(self.network, tensors, label)
-        self.body = getattr(self.network.base_model, "decoder", self.network.base_model)
+        base = self.network.base_model
+        #: The module whose output goes to the head.
+        self.body = base.get_decoder() if base is self.network else getattr(base, "decoder", base)
         self.head = self.network.get_output_embeddings()
         self.vocabulary: int = self.network.get_input_embeddings().weight.shape[0]
         #: The parameters that are loaded just now, by the address of their memory.

@@ -51,6 +51,13 @@ def _usable(name: str) -> torch.device:
     return device
 
 
+def quick_dtype(device: torch.device) -> torch.dtype:
+    """Half the memory and twice the speed, except on processors that must emulate bfloat16."""
+    abilities = torch.cpu.get_capabilities()
+    fast = device.type != "cpu" or any(has for name, has in abilities.items() if "bf16" in name)
+    return torch.bfloat16 if fast else torch.float32
+
+
 @contextmanager
 def refusals(what: str, place: str) -> Iterator[None]:
     """transformers meets a bad config or tokenizer with any exception at all."""

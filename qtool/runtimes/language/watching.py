@@ -5,8 +5,7 @@ layers are no `Linear`. A weight is recognised by its memory, so a view of it co
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from qtool.runtimes.language.model import Model, batches
+from qtool.runtimes.language.setup import quick_dtype
 from qtool.runtimes.language.writing import sample
 from qtool.schemes.fitting.moments import SPAN
 
@@ -96,7 +96,9 @@ class Watcher(TorchFunctionMode):
 
     def watch(self, windows: torch.Tensor, random: torch.Generator) -> None:
         model, chosen = self.model, has_gradients(len(windows))
-        with _fast_products():
+        # Rounding the factors of products is nothing beside the noise of sampling.
+        rounds = quick_dtype(model.context.device) == torch.bfloat16
+        with torch.autocast(model.context.device.type, torch.bfloat16, rounds, cache_enabled=False):
             for batch in batches(windows[~chosen]):
                 with self, suppress(_ReachedHead):
                     model.logits(model.hidden(batch).flatten(0, 1))
@@ -191,15 +193,4 @@ class Watcher(TorchFunctionMode):
 
 
 def _add_gradient(sums: Sums, gradient: torch.Tensor) -> None:
-    sums.gradients += gradient.reshape(-1, gradient.shape[-1]).square().sum(0)
-
-
-@contextmanager
-def _fast_products() -> Iterator[None]:
-    """Let the hardware round the factors of products, which is nothing beside sampling noise."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    sums.gradients += gradient.reshape(-1, gradient.shape[-1]).float().square().sum(0)

@@ -4,15 +4,18 @@ import math
 import os
 import resource
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.nn import functional
 
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
 from qtool.runtimes.language.model import Model
-from qtool.runtimes.language.setup import added_bos, refusals
+from qtool.runtimes.language.setup import added_bos, quick_dtype, refusals
 
 #: What the keys and values of the windows that are written side by side may take, in bytes.
 _CACHE = 1 << 30
@@ -23,7 +26,7 @@ _FRESH = 4
 
 def require_memory(model: Model) -> None:
     device = model.context.device
-    needed = sum(map(math.prod, model.shapes.values())) * _dtype(device).itemsize + _CACHE
+    needed = sum(map(math.prod, model.shapes.values())) * quick_dtype(device).itemsize + _CACHE
     if needed > (room := _memory(device)):
         message = (
             f"to write its own text the whole model must be in memory, which takes "
@@ -31,13 +34,6 @@ def require_memory(model: Model) -> None:
             "with --text it runs a layer at a time"
         )
         raise QtoolError("memory", message, model.label)
-
-
-def _dtype(device: torch.device) -> torch.dtype:
-    """Half the memory and twice the speed, except on processors that must emulate bfloat16."""
-    abilities = torch.cpu.get_capabilities()
-    fast = device.type != "cpu" or any(has for name, has in abilities.items() if "bf16" in name)
-    return torch.bfloat16 if fast else torch.float32
 
 
 def _memory(device: torch.device) -> int:
@@ -66,8 +62,13 @@ def write(
         tokens[:, 0], tokens[::_FRESH, 1] = bos, -1
     elif starts := [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]:
         tokens[::_FRESH, 0] = min(starts[0], words - 1)
-    dtype = _dtype(model.context.device)
-    with model.whole(dtype), refusals("write a text (--text gives it one)", model.label):
+    dtype = quick_dtype(model.context.device)
+    attend = partial(_attend, functional.scaled_dot_product_attention)
+    with (
+        model.whole(dtype),
+        patch.object(functional, "scaled_dot_product_attention", attend),
+        refusals("write a text (--text gives it one)", model.label),
+    ):
         for batch in tokens.tensor_split(-(-windows // _side_by_side(model, length, dtype))):
             _continue(model, batch, random)
     return tokens.numpy()
@@ -91,6 +92,16 @@ def _continue(model: Model, tokens: torch.Tensor, random: torch.Generator) -> No
         drawn = sample(output.logits[:, -1], random).cpu()
         tokens[:, at] = torch.where(tokens[:, at] < 0, drawn, tokens[:, at])
         model.context.advance(len(tokens))
+
+
+def _attend(usual: Any, query: Any, keys: Any, values: Any, *more: Any, **options: Any) -> Any:
+    """On a CPU, two products attend from one token up to six times as fast as torch's kernel."""
+    is_plain = not more and options.get("attn_mask") is None and not options.get("is_causal")
+    if not (is_plain and query.is_cpu and query.ndim == 4 and query.shape[2] == 1):
+        return usual(query, keys, values, *more, **options)
+    scaled = query * (options.get("scale") or query.shape[-1] ** -0.5)
+    grouped = scaled.reshape(*keys.shape[:2], -1, query.shape[-1])
+    return ((grouped @ keys.mT).softmax(-1) @ values).reshape(*query.shape[:3], -1)
 
 
 def sample(logits: torch.Tensor, random: torch.Generator) -> torch.Tensor:

@@ -1,0 +1,53 @@
+"""`qtool calibrate`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import common, words, writing
+from qtool.cli.evaluate import device_option
+from qtool.cli.output import Printer
+from qtool.errors import counted
+
+if TYPE_CHECKING:
+    from qtool.ops.result import Result
+
+
+@click.command("calibrate")
+@common.path_argument("src")
+@common.path_argument("dst")
+@click.option("--text", metavar="FILE", help="A text in UTF-8.  [default: the model writes one]")
+@click.option("--tokens", metavar="N", type=int, help="How many to run.  [default: 16384]")
+@click.option("--seed", metavar="N", type=int, help="For all that is sampled.  [default: 0]")
+@device_option
+@common.running
+def command(**options: Any) -> int:
+    """Measure what errors in each of a language model's matrices cost.
+
+    SRC is the model's folder, and DST a small .safetensors file for `quantize --calibration` and
+    `compare --calibration`. With --text the model runs a layer at a time, so it may be larger
+    than memory. This needs the extra `models`.
+
+    \b
+    Example, for a model of your own:
+      $ qtool calibrate model/ stats.safetensors
+      $ qtool quantize model/ model.gguf --max-size 4GB --calibration stats.safetensors
+    """
+    from qtool.ops.calibrate import announce, calibrate
+
+    token = announce.set(None if options["quiet"] else _announce)
+    try:
+        return writing.perform(calibrate, _headline, options)
+    finally:
+        announce.reset(token)
+
+
+def _announce(nbytes: int) -> None:
+    Printer(sys.stderr).message("note", f"the statistics will take about {words.size(nbytes)}")
+
+
+def _headline(result: "Result") -> str:
+    summary = result.summary
+    text = "its own writing" if summary.own_text else "the text"
+    return f"statistics of {counted(summary.tensors, 'tensor')}, from {summary.tokens:,} tokens of {text}"
