@@ -28,10 +28,6 @@ class _Means(View):
             return np.where(counts == 0, 0, sums / counts).astype(np.float32)
 
 
-def is_gguf_imatrix(contents: Contents) -> bool:
-    return any(name.endswith(_SUMS) for name in contents.arrays)
-
-
 def read_gguf(contents: Contents) -> dict[str, Array]:
     """Each tensor's means, flat: a stack's experts follow one another."""
     found = {}
