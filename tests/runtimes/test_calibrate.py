@@ -1,0 +1,141 @@
+"""`calibrate` stores what hooks on a whole model see, and its predictions come true."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.helpers import read_metadata, read_safetensors, refused, run
+from tests.runtimes import language_models as models
+from tests.runtimes.language_models import PASSAGE
+
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
+
+
+def calibrated(model, text, tokens=1024, **options):
+    path = model.with_suffix(".safetensors")
+    result = qtool.files.calibrate(model, path, text=text, tokens=tokens, threads=1, **options)
+    return path, result
+
+
+def entries_of(path):
+    return json.loads(read_metadata(path)["qtool.statistics"])["tensors"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "name"),
+    [
+        ("llama", "model.layers.1.mlp.down_proj", None),
+        ("llama", "model.layers.1.self_attn.v_proj", None),
+        ("llama", "lm_head", None),
+        ("gpt2", "transformer.h.0.mlp.c_fc", None),
+        ("mixtral", "model.layers.0.mlp.gate", "model.layers.0.block_sparse_moe.gate"),
+    ],
+)
+def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
+    model = models.make(tmp_path / "model", kind)
+    network, seen = models.load(model), []
+    network.get_submodule(module).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    network(models.windows_of(model, PASSAGE, 16, 64))
+    inputs = seen[0].detach().double().numpy().reshape(1024, -1)
+    expected = inputs.T @ inputs / 1024
+    roots = np.sqrt(expected.diagonal())
+    ratios = expected / roots / roots[:, None]
+    spans = [ratios[at : at + 256, at : at + 256] for at in range(0, len(ratios), 256)]
+
+    path, _ = calibrated(model, text)
+    arrays, name = read_safetensors(path), f"{name or module}.weight"
+    entry = entries_of(path)[name]
+    assert entry.get("transposed", False) == (kind == "gpt2")
+    np.testing.assert_allclose(arrays[f"{name}.moments"], expected.diagonal(), rtol=0.04)
+    packed = np.concatenate([span[np.triu_indices(len(span), 1)] for span in spans])
+    np.testing.assert_allclose(arrays[entry["correlations"]], packed, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral"])
+def test_the_predicted_kl_comes_true(kind, text, tmp_path):
+    model = models.make(tmp_path / "model", kind, **{"num_experts_per_tok": 4} if kind == "mixtral" else {})
+    path, _ = calibrated(model, text, 4096)
+    out = tmp_path / "out.safetensors"
+    plan = qtool.files.quantize(model, out, max_bits=7, choose_from="int6", calibration=path)
+    actual = qtool.files.evaluate(model, out, text=text, tokens=2048, threads=1).candidates[0].kl
+    assert plan.predicted_kl == pytest.approx(actual, rel=0.4)
+
+
+def test_its_own_writing_follows_the_seed(text, tmp_path):
+    model = models.make(tmp_path / "model", adds_bos=True)
+    files = [calibrated(model, None, 128, seed=seed)[0].read_bytes() for seed in (0, 0, 1)]
+    assert files[0] == files[1] and files[0][-999:] != files[2][-999:]
+
+
+def test_it_writes_what_the_model_would(text, tmp_path, monkeypatch):
+    """With the likeliest token in place of a sampled one, a whole window predicts the same."""
+    import torch
+
+    from qtool.runtimes.language import writing
+
+    model, written, write = models.make(tmp_path / "model"), [], writing.write
+    monkeypatch.setattr(writing, "quick_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(writing, "sample", lambda logits, random: logits.argmax(-1))
+    monkeypatch.setattr(writing, "write", lambda *a: written.append(write(*a)) or written[0])
+    calibrated(model, None, 128)
+    tokens = torch.from_numpy(written[0])
+    assert tokens[0, 0] == 256
+    assert (models.load(model)(tokens).logits.argmax(-1)[:, :-1] == tokens[:, 1:]).all()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_the_size_is_told_first_and_experts_keep_it_small(kind, text, tmp_path):
+    model, path = models.make(tmp_path / "model", kind), tmp_path / "stats.safetensors"
+    told = run("calibrate", model, path, "--text", text, "--tokens=1024").err.splitlines()[0]
+    kilobytes = float(re.fullmatch(r"qtool: note: .* about (\d+)kB", told)[1])
+    assert path.stat().st_size == pytest.approx(1000 * kilobytes, rel=0.2)
+    homes = {e.get("correlations") for n, e in entries_of(path).items() if ".0.mlp.experts." in n}
+    assert len(homes) == 2  # one for all gate and up matrices; each down's own, or none
+
+
+def idle_expert(model):
+    """Every hidden state has a large first element, which expert 3's router dislikes."""
+    model.model.embed_tokens.weight[:, 0] = 10
+    for layer in model.model.layers:
+        layer.mlp.gate.weight[:, 0] = 0
+        layer.mlp.gate.weight[3, 0] = -10
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp_path):
+    model = models.make(tmp_path / "model", "mixtral", change=idle_expert)
+    if stacked:
+        models.load(model).save_pretrained(model, save_original_format=False)
+    path, result = calibrated(model, text)
+    assert [note.code for note in result.notes] == ["no_statistics"]
+    values = []
+    for calibration in (path, None):
+        out = tmp_path / "out.gguf"
+        result = qtool.files.quantize(model, out, type="Q4_0", pure=True, calibration=calibration)
+        notes = [note.message for note in result.notes if note.code == "no_statistics"]
+        assert not calibration or ("6 tensors or experts" in notes[0] and "weight[3]" in notes[0])
+        values.append(np.asarray(qtool.load(out)["blk.1.ffn_up_exps.weight"]).copy())
+    assert [(ours == plain).all() for ours, plain in zip(*values, strict=True)] == [0, 0, 0, 1]
+
+
+def test_a_model_that_cannot_fit_needs_a_text(text, tmp_path, monkeypatch):
+    model, path = models.make(tmp_path / "model"), tmp_path / "stats.safetensors"
+    monkeypatch.setattr("qtool.runtimes.language.writing._memory", lambda device: 1000)
+    assert "--text" in refused("calibrate", model, path)
+    run("calibrate", model, path, "--text", text, "--tokens=64")
+
+
+def test_a_failure_loses_nothing(text, tmp_path):
+    def spoil(model):
+        model.model.layers[0].mlp.up_proj.weight[0, 0] = np.nan
+
+    model = models.make(tmp_path / "model", change=spoil)
+    (path := tmp_path / "stats.safetensors").write_text("earlier")
+    assert "NaN" in refused("calibrate", model, path, "--text", text, "--tokens=64")
+    assert path.read_text() == "earlier"
+    weights = (model / "model.safetensors").read_bytes()
+    assert "source" in refused("calibrate", model, model / "model.safetensors")
+    assert (model / "model.safetensors").read_bytes() == weights
