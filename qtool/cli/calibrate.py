@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli import common, words, writing
+from qtool.cli import common, output, words
 from qtool.cli.evaluate import device_option
-from qtool.cli.output import Printer
+from qtool.cli.output import Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
@@ -34,11 +34,18 @@ def command(**options: Any) -> int:
       $ qtool calibrate model/ stats.safetensors
       $ qtool quantize model/ model.gguf --max-size 4GB --calibration stats.safetensors
     """
+    from qtool.checkpoints.writing.destination import is_stdout
     from qtool.ops.calibrate import announce, calibrate
+
+    output.stdout_is_data = is_stdout(options["dst"])
+
+    def render(result: "Result", out: Printer) -> None:
+        size = words.size(result.summary.bytes)
+        out.line(Styled("Wrote ", "bold"), f"{options['dst']}: {size}, {_headline(result)}")
 
     token = announce.set(None if options["quiet"] else _announce)
     try:
-        return writing.perform(calibrate, _headline, options)
+        return common.perform(calibrate, render, options)
     finally:
         announce.reset(token)
 
@@ -50,4 +57,5 @@ def _announce(nbytes: int) -> None:
 def _headline(result: "Result") -> str:
     summary = result.summary
     text = "its own writing" if summary.own_text else "the text"
-    return f"statistics of {counted(summary.tensors, 'tensor')}, from {summary.tokens:,} tokens of {text}"
+    tensors = counted(summary.tensors, "tensor")
+    return f"statistics of {tensors}, from {summary.tokens:,} tokens of {text}"

@@ -61,7 +61,13 @@ def command(**options: Any) -> int:
 
 def _render(result: "Result", out: Printer, reference: str, max_kl: float | None) -> None:
     summary, candidates = result.summary, result.candidates
-    own = [reference, *_size(summary), *"----", words.number(summary.perplexity, ".3f"), "reference"]
+    own = [
+        reference,
+        *_size(summary),
+        *"----",
+        words.number(summary.perplexity, ".3f"),
+        "reference",
+    ]
     rows = [
         [
             entry.source,

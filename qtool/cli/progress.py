@@ -10,7 +10,7 @@ _PATIENCE_SECONDS = 0.5
 
 
 @contextmanager
-def bar(total: int) -> Iterator[Callable[[int], None]]:
+def bar(total: int, in_bytes: bool = True) -> Iterator[Callable[[int], None]]:
     due, done, shown = time.monotonic() + _PATIENCE_SECONDS, 0, None
     with ExitStack() as stack:
 
@@ -18,7 +18,7 @@ def bar(total: int) -> Iterator[Callable[[int], None]]:
             nonlocal done, shown
             done += nbytes
             if shown is None and time.monotonic() > due:
-                shown = stack.enter_context(_progress())
+                shown = stack.enter_context(_progress(in_bytes))
                 shown.add_task("", total=total, completed=done)
             if shown:
                 shown.update(shown.task_ids[0], completed=done)
@@ -26,15 +26,14 @@ def bar(total: int) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def _progress() -> Any:
+def _progress(in_bytes: bool) -> Any:
     from rich import progress
     from rich.console import Console
 
     return progress.Progress(
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *(progress.DownloadColumn(), progress.TransferSpeedColumn()) * in_bytes,
         progress.TimeRemainingColumn(),
         console=Console(file=sys.stderr),
         transient=True,

@@ -1,19 +1,24 @@
 """`calibrate`: measure what errors in each of a language model's matrices cost."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
+from qtool.arrays import Array
 from qtool.checkpoints.calibration import statistics
 from qtool.checkpoints.calibration.statistics import Measured
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import parse_destination
+from qtool.checkpoints.writing.shard import Shard
 from qtool.errors import QtoolError, counted, listing
+from qtool.formats.base import Sink
+from qtool.layouts.writer import Options
 from qtool.ops.language import Language, Text
+from qtool.ops.output import Output
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Run
 from qtool.schemes.settings import whole_number
@@ -32,16 +37,18 @@ def calibrate(
     tokens: int = 16384,
     seed: int = 0,
     device: str = "cpu",
-    dry_run: bool = False,
     threads: int | None = None,
 ) -> Result:
     """Run the model in the folder `src` on `text`, or on its own writing, and save statistics."""
     tokens = whole_number("--tokens", tokens, _LEAST_TOKENS)
-    seed = whole_number("--seed", seed, 0)
+    seed = whole_number("--seed", seed, 0) % (1 << 63)
     with Run(threads) as run:
-        destination = parse_destination(dst)
+        destination = parse_destination(dst, source_is_folder=True)
+        if destination.kind == "folder" or destination.container != statistics.CONTAINER:
+            raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)
         passage = None if text is None else Text(run, text)
         source = run.open(src)
+        output = Output(run, source, destination, None, Options())
         with Language(run, source, device) as language:
             from qtool.runtimes.language import measuring, writing
 
@@ -52,20 +59,23 @@ def calibrate(
             shape = (tokens // length, length) if windows is None else windows.shape
             facts = {"tokens": shape[0] * length, "own_text": windows is None, "seed": seed}
             expected = measuring.expected_bytes(model)
+            _save(output, Sink(b"", {"": Array((expected,), "uint8")}), dry_run=True)
             if tell := announce.get():
                 tell(expected)
             with language.working(measuring.work(shape, windows is None)):
                 measured = measuring.measure(model, language.tokenizer, windows, shape, seed)
             unused = set(model.weights.unused)
         sink = statistics.sink(measured, source.tensors, facts)
-        print(expected, sink.size)
-        with open(dst, "wb") as f:
-            sink.open(f)
-            for a in sink.arrays.values():
-                sink.write(a.load())
+        _save(output, sink, dry_run=False)
         _note_unreached(run, source, measured, unused)
         entries = [_entry(name, source, own) for name, own in measured.items()]
         return run.result({"tensors": len(entries), "bytes": sink.size, **facts}, entries)
+
+
+def _save(output: Output, sink: Sink, dry_run: bool) -> None:
+    plan, destination = replace(output.plan), output.destination
+    plan.shards = {destination.path.name: Shard(destination.label, sink, {}, {})}
+    commit(plan, output.run, dry_run)
 
 
 def _note_unreached(

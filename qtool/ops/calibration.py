@@ -12,6 +12,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
 from qtool.ops.run import Run
+from qtool.ops.side_input import open_file
 from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.tensor import Tensor
 
@@ -25,7 +26,7 @@ class Calibration:
     def __init__(
         self, run: Run, path: PathName, source: Checkpoint, tensors: Mapping[str, Tensor]
     ) -> None:
-        entries = read_entries(run.open_file(path))
+        entries = read_entries(open_file(run, path, "--calibration"))
         self.label = entries.label
         #: Whether costs are in nats of KL. An imatrix does not say how much each output matters.
         self.predicts_kl = not entries.is_imatrix
@@ -51,5 +52,7 @@ class Calibration:
     def warn_of_missing(self, quantized: Iterable[str]) -> None:
         if missing := [part for name in quantized for part in self._idle.get(name, [name])]:
             message = f"{self.label} has no statistics for {counted(len(missing), 'tensor')}"
-            message += f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"
+            message += (
+                f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"
+            )
             self._run.note("no_statistics", "warning", message)

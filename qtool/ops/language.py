@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qtool.arrays import Cast
-from qtool.arrays.pipeline import run_tasks
+from qtool.arrays.filling import materialize
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.source import PathName, path_text
-from qtool.checkpoints.writing.shard import materialize
+from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, blame, counted
 from qtool.extras import optional_package
 from qtool.kernels.operands import Data
 from qtool.ops.run import Advance, Run, progress
+from qtool.ops.side_input import open_file
 from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -47,7 +47,9 @@ class Language:
             self._bos = setup.added_bos(self.tokenizer)
             self._session = stack.pop_all()
         #: The most tokens that the model takes at once, if it says.
-        self.longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.longest: int | None = getattr(
+            config.get_text_config(), "max_position_embeddings", None
+        )
 
     def __enter__(self) -> "Language":
         return self
@@ -65,7 +67,7 @@ class Language:
     def _read(self, tensor: Tensor) -> Data:
         values = Cast(tensor.data, "float32", "inf", "")
         with blame(tensor.place):
-            return materialize(values, lambda tasks: run_tasks(tasks, self._run.threads, None))
+            return materialize(values, self._run.threads)
 
     def _count(self, tokens: float) -> None:
         before, self._tokens_done = self._tokens_done, self._tokens_done + tokens
@@ -110,8 +112,8 @@ class Text:
     """A file of UTF-8, of which only the start may be needed. Line ends all become `\\n`."""
 
     def __init__(self, run: Run, path: PathName) -> None:
-        self.label = path_text(path, "text")
-        self._file = run.open_file(path)
+        self._file = open_file(run, path, "--text")
+        self.label = self._file.label
         if not self.start(4096):
             raise QtoolError("short_text", "the text is empty", self.label)
 

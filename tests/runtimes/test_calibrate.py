@@ -56,7 +56,9 @@ def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral"])
 def test_the_predicted_kl_comes_true(kind, text, tmp_path):
-    model = models.make(tmp_path / "model", kind, **{"num_experts_per_tok": 4} if kind == "mixtral" else {})
+    model = models.make(
+        tmp_path / "model", kind, **{"num_experts_per_tok": 4} if kind == "mixtral" else {}
+    )
     path, _ = calibrated(model, text, 4096)
     out = tmp_path / "out.safetensors"
     plan = qtool.files.quantize(model, out, max_bits=7, choose_from="int6", calibration=path)

@@ -75,7 +75,10 @@ NORM = "model.norm.weight"
     ("change", "complaint"),
     [
         ({NORM: None}, f"no tensor pairs with '{NORM}'"),
-        ({"model.layers.2.mlp.up_proj.weight": np.ones((2, 2), "f4")}, "pairs with 'model.layers.2"),
+        (
+            {"model.layers.2.mlp.up_proj.weight": np.ones((2, 2), "f4")},
+            "pairs with 'model.layers.2",
+        ),
         ({NORM: np.ones(63, "f4")}, "needs [64]"),
         ({NORM: np.ones(64, "i1")}, "int8 codes with no scale"),
     ],
@@ -101,7 +104,10 @@ def test_a_text_as_windows_saves_it_is_the_same_text(llama, text, tmp_path):
         return qtool.files.evaluate(llama, llama, text=tmp_path / "text", **FEW).summary.perplexity
 
     crlf = lines.replace("\n", "\r\n")
-    assert len({*map(perplexity, (lines.encode(), crlf.encode("utf-8-sig"), crlf.encode("utf-16")))}) == 1
+    assert (
+        len({*map(perplexity, (lines.encode(), crlf.encode("utf-8-sig"), crlf.encode("utf-16")))})
+        == 1
+    )
 
 
 def test_a_short_text(llama, text, tmp_path):

@@ -7,11 +7,12 @@ from math import prod
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Gathered, Stacked, broadcast, crop, reshape, transpose, whole
+from qtool.arrays import Array, Cast, Gathered, broadcast, crop, reshape, transpose, whole
 from qtool.checkpoints.calibration.reading import Entries
 from qtool.checkpoints.calibration.statistics import first_values
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import QtoolError, listing
+from qtool.layouts.producers.gguf.arranging import Stacked
 from qtool.models.architectures import architecture_of
 from qtool.models.gguf_names import EMBEDDING, HEAD, Naming, Origin, without_expert
 from qtool.schemes.fitting.moments import Moments
@@ -24,7 +25,9 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _FUSED = re.compile(r".*\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(\.weight)?")
 
 
-def match(entries: Entries, source: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Moments]:
+def match(
+    entries: Entries, source: Checkpoint, tensors: Mapping[str, Tensor]
+) -> dict[str, Moments]:
     """Statistics in the shape and row order of each of `tensors` that has any.
 
     Those are the source's own tensors, or the same model's as a GGUF file has them.

@@ -16,6 +16,7 @@ from qtool.kernels.operands import Data
 from qtool.schemes.fitting.moments import SPAN, Moments
 from qtool.schemes.tensor import Tensor
 
+CONTAINER = "safetensors"
 KEY = "qtool.statistics"
 VERSION = 1
 

@@ -41,7 +41,9 @@ class Limit(NamedTuple):
             raise QtoolError("usage", f"--max-bits takes a number above 0, not {max_bits!r:.60}")
         names = choose_from.split(",") if isinstance(choose_from, str) else choose_from or ()
         types = tuple(dict.fromkeys(type_name(name, option="--choose-from") for name in names))
-        return cls(None if max_size is None else parse_size(max_size, "--max-size"), max_bits, types)
+        return cls(
+            None if max_size is None else parse_size(max_size, "--max-size"), max_bits, types
+        )
 
     def allowed(self, values: int) -> int:
         """The most that `spent` may be, for a model of so many values."""

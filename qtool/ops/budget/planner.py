@@ -20,8 +20,8 @@ from qtool.schemes.tensor import Tensor
 
 #: For each model of the output, the settings of the tensors that are to change.
 Wanted = list[dict[str, Settings]]
-#: Outputs like the real ones, with tensors added as wanted; or, given None, with none yet.
-Rehearse = Callable[[Wanted | None], Outputs]
+#: Outputs like the real ones, with tensors added as wanted; or, given nothing, with none yet.
+Rehearse = Callable[[Wanted], Outputs]
 
 
 class Choice(NamedTuple):
@@ -53,7 +53,7 @@ def choose(
 ) -> Choice:
     groups = [
         group
-        for number, probe in enumerate(rehearse(None))
+        for number, probe in enumerate(rehearse([]))
         for group in _Prober(limit, pins, number, outputs.each[number], probe).groups(
             open_to_change[number]
         )
@@ -124,7 +124,9 @@ def _as_rule(settings: Settings) -> Record:
         return list(value) if isinstance(value, tuple) else value
 
     said = settings.said().items()
-    return Record((key, plain(value)) for key, value in said if key in OUTPUT_KEYS and key != "like")
+    return Record(
+        (key, plain(value)) for key, value in said if key in OUTPUT_KEYS and key != "like"
+    )
 
 
 class _Prober:
@@ -152,7 +154,9 @@ class _Prober:
         if pinned:
             if len({settings.type for settings in pinned.values()}) > 1:
                 names = listing(tensor.name for tensor in pinned)
-                raise QtoolError("usage", f"loaders fuse {names}, so --rules must give them one type")
+                raise QtoolError(
+                    "usage", f"loaders fuse {names}, so --rules must give them one type"
+                )
             ways = (self._way(t, pinned.get(t, next(iter(pinned.values())))) for t in members)
             rows = [[way or stay for way, stay in zip(ways, floats, strict=True)]]
         else:

@@ -47,7 +47,9 @@ def work(shape: tuple[int, int], writes: bool) -> int:
     return length * (windows * (1 + writes) + 2 * int(has_gradients(windows).sum()))
 
 
-def measure(model: Model, tokenizer: object, text: Data | None, shape: tuple[int, int], seed: int) -> dict[str, Measured]:
+def measure(
+    model: Model, tokenizer: object, text: Data | None, shape: tuple[int, int], seed: int
+) -> dict[str, Measured]:
     """Statistics by the tensor's name, on a text's windows or on `shape` tokens of its own."""
     random = torch.Generator().manual_seed(seed)
     windows = writing.write(model, tokenizer, *shape, random) if text is None else text

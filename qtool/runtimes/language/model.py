@@ -132,7 +132,9 @@ class Model:
             return run(*args)
         self.context.advance(self._tokens_per_layer)
         # A gradient needs the layer's weights and activations, so it runs the layer once more.
-        return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+        return (
+            checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+        )
 
     def hidden(self, windows: torch.Tensor) -> torch.Tensor:
         """The last hidden states, `[windows, tokens, width]`, of a batch of token numbers."""

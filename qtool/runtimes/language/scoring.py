@@ -32,7 +32,9 @@ def score(reference: Model, candidates: list[Model], tokens: Data) -> list[Score
                 for ours, theirs, targets in zip(*runs, strict=True):
                     parts.append(_judge(reference.logits(ours), candidate.logits(theirs), targets))
     shape = (len(Scores._fields), len(tokens), -1)
-    return [Scores(*torch.cat(parts, 1).numpy().astype(np.float64).reshape(shape)) for parts in found]
+    return [
+        Scores(*torch.cat(parts, 1).numpy().astype(np.float64).reshape(shape)) for parts in found
+    ]
 
 
 def _judge(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -46,9 +46,7 @@ def _memory(device: torch.device) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def write(
-    model: Model, tokenizer: Any, windows: int, length: int, random: torch.Generator
-) -> Data:
+def write(model: Model, tokenizer: Any, windows: int, length: int, random: torch.Generator) -> Data:
     """Token numbers `[windows, length]`, sampled from the model's own predictions.
 
     Left to start by itself a model keeps to a few subjects. A random first token also leads it
