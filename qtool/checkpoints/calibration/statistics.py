@@ -66,7 +66,8 @@ def sink(measured: Mapping[str, Measured], model: Mapping[str, Tensor], facts: J
         values = np.nan_to_num(first_values(model[name].data))
         entries[name]["sample"] = [float(f"{value:.3g}") for value in values]
     document = {"version": VERSION, **facts, "tensors": entries}
-    return safetensors.sink(arrays, {KEY: json.dumps(document, separators=(",", ":"))})
+    tensors = [Tensor.plain(name, array) for name, array in arrays.items()]
+    return safetensors.sink(tensors, {KEY: json.dumps(document, separators=(",", ":"))})
 
 
 def read(contents: Contents) -> Statistics:

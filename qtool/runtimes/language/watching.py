@@ -84,7 +84,7 @@ class _ReachedHead(BaseException):
     """Ends a pass whose logits nobody needs. Not an `Exception`, which would be a failure."""
 
 
-class Watcher(TorchFunctionMode):
+class Watcher(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
@@ -119,7 +119,7 @@ class Watcher(TorchFunctionMode):
                 labels = sample(logits.detach(), random)
                 loss = functional.cross_entropy(logits, labels, reduction="sum")
                 gradients += torch.autograd.grad(loss, part)
-        states.backward(torch.cat(gradients))  # type: ignore[no-untyped-call]
+        states.backward(torch.cat(gradients))
         self.gradient_tokens += batch.numel()
         model.context.advance(2 * batch.numel())
 
