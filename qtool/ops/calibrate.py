@@ -53,7 +53,7 @@ def calibrate(
             from qtool.runtimes.language import measuring, writing
 
             model, length = language.model, language.window(tokens)
-            windows = passage and language.windows(passage, tokens, length)
+            windows = language.windows(passage, tokens, length) if passage else None
             if windows is None:
                 writing.require_memory(model)
             shape = (tokens // length, length) if windows is None else windows.shape

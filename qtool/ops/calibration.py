@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.arrays import Array, whole
 from qtool.checkpoints.calibration.matching import match
-from qtool.checkpoints.calibration.reading import read_entries
+from qtool.checkpoints.calibration.reading import is_plausible, read_entries
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, counted, listing
@@ -26,7 +26,7 @@ class Calibration:
     def __init__(
         self, run: Run, path: PathName, source: Checkpoint, tensors: Mapping[str, Tensor]
     ) -> None:
-        entries = read_entries(open_file(run, path, "--calibration"))
+        entries = read_entries(open_file(run, path, "--calibration", is_plausible))
         self.label = entries.label
         #: Whether costs are in nats of KL. An imatrix does not say how much each output matters.
         self.predicts_kl = not entries.is_imatrix

@@ -9,12 +9,13 @@ import numpy as np
 
 from qtool.arrays import Cast
 from qtool.arrays.filling import materialize
+from qtool.arrays.pipeline import Advance
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, blame, counted
 from qtool.extras import optional_package
 from qtool.kernels.operands import Data
-from qtool.ops.run import Advance, Run, progress
+from qtool.ops.run import Run, progress
 from qtool.ops.side_input import open_file
 from qtool.schemes.tensor import Tensor
 
@@ -112,7 +113,7 @@ class Text:
     """A file of UTF-8, of which only the start may be needed. Line ends all become `\\n`."""
 
     def __init__(self, run: Run, path: PathName) -> None:
-        self._file = open_file(run, path, "--text")
+        self._file = open_file(run, path, "--text", lambda head: b"\0" not in head)
         self.label = self._file.label
         if not self.start(4096):
             raise QtoolError("short_text", "the text is empty", self.label)

@@ -7,12 +7,11 @@ from math import prod
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Gathered, broadcast, crop, reshape, transpose, whole
+from qtool.arrays import Array, Cast, Gathered, Stacked, broadcast, crop, reshape, transpose, whole
 from qtool.checkpoints.calibration.reading import Entries
 from qtool.checkpoints.calibration.statistics import first_values
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import QtoolError, listing
-from qtool.layouts.producers.gguf.arranging import Stacked
 from qtool.models.architectures import architecture_of
 from qtool.models.gguf_names import EMBEDDING, HEAD, Naming, Origin, without_expert
 from qtool.schemes.fitting.moments import Moments
@@ -147,7 +146,7 @@ class _Matcher:
             return self._fused_experts(tensor)
         stacks: list[Array | None] = []
         for field in ("diagonal", "correlation", "sensitivity"):
-            arrays: list[Array | None] = [own and getattr(own, field) for own in experts]
+            arrays: list[Array | None] = [getattr(own, field, None) for own in experts]
             shapes = {array.shape for array in arrays if array}
             if len(shapes) > 1:
                 raise _misfit(self.entries, f"the experts of '{tensor.name}' differ in shape")

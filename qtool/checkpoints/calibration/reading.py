@@ -20,6 +20,10 @@ class Entries(NamedTuple):
     is_imatrix: bool
 
 
+def is_plausible(head: bytes) -> bool:
+    return formats.is_known(head) or imatrix.is_legacy(head)
+
+
 def read_entries(file: DataFile) -> Entries:
     with blame(file.label):
         head = file.read(0, 512)

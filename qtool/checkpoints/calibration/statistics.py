@@ -47,7 +47,7 @@ def packed_length(inputs: int) -> int:
 
 
 def first_values(matrix: Array) -> Data:
-    return matrix.values((slice(0, 1), slice(0, min(_SAMPLED_VALUES, matrix.shape[1]))))[0]
+    return matrix.values((slice(0, 1), slice(0, min(_SAMPLED_VALUES, matrix.shape[1])))).ravel()
 
 
 def sink(measured: Mapping[str, Measured], model: Mapping[str, Tensor], facts: Json) -> Sink:
@@ -88,7 +88,7 @@ def read(contents: Contents) -> Statistics:
 def _sample(name: str, values: Any) -> Data:
     if not isinstance(values, list) or not all(isinstance(v, float | int) for v in values):
         raise QtoolError("damaged", f"the sample of '{name}' must be a list of numbers")
-    return np.clip(np.array(values, object), -1e30, 1e30).astype(np.float64)
+    return np.array([max(-1e30, min(value, 1e30)) for value in values], np.float64)
 
 
 def _moments(contents: Contents, name: str, entry: Json) -> Moments:
@@ -140,4 +140,5 @@ def _places(size: int) -> Data:
     """Where each element of a span lies in a table of 0, 1 and then the triangle."""
     places = np.zeros((SPAN, SPAN), np.intp)
     places[np.triu_indices(size, 1)] = 2 + np.arange(packed_length(size))
-    return places + places.T + np.eye(SPAN, dtype=np.intp)
+    places += places.T + np.eye(SPAN, dtype=np.intp)
+    return places

@@ -1,14 +1,15 @@
 """What each way to store a tensor would cost, judged by encoding a sample of its rows."""
 
+import math
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import prod
 
 from qtool.arrays import broadcast, reshape
-from qtool.arrays.pipeline import Task
+from qtool.arrays.pipeline import Execute, Task
+from qtool.errors import QtoolError
 from qtool.ops.run import Run
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.moments import Moments
@@ -46,39 +47,59 @@ class Trial:
 
 def measure(run: Run, trials: list[Trial]) -> None:
     """Fill in the costs: in nats if there are statistics, else in units that only rank them."""
-    tasks = []
     for trial in trials:
         trial.costs = [0.0] * len(trial.recipes)
-        if trial.tensor.size and any(trial.recipes):
-            shape = (1, 1, *trial.tensor.shape)[-2:]
-            outputs, inputs = shape[::-1] if trial.moments and trial.moments.transposed else shape
-            stacked = prod(trial.tensor.shape[:-2]) * outputs
-            rows = min(_MOST_ROWS, max(_FEWEST_ROWS, stacked // _SAMPLED_SHARE))
-            size = min(rows, stacked) * inputs * len(trial.recipes)
-            tasks.append(Task(partial(_try, trial, rows), None, size, trial.tensor.place, size))
-    run.execute(tasks, sum(task.nbytes for task in tasks))
+    tried = [trial for trial in trials if trial.tensor.size and any(trial.recipes)]
+    for trial, outcome in zip(tried, run.spread(_try_all, tried, _values), strict=True):
+        trial.costs, trial.signal = outcome
     # Guesses are put on the scale of the predictions, if there are any.
-    known = [t.signal / _importance(t.tensor) for t in trials if t.predicts_kl and t.signal]
+    known = [t.signal / _importance(t.tensor) for t in tried if t.predicts_kl and t.signal]
     unit = statistics.median(known) if known else 1.0
-    for trial in trials:
+    for trial in tried:
         if trial.signal and not trial.predicts_kl:
             factor = unit * _importance(trial.tensor) / trial.signal
             trial.costs = [cost * factor for cost in trial.costs]
 
 
-def _try(trial: Trial, rows: int) -> None:
-    rank = len(trial.tensor.shape)
-    source = reshape(trial.tensor.data, (1,) * (2 - rank) + trial.tensor.shape)
+def _inputs(trial: Trial) -> int:
+    return (1, *trial.tensor.shape)[trial.moments.axis if trial.moments else -1]
+
+
+def _rows(trial: Trial) -> int:
+    outputs = trial.tensor.size // _inputs(trial)
+    return min(outputs, _MOST_ROWS, max(_FEWEST_ROWS, outputs // _SAMPLED_SHARE))
+
+
+def _values(trial: Trial) -> int:
+    """How many are encoded."""
+    return _rows(trial) * _inputs(trial) * len(trial.recipes)
+
+
+def _try_all(trials: Sequence[Trial], execute: Execute) -> list[tuple[list[float], float]]:
+    outcomes: list[tuple[list[float], float]] = []
+    execute(
+        Task(partial(_try, t), outcomes.append, _values(t), t.tensor.place, _values(t))
+        for t in trials
+    )
+    return outcomes
+
+
+def _try(trial: Trial) -> tuple[list[float], float]:
+    more_axes, rows = (1,) * (2 - len(trial.tensor.shape)), _rows(trial)
+    source = reshape(trial.tensor.data, more_axes + trial.tensor.shape)
     recipes = [
-        replace(r, moments=trial.moments, block_shape=(1,) * (2 - rank) + r.block_shape)
-        for r in trial.recipes
-        if r
+        replace(recipe, moments=trial.moments, block_shape=more_axes + recipe.block_shape)
+        for recipe in trial.recipes
+        if recipe
     ]
-    costs = iter(estimated_kls(source, recipes, rows))
-    trial.costs = [next(costs) if recipe else 0.0 for recipe in trial.recipes]
+    found = iter(estimated_kls(source, recipes, rows))
+    costs = [next(found) if recipe else 0.0 for recipe in trial.recipes]
     moments = trial.moments or Moments(broadcast(constant(1), source.shape[-1:]))
     nothing = broadcast(constant(0), source.shape)
-    trial.signal = predicted_kl(source, nothing, replace(moments, correlation=None), rows)
+    signal = predicted_kl(source, nothing, replace(moments, correlation=None), rows)
+    if not all(map(math.isfinite, (*costs, signal))):
+        raise QtoolError("nonfinite", "it holds NaN or infinity, so no type can be chosen for it")
+    return costs, signal
 
 
 def _importance(tensor: Tensor) -> float:

@@ -17,6 +17,7 @@ from qtool.ops.result import Record
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import OUTPUT_KEYS, Rules, Settings
 from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import TYPES
 
 #: For each model of the output, the settings of the tensors that are to change.
 Wanted = list[dict[str, Settings]]
@@ -129,6 +130,11 @@ def _as_rule(settings: Settings) -> Record:
     )
 
 
+def _fills_blocks(tensor: Tensor, type: str) -> bool:
+    block = TYPES[type].block_type if type in TYPES else None
+    return not block or bool(tensor.shape and tensor.shape[-1] % block.values == 0)
+
+
 class _Prober:
     """Finds the ways in which a layout can store each tensor, by adding it to a spare output."""
 
@@ -163,6 +169,7 @@ class _Prober:
             tried = (
                 [self._way(tensor, replace(given, type=type)) for tensor, given in members.items()]
                 for type in self.types
+                if all(_fills_blocks(tensor, type) for tensor in members)
             )
             rows = [[way for way in row if way] for row in tried if all(row)]
             if self.may_stay_float or not rows:

@@ -23,7 +23,8 @@ _SECOND_READER = re.compile(r"\.([kv]_proj|up_proj|w3)\.weight$")
 
 def expected_bytes(model: Model) -> int:
     """About what the statistics will take, before anything has run."""
-    total, widths, seen = 0, {}, set()
+    total, seen = 0, set()
+    widths: dict[str | None, int] = {}
     for name, shape in model.shapes.items():
         if len(shape) not in (2, 3):
             continue
@@ -107,7 +108,7 @@ class _Summary:
 
     def _stack(self, experts: list[Sums | None]) -> Measured:
         """An expert that no token reached has zeros."""
-        reached = [sums and self._matrix(sums) for sums in experts]
+        reached = [self._matrix(sums) if sums else None for sums in experts]
         like = next(filter(None, reached))
 
         def stacked(field: str) -> Data:

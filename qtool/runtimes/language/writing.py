@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -38,7 +39,7 @@ def require_memory(model: Model) -> None:
 
 def _memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        return int(torch.cuda.mem_get_info(device)[0])
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     with suppress(OSError, ValueError):  # a container's limit
@@ -69,7 +70,7 @@ def write(model: Model, tokenizer: Any, windows: int, length: int, random: torch
     ):
         for batch in tokens.tensor_split(-(-windows // _side_by_side(model, length, dtype))):
             _continue(model, batch, random)
-    return tokens.numpy()
+    return np.asarray(tokens)
 
 
 def _side_by_side(model: Model, length: int, dtype: torch.dtype) -> int:
