@@ -90,11 +90,18 @@ def _nothing_quantized(source: Checkpoint, dtype: str) -> str:
     return f"nothing in {source.label} is quantized, so it is copied{hint}"
 
 
+def _is_said_plain(tensor: Tensor, given: Rules) -> bool:
+    """Given its own type and no scale. For every tensor at once, that is a scale left out."""
+    facts = given.get(tensor.name)
+    return facts.type == tensor.type and not facts.scale and given.glob_for(tensor.name) != "*"
+
+
 def _vet_bare_codes(
     output: Output, selected: list[Tensor], decoded: set[str], given: Rules
 ) -> None:
     """Narrow integers with no parameters are most likely codes that the user wants decoded."""
     bare = [tensor for tensor in selected if is_bare(tensor) and tensor.name not in decoded]
+    bare = [tensor for tensor in bare if not _is_said_plain(tensor, given)]
     decodes_codes = any(tensor.quantized or tensor.type in FLOAT8 for tensor in selected)
     if bare and (given.entries or not decodes_codes):
         facts = given.get(bare[0].name)

@@ -11,6 +11,7 @@ from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import integer_bits
 from qtool.kernels.operands import Overflow
 from qtool.layouts import writer_for
+from qtool.layouts.guards.companions import is_mask_or_positions
 from qtool.layouts.writer import Model, Options
 from qtool.ops.inspect import describe
 from qtool.ops.result import Record
@@ -125,4 +126,6 @@ class Output:
 
 def is_bare(tensor: Tensor) -> bool:
     """Whether it looks like codes that have lost their parameters."""
-    return not tensor.quantized and not tensor.problem and 0 < integer_bits(tensor.type) <= 16
+    if tensor.quantized or tensor.problem or not 0 < integer_bits(tensor.type) <= 16:
+        return False
+    return not is_mask_or_positions(tensor.name, tensor.data)

@@ -15,7 +15,7 @@ from qtool.checkpoints.reading.like import resolve_like
 from qtool.checkpoints.reading.pipelines import models_of, open_model
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
-from qtool.layouts import LAYOUT_FILES
+from qtool.layouts import LAYOUT_FILES, MODEL_CONFIGS
 from qtool.ops.result import Record, Result, records
 from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
@@ -207,7 +207,7 @@ class Run:
         def plain(value: Any) -> Any:
             return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-        paths, beside = [file.path for file in self.files], sorted(LAYOUT_FILES)
+        paths, beside = [file.path for file in self.files], sorted(LAYOUT_FILES | MODEL_CONFIGS)
         folders = [
             source.folder
             for each in self.sources

@@ -87,7 +87,7 @@ class Plan:
     def _settle_folder(self) -> None:
         source, size = self.source, self.destination.max_shard_size
         groups = sharding.split(self.tensors, source, size, self.writer)
-        self.documents = sharding.index_of(groups, source) | self._config()
+        self.documents = sharding.index_of(groups, source) | self._config() | self._side_configs()
         outdated = set(self.documents) | (set() if self.keeps_layout else LAYOUT_FILES)
         self.copies, self.left_behind = side_files(source, outdated, self.destination.path)
         own = {contents.file.path: contents.metadata for contents in source.files}
@@ -101,6 +101,12 @@ class Plan:
             return {}
         dtype = (self.writer.config_dtype if quantization else None) or self.config_dtype
         return {"config.json": rewritten(self.source.config, quantization, dtype)}
+
+    def _side_configs(self) -> dict[str, Json]:
+        """Other files that describe the model stay, less what they say of a layout that is gone."""
+        if self.keeps_layout:
+            return {} if self.source.is_folder else self.source.side_configs
+        return {name: rewritten(config, None) for name, config in self.source.side_configs.items()}
 
 
 def as_text(document: Json) -> bytes:
