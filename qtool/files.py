@@ -8,6 +8,7 @@ from qtool.ops.elementwise import elementwise
 from qtool.ops.inspect import inspect
 from qtool.ops.quantize import quantize
 from qtool.ops.show import show
+from qtool.ops.trace import trace
 
 __all__ = [
     "check",
@@ -18,4 +19,5 @@ __all__ = [
     "inspect",
     "quantize",
     "show",
+    "trace",
 ]

@@ -24,6 +24,7 @@ COMMANDS = (
     "compare",
     "check",
     "convert",
+    "trace",
 )
 
 _FAILED = 2

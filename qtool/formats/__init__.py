@@ -54,6 +54,7 @@ FORMATS = {
     # ONNX has no magic: only field 1, a small version number, then another of a model's fields.
     "onnx": Format("onnx", rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42\x72]", weak=True),
     "raw": Format("dump", layout="qtool", holds="packed"),
+    "h": Format("c_header", layout="qtool", holds="names"),
 }
 
 

@@ -70,6 +70,7 @@ def describe(tensor: Tensor) -> Record:
         layout=tensor.layout,
         bytes=nbytes,
         bits_per_value=bits_per_value(nbytes, tensor.size),
+        **({"node": tensor.node} if tensor.node else {}),
     )
 
 

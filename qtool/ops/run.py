@@ -83,13 +83,13 @@ class Run:
         document = load_json(source, option)
         self.remember(option, document)
         entries = Rules.parse(document, option, keys).entries
-        return Rules({glob: self._resolved(entry) for glob, entry in entries.items()}, option)
+        return Rules({glob: self._resolved(entry, keys) for glob, entry in entries.items()}, option)
 
     def settings(self, options: Mapping[str, Any], keys: tuple[str, ...]) -> Settings:
         self.remember(options)
-        return self._resolved(Settings.parse(options, keys))
+        return self._resolved(Settings.parse(options, keys), keys)
 
-    def _resolved(self, settings: Settings) -> Settings:
+    def _resolved(self, settings: Settings, keys: tuple[str, ...]) -> Settings:
         return resolve_like(settings, self._open_once)
 
     def _open_once(self, path: str) -> Checkpoint:
@@ -123,7 +123,11 @@ class Run:
         checkpoint = self.survey(source, params)
         if checkpoint.problems:
             raise checkpoint.problems[0]
-        self.relay(checkpoint.findings)
+        # To a command that reads values, weights that are compiled away are a loss.
+        self.relay(
+            f._replace(severity="warning") if f.code == "compiled" else f
+            for f in checkpoint.findings
+        )
         return checkpoint
 
     def note(self, code: str, severity: Severity, message: str) -> None:
