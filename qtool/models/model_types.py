@@ -43,6 +43,10 @@ def touches_weights(config: Json) -> bool:
     return any(str(type) in _TOUCH_WEIGHTS.split() for type in values_of(config, "model_type"))
 
 
+def renames_layers(config: Json) -> bool:
+    return any(str(type) in _RENAMED.split() for type in values_of(config, "model_type"))
+
+
 def require_describable(config: Json, is_uniform: bool) -> None:
     """`is_uniform` says that all linear layers are quantized alike, so none has to be named."""
     for type in map(str, values_of(config, "model_type")):

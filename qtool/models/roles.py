@@ -31,6 +31,13 @@ _EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 _NUMBERED = re.compile(r"(^|[._])\d+(\.|$)")
 #: GPT-2 stores these as `[inputs, outputs]`. Later models kept the names for true linear layers.
 _CONV1D_NAMES = ("c_attn", "c_fc", "c_proj", "q_attn")
+#: Layers of one module that vLLM joins into one, in its order.
+_FUSED = (
+    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("wq", "wk", "wv")),
+    *(("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"), ("wq_a", "wkv")),
+    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
+)
+_FUSED_WITH = {part: parts for parts in _FUSED for part in parts}
 
 HEAD = "the output head is kept precise"
 
@@ -43,6 +50,12 @@ def module_of(name: str) -> str:
 def is_expert(name: str) -> bool:
     """Whether it belongs to one routed expert of a mixture."""
     return bool(_EXPERT.search(name))
+
+
+def fused_with(layer: str) -> list[str]:
+    """The layers that become one with this one, itself among them, where a model has them."""
+    parent, dot, part = layer.rpartition(".")
+    return [parent + dot + other for other in _FUSED_WITH.get(part, (part,))]
 
 
 class Layers:

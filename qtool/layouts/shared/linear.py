@@ -1,14 +1,14 @@
 """What the layouts of other programs share: they hold linear layers, of a few types."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from qtool.arrays import Array
-from qtool.errors import Finding, QtoolError
+from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.operands import Shape
 from qtool.layouts.writer import Model, Writer
-from qtool.models.roles import HEAD, Layers, module_of
+from qtool.models.roles import HEAD, Layers, fused_with, module_of
 from qtool.schemes.parameters import affine, exactly
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled
@@ -37,6 +37,10 @@ class LinearWriter(Writer):
         if all(finding.code != code for finding in self.findings):
             self.findings.append(Finding(code, "warning", message))
 
+    def why_float(self, tensor: Tensor, type: str) -> str | None:
+        """Why its loaders would take no such codes for this tensor, whatever its blocks."""
+        return self.layers.why_float(tensor)
+
     def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
         """Why its loaders cannot take a matrix of this shape in such blocks."""
         return None
@@ -52,7 +56,7 @@ class LinearWriter(Writer):
         return given
 
     def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
-        reason = self.layers.why_float(tensor)
+        reason = self.why_float(tensor, recipe.qtype.name)
         return reason or self.misfit(recipe.qtype.name, tensor.shape, recipe.block_shape)
 
     def recipe(self, recipe: Recipe) -> Recipe:
@@ -62,7 +66,7 @@ class LinearWriter(Writer):
         advice = "dequantize it, or quantize it anew"
         self._require_type(tensor.type, advice)
         scaled, layer = affine(tensor, self.name), module_of(tensor.name)
-        reason = self.layers.why_float(tensor)
+        reason = self.why_float(tensor, tensor.type)
         if reason == HEAD and self.model.config.get("tie_word_embeddings") is not True:
             reason = None  # it is a linear layer, and others have chosen to quantize it
         if reason := reason or self.misfit(tensor.type, scaled.shape, scaled.block_shape):
@@ -82,6 +86,33 @@ class LinearWriter(Writer):
                 f"{scale.dtype} ones; have them fitted anew, or use --layout qtool",
             )
         return exactly(scale, self.scale_dtype)
+
+
+class ConfiguredWriter(LinearWriter):
+    """A layout of transformers and vLLM, which a `config.json` describes."""
+
+    def why_float(self, tensor: Tensor, type: str) -> str | None:
+        if tensor.name.endswith(".DenseReluDense.wo.weight"):
+            return "transformers casts the input of T5's wo to the dtype of its weight"
+        return super().why_float(tensor, type)
+
+    def fused(self, name: str) -> str:
+        return f"{fused_with(module_of(name))[0]}.weight" if name.endswith(".weight") else name
+
+    def warn_of_vllm(self, objections: list[str], schemes: Mapping[str, object]) -> None:
+        """Adds any fused layers that differ. `schemes` has those that are quantized."""
+        unequal: dict[str, list[str]] = {}
+        for layer in schemes:
+            layers = [n for n in fused_with(layer) if f"{n}.weight" in self.model.tensors]
+            if len({schemes.get(other) for other in layers}) > 1:
+                unequal[layers[0]] = layers
+        if unequal:
+            first, others = next(iter(unequal.values())), len(unequal) - 1
+            more = f" (and {others:,} more like them)" if others else ""
+            reason = "it fuses these, so they need one scheme: quantize them alike, or none of them"
+            objections = [*objections, f"{listing(first)}{more}: {reason}"]
+        if objections:
+            self.warn("not_for_vllm", f"vLLM will not run this model. {'. '.join(objections)}")
 
     def require_config(self, is_evident: bool) -> None:
         """Without its config, a file is written only if the tensors alone say what they are."""

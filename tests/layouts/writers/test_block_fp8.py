@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import assert_same, read_safetensors, refused, run
-from tests.layouts.writers.models import LLAMA, UP, config_of, model_folder
+from tests.layouts.writers.models import LLAMA, UP, config_of, decoder, model_folder
 
 LAYOUT = ("--layout", "block-fp8")
 
@@ -64,3 +64,11 @@ def test_convert_finds_the_tiles(tmp_path, blocks, tile):
     assert config_of(out)["quantization_config"]["weight_block_size"] == [tile, tile]
     assert read_safetensors(out)[f"{UP}.weight_scale_inv"].shape == (256 // tile, 128 // tile)
     run("compare", fp8, out, "--exact")
+
+
+def test_a_layer_that_is_fused_with_a_ragged_one_stays_float_too(tmp_path):
+    source = model_folder(tmp_path / "in", decoder(q_a_proj=128, kv_a_proj_with_mqa=576))
+    assert "vLLM fuses" in run("quantize", source, tmp_path / "out", *LAYOUT).err
+    skipped = config_of(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+    attention = {name.rpartition(".")[2] for name in skipped if ".self_attn." in name}
+    assert attention == {"q_a_proj", "kv_a_proj_with_mqa"}

@@ -90,3 +90,60 @@ def test_a_real_file_comes_back_from_qtools_layout(case, tmp_path):
 def test_refusals(tmp_path, options, destination, reason):
     source = model_folder(tmp_path / "in")
     assert reason in refused("quantize", source, tmp_path / destination, *LAYOUT, *options.split())
+
+
+def quantized_layers(tmp_path, layers, *options, others=None):
+    """Those of the layers that get codes; or the refusal, if none does."""
+    shapes = {f"{layer}.weight": (32, 32) for layer in layers} | (others or {})
+    source = write_safetensors(tmp_path / "in.safetensors", random_tensors(shapes))
+    out = tmp_path / "out.safetensors"
+    outcome = run("quantize", source, out, *LAYOUT, *options, status=None)
+    if outcome.status:
+        return outcome.err
+    return [layer for layer in layers if f"{layer}.comfy_quant" in read_safetensors(out)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "others", "reason"),
+    [
+        (["text_model.encoder.layers.0.mlp.fc1"], {}, "CLIP"),
+        (["transformer.resblocks.0.mlp.c_fc"], {}, "CLIP"),
+        (["x_embedder", "transformer_blocks.0.attn.to_q"], {}, "diffusers"),
+        (["down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q"], {}, "diffusers"),
+        (
+            ["layers.0.attention.to_q"],
+            {"noise_refiner.0.attention.norm_k.weight": (8,)},
+            "diffusers",
+        ),
+        (["encoder.block.0.layer.0.q"], {"encoder.final_layer_norm.weight": (768,)}, "T5"),
+    ],
+)
+def test_models_whose_scales_comfyui_ignores_are_refused(tmp_path, layers, others, reason):
+    assert reason in quantized_layers(tmp_path, layers, others=others)
+    source, own = tmp_path / "in.safetensors", tmp_path / "own.safetensors"
+    run("quantize", source, own, "--type", "fp8", "--per-tensor")
+    assert reason in refused("convert", own, tmp_path / "out.safetensors", *LAYOUT)
+
+
+def test_clip_and_vae_stay_float_in_a_whole_checkpoint(tmp_path):
+    taken = [
+        "model.diffusion_model.input_blocks.4.1.transformer_blocks.0.attn2.to_k",
+        "text_encoders.t5xxl.transformer.encoder.block.0.layer.1.DenseReluDense.wo",
+    ]
+    left = [
+        "cond_stage_model.transformer.text_model.encoder.layers.0.mlp.fc1",
+        "conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_proj",
+        "text_encoders.clip_g.transformer.text_projection",
+        "vae.decoder.mid_block.attentions.0.to_q",
+    ]
+    norm = {"text_encoders.t5xxl.transformer.encoder.final_layer_norm.weight": (4096,)}
+    assert quantized_layers(tmp_path, taken + left, others=norm) == taken
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_nvfp4_leaves_the_layers_that_comfyui_measures(tmp_path, prefix):
+    taken = ["double_blocks.0.img_attn.qkv", "transformer_blocks.1.attn2.to_k", "blocks.0.proj_in"]
+    measured = ["img_in", "vector_in.in_layer", "label_emb.0.0.linear", "input_proj"]
+    layers = [prefix + layer for layer in (*taken, *measured, "transformer_blocks.0.attn2.to_k")]
+    assert quantized_layers(tmp_path, layers, "--type", "nvfp4") == layers[:3]
+    assert quantized_layers(tmp_path, layers) == layers

@@ -64,8 +64,8 @@ def decoded(arrays, group, layer):
 @pytest.mark.parametrize(
     ("options", "format", "strategy"),
     [
-        ({"type": "int8"}, "int-quantized", "channel"),
-        ({"type": "uint8"}, "int-quantized", "channel"),
+        ({"type": "int8"}, "pack-quantized", "channel"),
+        ({"type": "uint8"}, "pack-quantized", "channel"),
         ({"type": "qasymm8"}, "int-quantized", "tensor"),
         ({"type": "int8", "group_size": 128}, "pack-quantized", "group"),
         ({"type": "int4"}, "pack-quantized", "group"),
@@ -111,7 +111,7 @@ def test_config_is_complete(tmp_path):
 def test_mixed_groups_survive_a_change_of_prefix(tmp_path, prefix):
     rules = {"*.1.mlp.down_proj.*": {"type": "int8"}, "*": {"type": "int4"}}
     _, config, _ = written(tmp_path, "--rules", rules, "--exclude", "*.0.self_attn.*")
-    assert config["format"] == "mixed-precision"
+    assert config["format"] == "pack-quantized"
     layers = ("0.self_attn.o_proj", "1.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.down_proj")
     groups = [group_of(config, f"{prefix}layers.{layer}") for layer in layers]
     assert [group and group["weights"]["num_bits"] for group in groups] == [None, 4, 4, 8]
@@ -157,6 +157,10 @@ def test_odd_widths_say_how_they_are_packed(tmp_path):
         ("--group-size 48", {}, "whole groups of 48"),
         ("", {"shapes": {"h.0.c_fc.weight": (32, 128), "h.0.c_fc.bias": (128,)}}, "Conv1D"),
         ("", {"model_type": "nomic_bert"}, "rearranges"),
+        ("--type int8 --activations fp8", {}, "goes with float8_e4m3fn"),
+        ("--type int4 --activations int8", {}, "goes with int8"),
+        ("--activations int4", {}, "fp8, int8"),
+        ('--rules {"*.up_proj.*":{"type":"fp8"}}', {"is_encoder_decoder": True}, "one scheme"),
         ("--exclude *.0.mlp.*", {"vision_config": {"model_type": "vit"}}, "renames"),
         ("--type uint4", {"shapes": LLAMA | EXPERTS}, "symmetric"),
         ("--type fp8 --block-shape 16,16", {"shapes": LLAMA | EXPERTS}, "per tensor or channel"),
@@ -202,3 +206,68 @@ def test_bytes_do_not_depend_on_the_pieces(tmp_path, request, type):
     assert cut.keys() == whole.keys()
     for name, array in whole.items():
         assert_same(cut[name], array)
+
+
+@pytest.mark.parametrize(
+    ("activations", "type", "format"),
+    [("fp8", "float", "float-quantized"), ("int8", "int", "int-quantized")],
+)
+def test_activations_are_dynamic_and_per_token(tmp_path, activations, type, format):
+    arrays, config, _ = written(tmp_path, "--activations", activations)
+    (group,) = config["config_groups"].values()
+    assert (group["format"], group["weights"]["type"]) == (format, type)
+    assert group["input_activations"] == {
+        "num_bits": 8,
+        "type": type,
+        "symmetric": True,
+        "strategy": "token",
+        "dynamic": True,
+    }
+    with qtool.load(tmp_path / "out") as tensors:
+        assert_same(
+            qtool.dequantize(tensors[f"{UP}.weight"], "float32"), decoded(arrays, group, UP)
+        )
+    file = tmp_path / "out.safetensors"
+    assert "folder" in refused("quantize", tmp_path / "in", file, *LAYOUT, "--activations", "fp8")
+
+
+def test_activations_go_only_where_the_weights_suit(tmp_path):
+    rules = {"*.o_proj.*": {"type": "int4"}}
+    _, config, notes = written(tmp_path, "--activations", "fp8", "--rules", rules)
+    assert config["format"] == "mixed-precision" and "only the weights of" in notes
+    assert "input_activations" in group_of(config, UP)
+    assert "input_activations" not in group_of(config, "model.layers.0.self_attn.o_proj")
+
+
+def test_convert_adds_activations_to_a_model(tmp_path):
+    written(tmp_path)
+    run("convert", tmp_path / "out", tmp_path / "w8a8", *LAYOUT, "--activations", "int8")
+    assert "input_activations" in group_of(config_of(tmp_path / "w8a8")["quantization_config"], UP)
+    run("compare", tmp_path / "out", tmp_path / "w8a8", "--exact")
+
+
+@pytest.mark.parametrize(
+    ("type", "model", "format", "at_load"),
+    [
+        ("int8", {"model_type": "falcon"}, "int-quantized", None),
+        ("int4", {"model_type": "falcon"}, "pack-quantized", True),
+        ("fp8", {"is_encoder_decoder": True}, "float-quantized", True),
+        ("int8", {"vision_config": {}}, "pack-quantized", True),
+    ],
+)
+def test_transformers_is_told_to_decode_at_once_where_it_must(
+    tmp_path, type, model, format, at_load
+):
+    _, config, _ = written(tmp_path, "--type", type, **model)
+    assert (config["format"], config.get("dequantize")) == (format, at_load)
+    run("compare", tmp_path / "in", tmp_path / "out", "--min-sqnr", 18)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [({"model_type": "falcon"}, "may stop at packed"), ({"vision_config": {}}, "from images")],
+)
+def test_a_mix_that_transformers_cannot_decode_at_once_gets_a_warning(tmp_path, model, words):
+    shapes, rules = LLAMA | {"vision_tower.fc.weight": (32, 32)}, {"*.fc.*": {"type": "int4"}}
+    _, config, notes = written(tmp_path, "--rules", rules, shapes=shapes, **model)
+    assert words in notes and "dequantize" not in config

@@ -63,22 +63,27 @@ def downloaded(name):
 
 
 def outputs(transformers, folder, auto, **options):
+    """What it generates, which comes first as it does for users, and then its logits."""
     import torch
 
     loader = getattr(transformers, auto)
     model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
+    ids = torch.arange(3, 11)[None]
+    steps = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    tokens = model.generate(ids, **steps).tolist() if model.can_generate() else None
+    more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        return model(input_ids=torch.arange(3, 11)[None])[0]
+        return tokens, model(input_ids=ids, **more)[0]
 
 
 def assert_loads(transformers, folder, reference=None, auto="AutoModelForCausalLM", **options):
     """The model in `folder` gives the very outputs of `reference`, or of itself, dequantized."""
     dtype = config_of(folder).get("dtype", "auto")
     run("dequantize", reference or folder, f"{folder}-float/", "--dtype", dtype)
-    actual = outputs(transformers, folder, auto, **options)
-    expected = outputs(transformers, f"{folder}-float", auto)
-    assert actual.dtype == expected.dtype
+    tokens, actual = outputs(transformers, folder, auto, **options)
+    expected_tokens, expected = outputs(transformers, f"{folder}-float", auto)
+    assert (tokens, actual.dtype) == (expected_tokens, expected.dtype)
     assert actual.equal(expected), (actual - expected).abs().max()
 
 
@@ -154,6 +159,21 @@ def test_multimodal_renaming(transformers, tmp_path):
     assert_loads(transformers, quantized(source, tmp_path, CT, "--rules", rules), auto=auto)
 
 
+@pytest.mark.parametrize("type", ["int8", "fp8"])
+def test_generating_from_an_image(transformers, tmp_path, type):
+    import torch
+
+    auto, vision = "AutoModelForImageTextToText", SMALL | {"image_size": 28, "patch_size": 14}
+    parts = {"text_config": SMALL, "vision_config": vision, "image_token_index": 9}
+    source = saved(transformers, tmp_path / "in", "llava", auto=auto, **parts)
+    out = quantized(source, tmp_path, CT, "--type", type)
+    run("dequantize", out, f"{out}-float/")
+    prompt = {"input_ids": torch.tensor([[9] * 4 + [3]]), "pixel_values": torch.rand(1, 3, 28, 28)}
+    models = (getattr(transformers, auto).from_pretrained(f) for f in (out, f"{out}-float"))
+    actual, expected = (model.generate(**prompt, max_new_tokens=3) for model in models)
+    assert actual.equal(expected)
+
+
 def test_tied_head_of_another_name(transformers, tmp_path):
     auto = "AutoModelForMaskedLM"
     source = saved(transformers, tmp_path / "in", "bert", auto=auto, **SMALL)
@@ -197,12 +217,35 @@ def test_gpt2s_names_on_true_linear_layers(transformers, tmp_path):
     assert_loads(transformers, quantized(source, tmp_path, CT))
 
 
-def test_advice_for_architectures_that_trip_over_packed_layers(transformers, tmp_path):
+@pytest.mark.parametrize("type", ["int8", "int4", "uint3", "mxfp4"])
+def test_architectures_that_trip_over_packed_layers(transformers, tmp_path, type):
     source = saved(transformers, tmp_path / "in", "falcon", **SMALL)
-    outcome = run("quantize", source, tmp_path / "out", "--layout", CT, "--type", "int4")
-    assert "CompressedTensorsConfig(dequantize=True)" in outcome.err
-    advised = transformers.CompressedTensorsConfig(dequantize=True)
-    assert_loads(transformers, tmp_path / "out", quantization_config=advised)
+    assert_loads(transformers, quantized(source, tmp_path, CT, "--type", type))
+
+
+T5 = {"d_model": 128, "d_ff": 128, "num_heads": 2, "num_layers": 1, "decoder_start_token_id": 0}
+BART = {"d_model": 128, "encoder_layers": 1, "decoder_layers": 1}
+BART |= {"encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
+
+
+@pytest.mark.parametrize(("type", "config"), [("t5", T5), ("bart", BART)], ids=["t5", "bart"])
+@pytest.mark.parametrize("options", [CT, f"{CT} --type fp8", f"{CT} --type uint4", "block-fp8"])
+def test_encoder_and_decoder(transformers, tmp_path, type, config, options):
+    auto = "AutoModelForSeq2SeqLM"
+    source = saved(transformers, tmp_path / "in", type, auto=auto, vocab_size=160, **config)
+    assert_loads(transformers, quantized(source, tmp_path, *options.split()), auto=auto)
+
+
+@pytest.mark.parametrize("type", ["llama", "mixtral"])
+@pytest.mark.parametrize("activations", ["fp8", "int8"])
+def test_activations_are_rounded_a_little(transformers, tmp_path, type, activations):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2}
+    source = saved(transformers, tmp_path / "in", type, "float32", **SMALL, **experts)
+    out = quantized(source, tmp_path, CT, "--activations", activations)
+    run("dequantize", out, f"{out}-float/")
+    auto = "AutoModelForCausalLM"
+    (_, actual), (_, expected) = (outputs(transformers, f, auto) for f in (out, f"{out}-float"))
+    assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.08
 
 
 @pytest.mark.parametrize(("options", "floats"), [("", "bfloat16"), ("--type uint3", "float16")])

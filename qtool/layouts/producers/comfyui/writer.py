@@ -19,9 +19,12 @@ from qtool.arrays import (
 )
 from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Data, Shape
+from qtool.layouts.producers.comfyui.models import Loading
 from qtool.layouts.shared.linear import LinearWriter, holds
 from qtool.layouts.writer import Model
+from qtool.models.roles import module_of
 from qtool.schemes.parameters import stored_scale
+from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, one_block
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
@@ -35,11 +38,26 @@ class ComfyWriter(LinearWriter):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        self._loading = Loading(model.tensors)
         if model.is_folder and model.config:
             raise self.refusal(
                 "is a single file: a loader that went by this folder's config.json would take "
                 "the codes for weights; end DST with .safetensors"
             )
+
+    def choices(self) -> tuple[str, ...]:
+        return ("nvfp4", E4M3)
+
+    def why_float(self, tensor: Tensor, type: str) -> str | None:
+        layer = module_of(tensor.name)
+        packing = self._loading.why_unpacked(layer) if type == "nvfp4" else None
+        return self._loading.why_unscaled(layer) or super().why_float(tensor, type) or packing
+
+    def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
+        reason = super().declines(tensor, recipe)
+        if reason or recipe.qtype.name != "nvfp4":
+            return reason
+        return self._loading.why_best_unpacked(module_of(tensor.name))
 
     def settings(self, given: Settings) -> Settings:
         given = super().settings(replace(given, type=given.type or E4M3))

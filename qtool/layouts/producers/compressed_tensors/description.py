@@ -15,7 +15,7 @@ from qtool.models import model_types
 from qtool.models.roles import Layers, float_layers, is_expert, name_patterns
 from qtool.schemes.tensor import Tensor
 
-PACKED = "pack-quantized"
+PACKED, UNPACKED = "pack-quantized", "int-quantized"
 #: The first release that packs 3, 5, 6 and 7 bits as a plain bit stream.
 _BIT_STREAM_VERSION = "0.18.0"
 
@@ -29,6 +29,7 @@ class Scheme(NamedTuple):
     symmetric: bool
     strategy: str
     tile: Shape | None  # the blocks of the group and block strategies
+    activations: bool = False  # whether a layer's input is quantized too, as its weight is
 
     @property
     def is_fp8(self) -> bool:
@@ -46,7 +47,13 @@ class Scheme(NamedTuple):
             weights["block_structure"] = list(self.tile)
         elif self.tile:
             weights["group_size"] = self.tile[1]
-        return {"targets": targets, "format": self.format, "weights": weights}
+        if self.format.startswith("mx"):
+            weights["scale_dtype"] = "torch.uint8"
+        group = {"targets": targets, "format": self.format, "weights": weights}
+        if self.activations:
+            per_token = {"symmetric": True, "strategy": "token", "dynamic": True}
+            group["input_activations"] = {"num_bits": 8, "type": self.type} | per_token
+        return group
 
 
 def describe(

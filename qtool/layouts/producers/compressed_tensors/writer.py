@@ -1,34 +1,44 @@
 """Writing compressed-tensors, which transformers and vLLM load."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from qtool.arrays import Array, InMemory, Mapped, Packed, broadcast, reinterpret, reshape, transpose
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, listing
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import E4M3, OUTPUT_FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.producers.compressed_tensors.description import PACKED, Scheme, describe
-from qtool.layouts.shared.linear import LinearWriter, holds
+from qtool.layouts.producers.compressed_tensors import vllm
+from qtool.layouts.producers.compressed_tensors.description import (
+    PACKED,
+    UNPACKED,
+    Scheme,
+    describe,
+)
+from qtool.layouts.producers.compressed_tensors.transformers import Loading
+from qtool.layouts.shared.linear import ConfiguredWriter, holds
 from qtool.layouts.writer import Model
-from qtool.models import model_types
-from qtool.models.roles import module_of
+from qtool.models.roles import is_expert, module_of
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import stored_scale, stored_zero_point
 from qtool.schemes.scaled import Scaled, clip_blocks, constant
-from qtool.schemes.settings import Settings
+from qtool.schemes.settings import Settings, choice
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType
 
 _MX_FORMATS = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
+#: For each kind of activations, the type of the weights that go with it, and their blocks in words.
+_ACTIVATIONS = {"fp8": (E4M3, "a tensor, row or tile"), "int8": ("int8", "a tensor or row")}
 
 
-class CompressedTensorsWriter(LinearWriter):
+class CompressedTensorsWriter(ConfiguredWriter):
     name = "compressed-tensors"
     types = (*(t.name for t in TYPES.values() if t.is_integer and t.bits <= 8), E4M3, *_MX_FORMATS)
     types_in_words = "integers of 2 to 8 bits, float8_e4m3fn, mxfp4 and mxfp8"
+    takes = ("activations",)
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -37,9 +47,29 @@ class CompressedTensorsWriter(LinearWriter):
         # A block shape is cut to its tensor's size, so a row of 128 in groups of 128 looks like a
         # channel. These are the blocks as they were meant, by type.
         self._tiles: dict[str, set[Shape]] = defaultdict(set)
+        asked = model.options.activations
+        self._activations = asked and choice("--activations", asked, _ACTIVATIONS)
+        if self._activations and not model.is_folder:
+            raise self.refusal("declares activations in config.json; end DST with / for a folder")
+        self._usual_type = _ACTIVATIONS[self._activations or "int8"][0]
+        self._loading = Loading(model)
+
+    def choices(self) -> tuple[str, ...]:
+        """vLLM has kernels for 4 and 8 bits on every GPU."""
+        if self._activations:
+            return (self._usual_type,)
+        is_int8_packed = not self._loading.trips_over_packed or self.layers.has_experts
+        return ("int4", "int8" if is_int8_packed else E4M3)
+
+    def fused(self, name: str) -> str:
+        """Also what transformers can only decode alike: all experts, or a whole model."""
+        if self._loading.needs_one_scheme:
+            return name if self.why_float(self.model.tensors[name], "") else "*"
+        return "*.experts.*" if is_expert(name) else super().fused(name)
 
     def settings(self, given: Settings) -> Settings:
-        qtype = TYPES[super().settings(given).type or "int8"]
+        given = super().settings(replace(given, type=given.type or self._usual_type))
+        qtype = TYPES[str(given.type)]
         size = given.group_size if given.has_blocks else qtype.blocks
         tile = (1, size) if isinstance(size, int) else (1, 1, *(given.block_shape or ()))[-2:]
         if given.axis not in ((None, 1, -1) if given.group_size else (None, 0, -2)):
@@ -81,7 +111,7 @@ class CompressedTensorsWriter(LinearWriter):
             zero_point = broadcast(constant(0, "uint8"), scaled.scale.shape)
         if zero_point and _is_all(zero_point, unsigned << (qtype.bits - 1)):
             zero_point = None
-        scheme = self._scheme(qtype, scaled, symmetric=zero_point is None)
+        scheme = self._scheme(tensor.name, qtype, scaled, symmetric=zero_point is None)
         self._schemes[module_of(tensor.name)] = scheme
         self.require_config(_is_evident(scheme, scaled))
         if qtype.scale_format:
@@ -103,7 +133,7 @@ class CompressedTensorsWriter(LinearWriter):
             parts["weight_zero_point"] = reshape(_signed(zero_point, qtype.bits), grid)
         return parts
 
-    def _scheme(self, qtype: QType, scaled: Scaled, symmetric: bool) -> Scheme:
+    def _scheme(self, name: str, qtype: QType, scaled: Scaled, symmetric: bool) -> Scheme:
         shape, blocks = scaled.shape, scaled.block_shape
         meant = (t for t in sorted(self._tiles[qtype.name], reverse=True) if t[1] == blocks[1])
         tile = next((t for t in meant if clip_blocks(t, shape) == blocks), None)
@@ -115,25 +145,44 @@ class CompressedTensorsWriter(LinearWriter):
             strategy = "channel" if blocks[0] == 1 else "tensor"
         if not qtype.is_integer:
             format = _MX_FORMATS.get(qtype.name, "float-quantized")
-        elif qtype.bits < 8 or strategy == "group" or self.layers.has_experts:
-            format = PACKED  # the only form of integers that transformers takes for experts
-        else:
-            format = "int-quantized"
-        type = "int" if qtype.is_integer else "float"
-        return Scheme(format, type, qtype.bits, symmetric, strategy, tile)
+            activations = self._activations == "fp8" and strategy != "group"
+            return Scheme(format, "float", qtype.bits, symmetric, strategy, tile, activations)
+        # Transformers takes experts only packed, and vLLM's 8-bit kernels only bytes.
+        may_be_bytes = qtype.bits == 8 and strategy != "group" and not is_expert(name)
+        activations = self._activations == "int8" and may_be_bytes and symmetric and not tile
+        # Weight-only bytes are packed for vLLM's sake, where that lets it run them.
+        may_pack = self.model.is_folder and not self._loading.trips_over_packed
+        for_vllm = may_pack and strategy == "channel"
+        as_bytes = activations or (may_be_bytes and not for_vllm and not self.layers.has_experts)
+        format = UNPACKED if as_bytes else PACKED
+        return Scheme(format, "int", qtype.bits, symmetric, strategy, tile, activations)
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
+        self._require_activations()
         if not self._schemes:
             return None
-        packed = any(PACKED in scheme.format for scheme in self._schemes.values())
-        if packed and model_types.touches_weights(self.model.config):
-            self.warn(
-                "packed_weights",
-                'for this architecture, transformers may stop at packed layers with "no attribute '
-                "'weight'\"; then load it with CompressedTensorsConfig(dequantize=True), or write "
-                "int8 or fp8, which are not packed",
-            )
-        return describe(self._schemes, tensors, self.layers, self.model.config)
+        description = describe(self._schemes, tensors, self.layers, self.model.config)
+        if self.model.is_folder:
+            if trouble := self._loading.trouble(self._schemes):
+                self.warn(*trouble)
+            if self._loading.decodes_at_once(self._schemes):
+                description["dequantize"] = True  # other loaders pass over it
+            shapes = {module_of(t.name): t.shape for t in tensors if t.name.endswith(".weight")}
+            self.warn_of_vllm(list(vllm.objections(self._schemes, shapes)), self._schemes)
+        return description
+
+    def _require_activations(self) -> None:
+        without = [layer for layer, scheme in self._schemes.items() if not scheme.activations]
+        if not self._activations or (self._schemes and not without):
+            return
+        type, blocks = _ACTIVATIONS[self._activations]
+        rule = (
+            f"--activations {self._activations} goes with {type} weights with a scale for {blocks}"
+        )
+        rule += ", no zero point, and not in experts" * (type == "int8")
+        if len(without) == len(self._schemes):
+            raise QtoolError("usage", f"{rule}; no layer here is so")
+        self.warn("weight_only", f"{rule}, so only the weights of {listing(without)} are quantized")
 
 
 def _is_all(zero_point: Array, value: int) -> bool:

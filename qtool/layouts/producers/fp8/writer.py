@@ -8,16 +8,16 @@ from qtool.jsontext import Json
 from qtool.kernels.dtypes import E4M3
 from qtool.kernels.operands import Shape
 from qtool.layouts.producers.fp8 import USUAL_TILE
-from qtool.layouts.shared.linear import LinearWriter
+from qtool.layouts.shared.linear import ConfiguredWriter
 from qtool.layouts.writer import Model
-from qtool.models.roles import float_layers, is_expert, module_of
+from qtool.models.roles import float_layers, fused_with, is_expert, module_of
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, one_block
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
 
 
-class BlockFp8Writer(LinearWriter):
+class BlockFp8Writer(ConfiguredWriter):
     name = "block-fp8"
     types = (E4M3,)
     types_in_words = E4M3
@@ -29,6 +29,12 @@ class BlockFp8Writer(LinearWriter):
     @property
     def _tile(self) -> Shape:
         return self._asked or USUAL_TILE
+
+    def choices(self) -> tuple[str, ...]:
+        return self.types
+
+    def fused(self, name: str) -> str:
+        return _mixture(name) if is_expert(name) else super().fused(name)
 
     def settings(self, given: Settings) -> Settings:
         tile = given.block_shape if given.has_blocks else USUAL_TILE
@@ -49,10 +55,16 @@ class BlockFp8Writer(LinearWriter):
     def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
         if reason := super().declines(tensor, recipe):
             return reason
-        if any(length % size for length, size in zip(tensor.shape, self._tile, strict=True)):
+        if self._is_ragged(tensor.shape):
             tiles = " x ".join(map(str, self._tile))
             return f"loaders need whole tiles of {tiles} (a smaller --block-shape may fit)"
+        others = (self.model.tensors.get(f"{n}.weight") for n in fused_with(module_of(tensor.name)))
+        if any(other and self._is_ragged(other.shape) for other in others):
+            return "vLLM fuses each with a layer that is not whole tiles"
         return None
+
+    def _is_ragged(self, shape: Shape) -> bool:
+        return any(length % size for length, size in zip(shape, self._tile, strict=False))
 
     def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
         if blocks in (clip_blocks(self._tile, shape), one_block(shape)):
@@ -81,6 +93,8 @@ class BlockFp8Writer(LinearWriter):
         if mixed := mixtures.keys() & map(_mixture, filter(is_expert, quantized)):
             which = listing(sorted(mixed))
             raise self.refusal(f"needs all experts of a layer quantized or none, unlike {which}")
+        tiles = "Its kernels for FP8 in tiles are made for --block-shape 128,128"
+        self.warn_of_vllm([tiles] * (self._tile != USUAL_TILE), dict.fromkeys(quantized, E4M3))
         skipped = [*floats, *mixtures, *self.layers.unseen(quantized)]
         return {
             "quant_method": "fp8",

@@ -1,0 +1,68 @@
+"""When transformers must be told to decode the weights as it loads them.
+
+Otherwise it does so at the model's first call. That is too late for an architecture whose set-up
+asks a packed layer for its `weight`, and for `generate`, which runs any encoder before that call.
+"""
+
+import re
+from collections.abc import Mapping
+
+from qtool.errors import QtoolError
+from qtool.layouts.producers.compressed_tensors.description import PACKED, Scheme
+from qtool.layouts.writer import Model
+from qtool.models import model_types
+from qtool.models.roles import is_expert
+
+_SENSES = re.compile(r"vision|visual|image|audio|speech|projector|connector")
+
+
+class Loading:
+    """How transformers will treat one model."""
+
+    def __init__(self, model: Model) -> None:
+        self.trips_over_packed = model_types.touches_weights(model.config)
+        self._is_seq2seq = model.config.get("is_encoder_decoder") is True or any(
+            ".EncDecAttention." in name or ".encoder_attn." in name for name in model.tensors
+        )
+        self._has_senses = any(k.endswith("_config") and _SENSES.search(k) for k in model.config)
+        #: Whether a mix of schemes may fail. Decoding at once takes one, besides the experts'.
+        self.needs_one_scheme = (
+            self.trips_over_packed
+            or self._is_seq2seq
+            or self._has_senses
+            or model_types.renames_layers(model.config)
+        )
+
+    def decodes_at_once(self, schemes: Mapping[str, Scheme]) -> bool:
+        too_late = self._is_seq2seq or self._has_senses or self._trips(schemes)
+        return too_late and not _is_mixed(schemes)
+
+    def trouble(self, schemes: Mapping[str, Scheme]) -> tuple[str, str] | None:
+        """The code and text of a warning. A model that could never generate is refused."""
+        if not _is_mixed(schemes):
+            return None
+        advice = "give all the quantized layers one type"
+        if self._is_seq2seq:
+            raise QtoolError(
+                "unsupported",
+                "transformers generates with an encoder and a decoder from compressed-tensors only "
+                f"if they have one scheme; {advice}",
+            )
+        if self._trips(schemes):
+            return "packed_weights", (
+                "for this architecture, transformers may stop at packed layers among others, with "
+                f"\"no attribute 'weight'\"; {advice}"
+            )
+        if self._has_senses and any(map(_SENSES.search, schemes)):
+            return "mixed_encoder", (
+                "transformers will fail to generate from images or sound until the model has been "
+                f"called once; {advice}, or --exclude their encoder and its projector"
+            )
+        return None
+
+    def _trips(self, schemes: Mapping[str, Scheme]) -> bool:
+        return self.trips_over_packed and any(PACKED in s.format for s in schemes.values())
+
+
+def _is_mixed(schemes: Mapping[str, Scheme]) -> bool:
+    return len({scheme for layer, scheme in schemes.items() if not is_expert(layer)}) > 1

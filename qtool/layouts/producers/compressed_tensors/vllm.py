@@ -1,0 +1,49 @@
+"""What vLLM 0.35 does not run, of all that transformers loads from compressed-tensors."""
+
+from collections.abc import Iterator, Mapping
+
+from qtool.errors import listing
+from qtool.kernels.operands import Shape
+from qtool.layouts.producers.compressed_tensors.description import PACKED, UNPACKED, Scheme
+from qtool.models.roles import fused_with, is_expert
+
+_TILE = (128, 128)
+
+
+def objections(schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape]) -> Iterator[str]:
+    """Each is what it rejects and the way out, given the quantized layers' schemes and shapes."""
+    found: dict[str, list[str]] = {}
+    for layer, scheme in schemes.items():
+        is_followed = any(other in shapes for other in _later(layer))
+        if reason := _objection(scheme, is_expert(layer), shapes[layer] if is_followed else None):
+            found.setdefault(reason, []).append(layer)
+    for reason, layers in found.items():
+        yield f"{listing(layers, 1)}: {reason}"
+
+
+def _later(layer: str) -> list[str]:
+    layers = fused_with(layer)
+    return layers[layers.index(layer) + 1 :]
+
+
+def _objection(scheme: Scheme, of_expert: bool, inner_shape: Shape | None) -> str | None:
+    """`inner_shape` is that of a layer which another follows when they are fused."""
+    if scheme.format in (PACKED, UNPACKED) and not scheme.activations:
+        if scheme.strategy not in ("channel", "group"):
+            return "it needs integers to have a scale for each row or group"
+        if scheme.format == UNPACKED:
+            return (
+                "it needs weight-only integers to be packed, which stops transformers with this "
+                "architecture; both run --type fp8, and int8 with --activations int8"
+            )
+    if scheme.format != "float-quantized":
+        return None
+    if scheme.strategy == "group":
+        return "it takes no FP8 in groups; leave out --group-size, or use --type mxfp8"
+    if of_expert and not (scheme.activations and scheme.strategy == "channel"):
+        return "it takes experts in FP8 only with a scale for each row, and --activations fp8"
+    if scheme.tile and scheme.tile != _TILE:
+        return "its kernels for FP8 in tiles are made for --block-shape 128,128"
+    if scheme.tile and inner_shape and inner_shape[0] % _TILE[0]:
+        return "it cannot fuse a layer that ends in a partial tile; leave out --block-shape"
+    return None
