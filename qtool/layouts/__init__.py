@@ -4,6 +4,7 @@ import importlib
 from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
+from qtool.formats import FORMATS
 from qtool.kernels.dtypes import FLOAT8
 from qtool.layouts.guards import companions, leftovers, unexplained
 from qtool.layouts.pool import Pool
@@ -103,7 +104,9 @@ WRITERS = {layout.written: layout.module for layout in LAYOUTS if layout.written
 
 
 def writer_for(layout: str, model: Model) -> Writer:
-    module = WRITERS[choice("--layout", layout, WRITERS)]
+    format = FORMATS[model.container]
+    is_own = format.holds == "model"  # such a container has one layout, which is no choice
+    module = format.layout if is_own else WRITERS[choice("--layout", layout, WRITERS)]
     writer: type[Writer] = importlib.import_module(f"{__name__}.producers.{module}.writer").WRITER
     return writer(model)
 
