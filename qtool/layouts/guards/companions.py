@@ -121,7 +121,7 @@ def _may_be_codes(name: str, array: Array) -> bool:
 def _is_shaped_like_scale(found: Shape, shape: Shape) -> bool:
     """One value, or one for each row, column, group or tile; perhaps flattened or transposed."""
     count, size = prod(found), prod(shape)
-    if count == 1 or count > size // 2:
+    if count == 1 or count > size // 4:
         return count == 1
 
     def divides(parts: int, length: int) -> bool:
@@ -133,7 +133,10 @@ def _is_shaped_like_scale(found: Shape, shape: Shape) -> bool:
 
 def _about_floats(modules: _Modules, name: str) -> QtoolError | None:
     array = modules.pool.arrays[name]
-    if not (found := modules.scales(name, array.shape)):
+    # Where a whole model was cast, its other parameters are FP8 too.
+    found = modules.scales(name, array.shape)
+    found = [n for n in found if n.startswith(name) or modules.pool.stored(n).dtype != array.dtype]
+    if not found:
         return None
     scale = found[0].removeprefix(name.removesuffix(_part(name)))
     return _error(
