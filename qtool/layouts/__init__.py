@@ -36,6 +36,7 @@ class Layout(NamedTuple):
 LAYOUTS = (
     Layout("pytorch", containers=("pytorch",)),
     Layout("qtool", ("qtool",), metadata=("qtool",), standalone=True, written="qtool"),
+    Layout("trace"),
     Layout(
         "comfyui",
         metadata=("_quantization_metadata",),

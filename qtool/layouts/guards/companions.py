@@ -31,7 +31,7 @@ def _words(*words: str) -> re.Pattern[str]:
 
 #: Parameters of their own, the last few of weight and spectral normalization.
 _ORDINARY = re.compile(
-    r"(^|_)bias(es$|$|_)|^lora_|^(inv_freq|weight(_g|_u|_v|_orig|_mask)?|original\d)$"
+    r"(^|_)bias(es$|$|_)|^lora_|embedding$|^(inv_freq|weight(_g|_u|_v|_orig|_mask)?|original\d)$"
 )
 _ABOUT_ACTIVATIONS = _words("inputs?", "outputs?", "act", "activations?", "[qkv]", "kv", "cache")
 _WEIGHT = _words("weights?", "kernel")
@@ -95,7 +95,11 @@ class _Modules:
 
     def scales(self, name: str, shape: Shape) -> list[str]:
         """What could be a tensor's scales. In a module with other uses, they bear its name."""
-        stem = name if self.has_other_uses(name) else ""
+        among_peers = not _WEIGHT.search(_part(name)) and any(
+            array.dtype in FLOATS and len(array.shape) > 1 and array.size >= prod(shape)
+            for _, array in self.beside(name)
+        )
+        stem = name if among_peers or self.has_other_uses(name) else ""
         return [
             other
             for other, array in self.beside(name)
