@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 from qtool.arrays import Array, Box, Stored, Unreadable, View, reshape, unpack
 from qtool.arrays.boxes import checked_shape
-from qtool.errors import QtoolError, located, place_of
+from qtool.errors import Finding, QtoolError, located, place_of
 from qtool.formats.base import (
     Contents,
     Sink,
-    refuse_trailing,
     require_count,
     require_size,
     stored_arrays,
@@ -72,9 +71,16 @@ def read(file: DataFile) -> Contents:
         raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
     size = _data_size(file, header)
     require_size(file, start + size, "its header describes")
-    refuse_trailing(file, start + size)
     arrays = {name: _array(file, start, header.pop(name)) for name in list(header)}
-    return Contents("safetensors", file, arrays, metadata)
+    findings = []
+    if extra := file.size - start - size:
+        message = (
+            f"{file.label}: {extra:,} trailing bytes follow the {start + size:,} that its header "
+            "describes; its tensors are whole, but the safetensors library rejects it: "
+            "`qtool convert` writes it without them"
+        )
+        findings.append(Finding("damaged", "error", message))
+    return Contents("safetensors", file, arrays, metadata, findings=findings)
 
 
 def _header(text: bytes) -> dict[str, Any]:

@@ -66,7 +66,6 @@ FILES = {
     "a few bytes": (VALID[:5], "truncated"),
     "cut in the header": (VALID[:30], f"needs {len(VALID) - 16} bytes, but it has 30"),
     "cut in the data": (VALID[:-3], f"{len(VALID)} bytes, but it has {len(VALID) - 3}"),
-    "trailing bytes": (VALID + b"\n\n", "2 trailing bytes"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS"),
     "web page": (b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
     "json": (b'{"error": "Invalid username or password."}', "this is JSON"),
