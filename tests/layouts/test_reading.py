@@ -40,7 +40,7 @@ def test_values_and_what_is_left_behind(name, backend, tmp_path):
     assert read_metadata(root / "out" / "model.safetensors") == {"format": "pt"}
     written = {path.name for path in (root / "out").iterdir()}
     assert written <= {"model.safetensors", "config.json", "params.json"}
-    for config in (root / "out").glob("config.json"):
+    for config in (root / "out").glob("*.json"):
         assert "quant" not in config.read_text()
 
 
