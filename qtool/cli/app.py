@@ -25,6 +25,8 @@ COMMANDS = (
     "check",
     "convert",
     "trace",
+    "evaluate",
+    "calibrate",
 )
 
 _FAILED = 2

@@ -55,14 +55,17 @@ cluster_option = click.option(
     "--cluster", metavar="ADDRESS", help="Work on a Dask cluster: its scheduler's address or file."
 )
 
-everywhere = together(
-    click.option("--include", metavar="GLOB", multiple=True, help="Work only on these tensors."),
-    click.option("--exclude", metavar="GLOB", multiple=True, help="Do not work on these tensors."),
+running = together(
     click.option(
         "--threads", metavar="N", type=int, help="Threads to use.  [default: the CPUs available]"
     ),
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
     click.option("-q", "--quiet", is_flag=True, help="Leave out progress, notes and summaries."),
+)
+everywhere = together(
+    click.option("--include", metavar="GLOB", multiple=True, help="Work only on these tensors."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Do not work on these tensors."),
+    running,
 )
 
 

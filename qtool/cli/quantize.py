@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli import common, words, writing
+from qtool.cli import budget, common, words, writing
 from qtool.cli.output import Column, Printer, Styled
 from qtool.errors import counted
 
@@ -25,6 +25,7 @@ _WORST_ROWS = 12
 @click.option(
     "--rules", metavar="JSON", help="These options per tensor, by glob; first match wins."
 )
+@budget.options
 @click.option(
     "--min-rank", metavar="N", type=int, help="Leave tensors of lower rank alone.  [default: 2]"
 )
@@ -53,6 +54,9 @@ def command(**options: Any) -> int:
 
 
 def _table(result: "Result", out: Printer) -> None:
+    if "rules" in result:
+        budget.table(result, out)
+        return
     entries = result.tensors
     if out.is_terminal and len(entries) > _SCREEN_ROWS and not result.summary.dry_run:
         measured = (entry for entry in entries if entry.sqnr_db is not None)
@@ -73,4 +77,4 @@ def _headline(result: "Result") -> str:
     bits = f" at {summary.bits_per_value:.3g} bits" if summary.bits_per_value else ""
     sqnr = "" if summary.sqnr_db is None else f", SQNR {summary.sqnr_db:.1f} dB"
     tensors = f"{summary.quantized:,} of {counted(summary.tensors, 'tensor')}"
-    return f"{size}; {tensors} quantized{bits}{sqnr}"
+    return f"{size}; {tensors} quantized{bits}{sqnr}{budget.outcome(result)}"

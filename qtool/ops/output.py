@@ -17,6 +17,7 @@ from qtool.ops.inspect import describe
 from qtool.ops.result import Record
 from qtool.ops.run import Run
 from qtool.schemes.fitting.encoding import Tally, encode
+from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.tensor import Tensor
@@ -42,6 +43,7 @@ class Output:
         self.writer = writer_for(layout or destination.format.layout, model)
         self.tensors = self.writer.tensors
         self.selected: list[Tensor] = []
+        self.moments: dict[str, Moments] = {}  # from --calibration
         self.plan = Plan(source, destination, self.writer)
         self.entries: list[Record] = []
         self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
@@ -65,6 +67,8 @@ class Output:
     def add_encoded(self, tensor: Tensor, recipe: Recipe, measure: bool = True) -> Record:
         """The real values, quantized. What that loses is noted in `plan.tallies` as they are."""
         tally = self.plan.tallies[tensor.name] = Tally()
+        if moments := self.moments.get(tensor.name):
+            recipe = replace(recipe, moments=moments)
         scaled = encode(tensor.data, recipe, tally, measure)
         dtype, type = tensor.original_dtype or self.float_dtype, recipe.qtype.name
         made = Tensor(tensor.name, scaled, type, scaled.block_shape, dtype=dtype, file=tensor.file)

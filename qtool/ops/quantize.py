@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -13,10 +14,12 @@ from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import WRITERS
+from qtool.ops.budget.limit import Limit
 from qtool.ops.output import Output, is_bare
 from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
 from qtool.ops.run import Cluster, Globs, Run
+from qtool.ops.tuning import Tuning
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
@@ -29,6 +32,10 @@ def quantize(
     dst: PathName,
     *,
     rules: JsonSource | None = None,
+    calibration: PathName | None = None,
+    max_size: int | str | None = None,
+    max_bits: float | None = None,
+    choose_from: str | Iterable[str] | None = None,
     min_rank: int | None = None,
     layout: str | None = None,
     activations: str | None = None,
@@ -48,6 +55,8 @@ def quantize(
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
     with Run(threads, cluster) as run:
+        said = [key for key, value in options.items() if value is not None] + ["pure"] * bool(pure)
+        limit = Limit.parse(max_size, max_bits, choose_from, said)
         # Fail before a pipe is drained. For a whole model, `type` may name a mix of types.
         takes_mix = parse_destination(dst, source_is_folder=True).format.holds == "model"
         mix_name = options.pop("type", None) if takes_mix else None
@@ -56,23 +65,39 @@ def quantize(
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
         _require_layout(source, destination, layout)
-        outputs = Outputs(
-            run, source, destination, layout, activations=activations, pure=pure, set=set
-        )
+        given = {"activations": activations, "pure": pure, "set": set}
+        outputs = Outputs(run, source, destination, layout, **given)
         per_tensor.require_matches(outputs.names())
         _note_shadowed(outputs, per_tensor)
         outputs.select(include, exclude)
         min_rank = _least_rank(outputs, min_rank)
         run.remember(outputs.each[0].writer.name, mix_name)
-        declined: dict[str, list[str]] = defaultdict(list)
+        tuning, wanted = Tuning(outputs, calibration), []
         for output in outputs:
             _note_too_flat(output, min_rank, per_tensor, include)
             output.warn_of_bare_codes(output.selected)
-            mix = output.writer.mix(mix_name, calibrated=False)
-            _add_all(output, _wanted(output, min_rank, flags, per_tensor, mix), declined)
+            mix = output.writer.mix(mix_name, calibrated=calibration is not None)
+            wanted.append(_wanted(output, min_rank, flags, per_tensor, mix))
+        if limit:
+            rehearse = partial(_rehearse, outputs, layout, given)
+            wanted = tuning.fit(limit, wanted, per_tensor, rehearse)
+        declined: dict[str, list[str]] = defaultdict(list)
+        for output, own in zip(outputs, wanted, strict=True):
+            _add_all(output, own, declined)
         _note_declined(outputs, declined)
         summary = outputs.write(dry_run)
-        return run.result(summary | _measured(outputs, dry_run), outputs.entries())
+        return tuning.result(summary | _measured(outputs, dry_run))
+
+
+def _rehearse(
+    real: Outputs, layout: str | None, given: dict[str, Any], wanted: list[dict[str, Settings]]
+) -> Outputs:
+    """Outputs that are never written, and whose notes nobody reads, for a budget to measure."""
+    outputs = Outputs(Run(real.run.threads), real.source, real.destination, layout, **given)
+    for output, own in zip(outputs, wanted, strict=False):
+        output.writer.mix(None, calibrated=False)
+        _add_all(output, own, defaultdict(list))
+    return outputs
 
 
 def _wanted(

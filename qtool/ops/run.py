@@ -37,12 +37,12 @@ Source = PathName | Checkpoint
 Globs = str | Iterable[str]
 
 
-def no_progress(total: int) -> AbstractContextManager[Advance]:
+def no_progress(total: int, in_bytes: bool = True) -> AbstractContextManager[Advance]:
     return nullcontext()
 
 
 #: Given the bytes that a job will move, shows its progress. Only the command line sets this.
-progress: ContextVar[Callable[[int], AbstractContextManager[Advance]]] = ContextVar(
+progress: ContextVar[Callable[..., AbstractContextManager[Advance]]] = ContextVar(
     "progress", default=no_progress
 )
 
