@@ -81,13 +81,16 @@ def test_bnb4_agrees_with_onnxruntime(path, small_pieces, kind, type, count):
 @pytest.mark.parametrize("has_zero_points", [False, True])
 @pytest.mark.parametrize("group", [0, 16])
 def test_experts_agree_with_onnxruntime(path, bits, has_zero_points, group):
-    constants = {}
+    constants, reals = {}, {}
     for layer, rows in (("1", 64), ("2", 32)):
         codes = integers(0, 2**bits - 1, (3 * rows, 32), np.uint8)
         grid = (3, rows, 2) if group else (3, rows)
         zeros = integers(0, 2**bits - 1, grid, np.uint8)
         constants[f"w{layer}"] = packed(codes, bits).reshape(3, rows, -1)
         constants[f"s{layer}"] = np.abs(normal(*grid)) / np.float32(2**bits * 4)
+        offsets = zeros if has_zero_points else np.full(grid, 2 ** (bits - 1))
+        blocks = np.float32(codes.reshape(*grid, -1) - np.int32(offsets)[..., None])
+        reals[f"w{layer}"] = (blocks * constants[f"s{layer}"][..., None]).reshape(3, rows, 32)
         if has_zero_points:
             constants[f"z{layer}"] = packed(zeros.reshape(-1, grid[-1]), bits).reshape(
                 *grid[:-1], -1
@@ -101,6 +104,9 @@ def test_experts_agree_with_onnxruntime(path, bits, has_zero_points, group):
 
     weights = decoded(path)
     assert sorted(weights) == ["w1", "w2"]
+    for name, values in reals.items():
+        assert_same(weights[name], values)
+    pytest.importorskip("onnxruntime", minversion="1.32")
     both = np.einsum("enk,ek->en", weights["w1"], inputs["x"])
     hidden = both[:, ::2] / (1 + np.exp(-both[:, ::2])) * both[:, 1::2]
     expected = np.einsum("enk,ek->en", weights["w2"], hidden)

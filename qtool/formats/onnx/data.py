@@ -14,6 +14,7 @@ from qtool.formats.graphs import Constant, bit_width, byte_count
 from qtool.formats.onnx.wire import IN_PLACE
 from qtool.kernels.dtypes import CARRIERS, integer_bits
 from qtool.storage.datafile import DataFile
+from qtool.storage.location import Location
 
 #: TensorProto.DataType, from onnx.proto.
 ELEMENTS = {
@@ -89,27 +90,34 @@ class TensorData:
             require_size(file, offset + length, "the model expects at least")
         return Stored(file, offset, (length,), "uint8")
 
-    def _beside(self, location: object) -> Path:
-        """A file in the model's folder. In a hub cache both are links into one folder of blobs."""
+    def _beside(self, location: object) -> Location:
+        """A file in the model's folder, wherever that is."""
         model = self.model.path
         if not isinstance(location, str) or not location or "\0" in location:
             raise QtoolError("damaged", f"its external data has the location {location!r}")
-        if self.model.label != str(model):
+        if isinstance(model, Path) and self.model.label != str(model):
             message = f"its data is in the file '{location}', which a pipe does not bring along"
             raise QtoolError("missing_shard", f"{message}; name the model's file instead")
-        path, spelled = model.parent / location, PureWindowsPath(location)
-        target = Path(os.path.realpath(path))
-        inside = target.is_relative_to(os.path.realpath(model.parent))
-        among_blobs = model.is_symlink() and target.parent == Path(os.path.realpath(model)).parent
-        if spelled.anchor or ".." in spelled.parts or not (inside or among_blobs):
+        spelled = PureWindowsPath(location)
+        if spelled.anchor or ".." in spelled.parts or _leads_away(model, location):
             message = f"its external data '{location}' lies outside the model's folder"
             raise QtoolError("outside_folder", f"{message}; move the file in beside the model")
-        if not os.path.isfile(path):
+        path = model.parent / location
+        if not (os.path.isfile(path) if isinstance(path, Path) else path.is_file()):
             message = (
                 f"its external data file '{location}' is missing; download it beside the model"
             )
             raise QtoolError("missing_shard", message)
         return path
+
+
+def _leads_away(model: Location, location: str) -> bool:
+    """Through a link. In a hub cache both files are links into one folder of blobs."""
+    if not isinstance(model, Path):
+        return False
+    target = Path(os.path.realpath(model.parent / location))
+    among_blobs = model.is_symlink() and target.parent == Path(os.path.realpath(model)).parent
+    return not among_blobs and not target.is_relative_to(os.path.realpath(model.parent))
 
 
 def unread(dims: Any, feature: str) -> Constant:

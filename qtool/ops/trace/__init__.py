@@ -1,7 +1,7 @@
 """`trace`: run a model once, and write what each of its operators computes."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from qtool.formats.base import Contents
 from qtool.formats.graphs import Constant
 from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.shared.graphs import scaled_along
+from qtool.layouts.shared.traces import Trace
 from qtool.ops.output import Output
 from qtool.ops.outputs import Outputs
 from qtool.ops.result import Record, Result
@@ -68,16 +69,13 @@ def trace(
         made = Checkpoint(opened.label, tensors, [Contents("", outcome.file, {}, metadata)])
         outputs = Outputs(run, made, destination)
         (output,) = outputs
-        makers = program.trace.makers()
-        for name, tensor in tensors.items():
+        for tensor in tensors.values():
             with blame(tensor.place):
-                entry = _add(output, tensor)
-            step = makers.get(name)
-            entry.update(operator=step and step.number, op=step and step.op)
+                _add(output, tensor)
         written = outputs.write(dry_run=False)
         summary = {key: value for key, value in written.items() if key != "source_bytes"}
         summary |= {"operators": len(program.trace.steps), "runtime": outcome.runtime}
-        return run.result(summary, output.entries)
+        return run.result(summary, _with_operators(outputs.entries(), program.trace))
 
 
 def _open(run: Run, model: PathName) -> Checkpoint:
@@ -90,12 +88,20 @@ def _open(run: Run, model: PathName) -> Checkpoint:
         raise graphs.missing_extra("it has the packages that read models") from None
 
 
-def _add(output: Output, tensor: Tensor) -> Record:
+def _add(output: Output, tensor: Tensor) -> None:
     if not tensor.scaled:
-        return output.add_verbatim(tensor)
-    if output.destination.format.holds_one_array:  # as a device would dump it
-        return output.add_plain(tensor, tensor.scaled.codes)
-    return output.add_stored(tensor)
+        output.add_verbatim(tensor)
+    elif output.destination.format.holds_one_array:  # as a device would dump it
+        output.add_plain(tensor, tensor.scaled.codes)
+    else:
+        output.add_stored(tensor)
+
+
+def _with_operators(entries: Iterable[Record], trace: Trace) -> Iterator[Record]:
+    makers = trace.makers()
+    for entry in entries:
+        step = makers.get(entry.name)
+        yield Record(entry, operator=step and step.number, op=step and step.op)
 
 
 def _keys(kept: Mapping[str, graphs.Kept], feeds: list[graphs.Computed]) -> list[str]:
