@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from qtool.arrays import Array
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import Finding
+from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.layouts.shared.scale_names import ONLY_QUANTIZATION
 from qtool.models.config import quantization_of
 from qtool.schemes.tensor import Tensor
@@ -21,6 +23,7 @@ def file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if checkpoint.is_folder:
         yield from _total_size(checkpoint)
         yield from _stale_config(checkpoint)
+    yield from _static_scales(checkpoint)
     is_explained = any(finding.code == "compiled" for finding in checkpoint.findings)
     if not checkpoint.tensors and not is_explained:
         yield Finding("no_tensors", "warning", f"{checkpoint.label} holds no tensors")
@@ -53,7 +56,33 @@ def _stale_config(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def activation_scales(checkpoint: Checkpoint) -> list[Tensor]:
     """Stored scales that belong to no weight, though a runtime depends on them."""
-    return [t for name, t in checkpoint.dropped.items() if re.search("_scale$|scale_input$", name)]
+    return [
+        t
+        for name, t in checkpoint.dropped.items()
+        if re.search("_scale$|scale_input$|qscale_act$", name)
+    ]
+
+
+def _static_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Servers divide by these. Calibration leaves none, or 0, for an expert that it never used."""
+    for weight, (name, scale) in checkpoint.input_scales.items():
+        if weight not in checkpoint.tensors:
+            continue
+        if scale is None:
+            code, fault = "missing_scale", "is missing"
+        elif scale.dtype in (*FLOATS, *FLOAT8) and _has_zero(scale):
+            code, fault = "zero_scale", "is 0"
+        else:
+            continue
+        message = (
+            f"'{name}' {fault}, though the config says that activations use stored scales, so "
+            f"serving '{weight.removesuffix('.weight')}' gives NaN; its weights are not affected"
+        )
+        yield Finding(code, "error", message)
+
+
+def _has_zero(scale: Array) -> bool:
+    return not scale.size or not all(scale.values(box).all() for box in scale.pieces())
 
 
 def leftovers(tensor: Tensor, tensors: Mapping[str, Tensor]) -> Iterator[Finding]:
