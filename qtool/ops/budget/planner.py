@@ -1,23 +1,16 @@
 """From a limit to settings for each tensor, by rehearsing the output without writing it."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from qtool.arrays import Array
-from qtool.errors import QtoolError, blame, listing
-from qtool.kernels.dtypes import OUTPUT_FLOATS
-from qtool.ops.budget.costs import Trial, measure
+from qtool.ops.budget.costs import measure
 from qtool.ops.budget.knapsack import Option, smallest, solve
 from qtool.ops.budget.limit import Limit
-from qtool.ops.output import Output
+from qtool.ops.budget.ways import Member, Prober
 from qtool.ops.outputs import Outputs
 from qtool.ops.result import Record
-from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import OUTPUT_KEYS, Rules, Settings
-from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES
 
 #: For each model of the output, the settings of the tensors that are to change.
 Wanted = list[dict[str, Settings]]
@@ -33,29 +26,13 @@ class Choice(NamedTuple):
     predicted: dict[str, float]
 
 
-class _Way(NamedTuple):
-    """One way to store one tensor."""
-
-    settings: Settings
-    recipe: Recipe | None  # None for a float
-    nbytes: int
-
-
-class _Member(NamedTuple):
-    """One of the tensors that get a type together. They all have as many ways, in one order."""
-
-    model: int
-    ways: list[_Way]
-    trial: Trial
-
-
 def choose(
     limit: Limit, outputs: Outputs, open_to_change: Wanted, pins: Rules, rehearse: Rehearse
 ) -> Choice:
     groups = [
         group
         for number, probe in enumerate(rehearse([]))
-        for group in _Prober(limit, pins, number, outputs.each[number], probe).groups(
+        for group in Prober(limit, pins, number, outputs.each[number], probe).groups(
             open_to_change[number]
         )
     ]
@@ -108,7 +85,7 @@ def choose(
     return Choice(chosen, rules, predicted)
 
 
-def _options(group: list[_Member]) -> list[Option]:
+def _options(group: list[Member]) -> list[Option]:
     return [
         Option(
             sum(member.ways[at].nbytes for member in group),
@@ -128,79 +105,3 @@ def _as_rule(settings: Settings) -> Record:
     return Record(
         (key, plain(value)) for key, value in said if key in OUTPUT_KEYS and key != "like"
     )
-
-
-def _fills_blocks(tensor: Tensor, type: str) -> bool:
-    block = TYPES[type].block_type if type in TYPES else None
-    return not block or bool(tensor.shape and tensor.shape[-1] % block.values == 0)
-
-
-class _Prober:
-    """Finds the ways in which a layout can store each tensor, by adding it to a spare output."""
-
-    def __init__(self, limit: Limit, pins: Rules, model: int, real: Output, spare: Output) -> None:
-        self.pins, self.model, self.real, self.spare = pins, model, real, spare
-        self.writer = spare.writer
-        self.types = limit.types or self.writer.choices()
-        self.may_stay_float = not limit.types
-        self._sizes: dict[object, int] = {}
-        if not self.types:
-            message = f"layout {self.writer.name} offers a budget no types; give --choose-from"
-            raise QtoolError("usage", message)
-
-    def groups(self, open_to_change: dict[str, Settings]) -> list[list[_Member]]:
-        fused: dict[str, dict[Tensor, Settings]] = defaultdict(dict)
-        for name, settings in open_to_change.items():
-            fused[self.writer.fused(name)][self.real.tensors[name]] = settings
-        return [self._group(members) for members in fused.values()]
-
-    def _group(self, members: dict[Tensor, Settings]) -> list[_Member]:
-        pinned = {t: s for t, s in members.items() if self.pins.get(*self.real.names(t.name)).type}
-        floats = [self._float_way(tensor) for tensor in members]
-        if pinned:
-            if len({settings.type for settings in pinned.values()}) > 1:
-                names = listing(tensor.name for tensor in pinned)
-                raise QtoolError(
-                    "usage", f"loaders fuse {names}, so --rules must give them one type"
-                )
-            ways = (self._way(t, pinned.get(t, next(iter(pinned.values())))) for t in members)
-            rows = [[way or stay for way, stay in zip(ways, floats, strict=True)]]
-        else:
-            tried = (
-                [self._way(tensor, replace(given, type=type)) for tensor, given in members.items()]
-                for type in self.types
-                if all(_fills_blocks(tensor, type) for tensor in members)
-            )
-            rows = [[way for way in row if way] for row in tried if all(row)]
-            if self.may_stay_float or not rows:
-                rows.append(floats)
-        return [
-            _Member(
-                self.model,
-                list(ways),
-                Trial(tensor, self.real.moments.get(tensor.name), [way.recipe for way in ways]),
-            )
-            for tensor, ways in zip(members, zip(*rows, strict=True), strict=True)
-        ]
-
-    def _float_way(self, tensor: Tensor) -> _Way:
-        is_plain = not tensor.quantized and tensor.type in OUTPUT_FLOATS
-        way = self._way(tensor, Settings(tensor.type if is_plain else self.spare.float_dtype))
-        assert way
-        return way
-
-    def _way(self, tensor: Tensor, settings: Settings) -> _Way | None:
-        with blame(tensor.place):
-            if settings.type in OUTPUT_FLOATS:
-                entry = self.spare.add_cast(tensor, settings.type, "error", "")
-                return _Way(Settings(entry.type), None, entry.bytes)
-            if settings.type == "bool":
-                raise QtoolError("usage", "quantize does not make booleans")
-            recipe = self.spare.recipe_for(tensor.shape, self.writer.settings(settings))
-            if self.writer.declines(tensor, recipe):
-                return None
-            recipe = self.writer.recipe(recipe)
-            key = tensor.shape, repr(settings)
-            if key not in self._sizes:
-                self._sizes[key] = self.spare.add_encoded(tensor, recipe).bytes
-            return _Way(settings, recipe, self._sizes[key])
