@@ -34,7 +34,10 @@ def contents(path):
 def test_the_choice_is_nearly_the_best_of_all(seed):
     rng = np.random.default_rng(seed)
     lists = [
-        [Option(int(size * bits), weight * 4.0**-bits * rng.uniform(0.8, 1.2)) for bits in (5, 3, 4)]
+        [
+            Option(int(size * bits), weight * 4.0**-bits * rng.uniform(0.8, 1.2))
+            for bits in (5, 3, 4)
+        ]
         for size, weight in zip([40, *rng.integers(1, 5, 6)], rng.lognormal(size=7), strict=True)
     ]
     totals = [np.sum(plan, axis=0) for plan in itertools.product(*lists)]
@@ -68,7 +71,9 @@ def test_it_fits_and_its_rules_repeat_it(source, name, size, options, weights):
 
 
 def test_bits_are_counted_as_inspect_counts_them(weights):
-    run("quantize", "model", "out.safetensors", "--max-bits=4.75", "--calibration=stats.safetensors")
+    run(
+        "quantize", "model", "out.safetensors", "--max-bits=4.75", "--calibration=stats.safetensors"
+    )
     assert 4.7 < qtool.files.inspect("out.safetensors").summary.bits_per_value <= 4.75
 
 
@@ -80,7 +85,9 @@ def test_the_bytes_go_where_errors_cost_most(weights):
     assert bits[dear] >= bits[weight(0, "mlp.gate_proj")] + 2 >= bits[cheap] + 4
     decoded = qtool.load("out.safetensors")
     actual = {
-        name: 1e-4 * {dear: 300, cheap: 0.003}.get(name, 1) * models.cost(own, qtool.dequantize(decoded[name], "float32"))
+        name: 1e-4
+        * {dear: 300, cheap: 0.003}.get(name, 1)
+        * models.cost(own, qtool.dequantize(decoded[name], "float32"))
         for name, own in weights.items()
         if own.ndim == 2
     }
@@ -122,7 +129,9 @@ def test_without_statistics_it_is_a_guess(weights):
 def test_a_cluster_chooses_and_writes_the_same(weights):
     options = STATS | CT | {"max_size": "150kB", "max_shard_size": "50kB"}
     with ThreadPoolExecutor(2) as cluster:
-        assert quantize("model", "a/", cluster=cluster, **options) == quantize("model", "b/", **options)
+        assert quantize("model", "a/", cluster=cluster, **options) == quantize(
+            "model", "b/", **options
+        )
     assert contents("a") == contents("b")
 
 

@@ -31,7 +31,11 @@ def decoded(name, path="out.safetensors"):
 def test_calibrated_errors_cost_less(weights):
     means = {"blk.0.ffn_down.weight": models.second_moments(288).diagonal().astype("f4")}
     costs = []
-    for calibration in (None, models.write_legacy_imatrix(Path("a.dat"), means), "stats.safetensors"):
+    for calibration in (
+        None,
+        models.write_legacy_imatrix(Path("a.dat"), means),
+        "stats.safetensors",
+    ):
         qtool.files.quantize("model", "out.safetensors", type="int4", calibration=calibration)
         costs.append(models.cost(weights[DOWN], decoded(DOWN)))
     assert costs[0] > 1.05 * costs[1] > 1.5 * costs[2]
@@ -67,7 +71,9 @@ def test_a_gguf_source_is_calibrated_as_its_folder_is(name, tmp_path):
     qtool.files.quantize(FIXTURE / "model", tmp_path / "a.gguf", **options)
     qtool.files.quantize(tmp_path / "float.gguf", tmp_path / "b.gguf", **options)
     qtool.files.quantize(tmp_path / "float.gguf", tmp_path / "plain.gguf", type="Q4_0")
-    a, b, plain = (qtool.load(tmp_path / f"{n}.gguf")["blk.0.attn_q.weight"] for n in ("a", "b", "plain"))
+    a, b, plain = (
+        qtool.load(tmp_path / f"{n}.gguf")["blk.0.attn_q.weight"] for n in ("a", "b", "plain")
+    )
     assert np.array_equal(a, b) and not np.array_equal(a, plain)
 
 
@@ -157,12 +163,14 @@ def test_files_that_are_something_else(weights):
     Path("text.txt").write_text("Some text to calibrate on.")
     Path("cut.dat").write_bytes((FIXTURE / "imatrix.dat").read_bytes()[:700])
     complaints = {"text.txt": "neither", "model/model.safetensors": "neither", "model": "folder"}
-    for path, complaint in (complaints | {"cut.dat": "truncated"}).items():
+    for path, complaint in (complaints | {"cut.dat": "download it again"}).items():
         assert complaint in refused(*ARGUMENTS[:-1], "--calibration", path)
     assert "source" in refused("quantize", "model", "stats.safetensors", *ARGUMENTS[3:])
 
 
-@pytest.mark.parametrize("command", [("evaluate", "model", "model"), ("calibrate", "model", "new.safetensors")])
+@pytest.mark.parametrize(
+    "command", [("evaluate", "model", "model"), ("calibrate", "model", "new.safetensors")]
+)
 def test_what_running_a_model_needs(command, weights, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     complaints = {b"": "empty", b"caf\xe9 au lait": "not text in UTF-8", b"words": "'.[models]'"}
