@@ -275,16 +275,21 @@ def transpose(data: Data) -> Data:
 def decode_ggml(
     data: Data,
     block: BlockType,
+    grid: Data,
     dtype: str = "float32",
     overflow: Overflow = "inf",
     out: Data | None = None,
 ) -> tuple[Data, int] | None:
-    """As `decode`, for rows of whole GGML blocks. None if the backend has no kernel for them."""
+    """As `decode`, for rows of whole GGML blocks. None if the backend has no kernel for them.
+
+    `grid` has the int8 points that IQ1, IQ2 and IQ3 index, and is empty for other types. IQ1's
+    are in eighths, and come twice: raised by one, then lowered by one.
+    """
     _choose("the output format", dtype, _DECODED)
     _choose("overflow", overflow, _OVERFLOWS)
     name, values, size = block
     if data.dtype != np.uint8 or not data.ndim or data.shape[-1] % size:
         raise ValueError(f"{data.dtype} of shape {data.shape} is not rows of whole {name} blocks")
     out = _result(out, (*data.shape[:-1], data.shape[-1] // size * values), dtype)
-    overflows: int | None = active().decode_ggml(data, block, dtype, overflow, out)
+    overflows: int | None = active().decode_ggml(data, block, grid, dtype, overflow, out)
     return None if overflows is None else (out, overflows)

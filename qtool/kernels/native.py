@@ -10,7 +10,7 @@ from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import Search
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
-from qtool.kernels.ggml import BlockType
+from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.groups import Feedback, GroupFit, GroupSearch, Levels
 from qtool.kernels.operands import (
     Blocking,
@@ -28,8 +28,6 @@ from qtool.kernels.reference.values import real_values
 
 _run = partial(run, len(instruction_sets()) - 1)
 _contiguous = np.ascontiguousarray
-
-_GGML_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
 
 
 def instruction_set() -> str:
@@ -185,12 +183,9 @@ def transpose(data: Data, out: Data) -> None:
 
 
 def decode_ggml(
-    data: Data, block: BlockType, dtype: str, overflow: Overflow, out: Data
-) -> int | None:
-    if block.name not in _GGML_TYPES:
-        return None
-    blocks = data.size // block.nbytes
-    overflows: int = _run(
-        "decode_ggml", block.name, blocks, _contiguous(data), dtype, overflow, out
-    )[0]
+    data: Data, block: BlockType, grid: Data, dtype: str, overflow: Overflow, out: Data
+) -> int:
+    name = block.name if block == BLOCKS[block.name] else f"{block.name}_LONG"
+    blocks = data.size // block.nbytes, _contiguous(data)
+    overflows: int = _run("decode_ggml", name, *blocks, grid, dtype, overflow, out)[0]
     return overflows

@@ -1,5 +1,7 @@
 """GGML's block types, which keep their scales and codes together in blocks of bytes."""
 
+from functools import cache
+
 import numpy as np
 
 from qtool import kernels
@@ -59,16 +61,21 @@ class Blocks(Array):
     ) -> tuple[Data, int]:
         blocks, wanted = _covering(self.data, self.block.nbytes, box, self.block.values)
         aligned = not wanted.start and not wanted.stop % self.block.values
-        if aligned and (fused := kernels.decode_ggml(blocks, self.block, dtype, overflow, out)):
+        if aligned and (fused := self._by_kernel(blocks, dtype, overflow, out)):
             return fused
         values = self._as_float32(blocks)[..., wanted]
         return kernels.decode(Piece(values, "float32"), dtype, overflow, out)
 
+    def _by_kernel(
+        self, blocks: Data, dtype: str, overflow: Overflow, out: Data | None
+    ) -> tuple[Data, int] | None:
+        return kernels.decode_ggml(blocks, self.block, grid_of(self.type), dtype, overflow, out)
+
     def _as_float32(self, blocks: Data) -> Data:
-        if native := kernels.decode_ggml(blocks, self.block):
+        if native := self._by_kernel(blocks, "float32", "inf", None):
             return native[0]
         name, length, size = self.block
-        flat = blocks.reshape(-1, size)
+        flat = np.ascontiguousarray(blocks).reshape(-1, size)
         values = np.empty((len(flat), length), np.float32)
         step = _STRIP // length
         with np.errstate(all="ignore"):
@@ -77,6 +84,17 @@ class Blocks(Array):
                 decoded = _small(strip, name) if name in _SMALL else _by_package(strip, name)
                 values[at : at + step] = decoded.reshape(-1, length)
         return values.reshape(*blocks.shape[:-1], -1)
+
+
+@cache
+def grid_of(type: str) -> Data:
+    """The points that a type's codes index, as `decode_ggml` takes them, from the package."""
+    if not type.startswith(("IQ1", "IQ2", "IQ3")):
+        return np.empty(0, np.int8)
+    decoder = getattr(optional_package("gguf").quants, type)
+    decoder.init_grid()
+    points: Data = decoder.grid.astype(np.int8).ravel()
+    return np.concatenate([8 * points + 1, 8 * points - 1]) if type[2] == "1" else points
 
 
 def _covering(data: Array, size: int, box: Box, entries: int) -> tuple[Data, slice]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from qtool import kernels
+from qtool.arrays import InMemory, whole
 from qtool.kernels import Binary, Blocking, Piece, Scaling
 from qtool.kernels.anatomy import ANATOMIES
 from qtool.kernels.dtypes import (
@@ -18,9 +19,10 @@ from qtool.kernels.dtypes import (
     integer_bits,
     integer_range,
 )
-from qtool.kernels.ggml import BLOCKS
+from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.grid import blocks_touched
 from qtool.schemes.fitting.tries import block_search, group_search, levels_of
+from qtool.schemes.ggml import Blocks
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
 INTEGERS = [name for name in CARRIERS if 0 < integer_bits(name) <= 16]
@@ -297,21 +299,14 @@ def transpose(rng):
 
 
 def decode_ggml(rng):
-    name = pick(rng, ["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"])
-    gguf = pytest.importorskip("gguf")
-    kind = gguf.GGMLQuantizationType[name]
-    size = pick(rng, [1, 2, 17]) * gguf.GGML_QUANT_SIZES[kind][1]
-    data = misplaced(rng, stored(rng, "uint8", (2, size)))
-    options = pick(rng, OUTPUT_FLOATS), pick(rng, OVERFLOWS)
-
-    def call():
-        if kernels.backend() == "native":
-            return kernels.decode_ggml(data, BLOCKS[name], *options)
-        with np.errstate(all="ignore"):
-            values = gguf.quants.dequantize(np.ascontiguousarray(data), kind)
-        return kernels.decode(Piece(values, "float32"), *options)
-
-    return call
+    """NumPy's side is the `gguf` package, for the types that it has."""
+    pytest.importorskip("gguf")
+    block = pick(rng, [*BLOCKS.values(), BlockType("Q2_0", 128, 34)])
+    data = misplaced(rng, stored(rng, "uint8", (2, pick(rng, [1, 2, 17]) * block.nbytes)))
+    blocks = Blocks(InMemory(data), block)
+    return partial(
+        blocks.decode, whole(blocks.shape), pick(rng, OUTPUT_FLOATS), pick(rng, OVERFLOWS)
+    )
 
 
 def every_float16(rng):

@@ -83,7 +83,8 @@ INLINE void round_tile(Spacing spacing, const Tile *restrict tile) {
         if (shares) accumulate(targets, shares, turn, tile->errors, WAYS), shares += turn;
 #pragma GCC unroll 4
         for (size_t k = 0; k < WAYS; k++) {
-            size_t at = k * tile->columns + column, group = k * tile->groups + tile->group_of[column];
+            size_t at = k * tile->columns + column,
+                   group = k * tile->groups + tile->group_of[column];
             Floats scale = tile->parameters[STEP][group], zero = tile->parameters[ZERO][group];
             Floats offset = tile->parameters[OFFSET][group];
             Floats quotient = keep(scale != 0, (targets[k] - offset) / scale) + zero;

@@ -226,7 +226,8 @@ static Stored fit_block(const GroupSearch *restrict search, Group *groups, Store
     Spacing spacing = search->levels.spacing;
     if (spacing == SHORT_TABLE) return fit_block_as(SHORT_TABLE, false, search, groups, found);
     if (spacing == LONG_TABLE) return fit_block_as(LONG_TABLE, false, search, groups, found);
-    if (search->offset == NO_OFFSET) return fit_block_as(WHOLE_NUMBERS, false, search, groups, found);
+    if (search->offset == NO_OFFSET)
+        return fit_block_as(WHOLE_NUMBERS, false, search, groups, found);
     return fit_block_as(WHOLE_NUMBERS, true, search, groups, found);
 }
 
@@ -248,7 +249,8 @@ static void fit_groups(Call *call) {
         for (size_t block = 0; block < blocks; block++) {
             Group own[MAX_GROUPS];
             Stored found[MAX_GROUPS];
-            to_lanes(values + 4 * (row * columns + block * length), columns, rows - row, length, tile);
+            to_lanes(values + 4 * (row * columns + block * length), columns, rows - row, length,
+                     tile);
             for (size_t g = 0, at = 0; g < search.groups; g++, at += search.length) {
                 own[g].values = tile + at, own[g].weights = tile + length + at;
                 normalise(&search, weights + block * length + at, &own[g]);

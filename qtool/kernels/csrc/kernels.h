@@ -22,11 +22,22 @@ static void run_kernel(Call *call) {
         const char *name;
         void (*run)(Call *);
     } kernels[] = {
-        {"decode", decode},           {"decode_ggml", decode_ggml}, {"encode", encode},
-        {"ranges", ranges},           {"error_sums", error_sums},   {"search", search},
-        {"round_scale", round_scale}, {"unpack", unpack},           {"pack", pack},
-        {"transpose", transpose},     {"pick", pick_entries},       {"unpack_rows", unpack_rows},
-        {"pack_rows", pack_rows}, {"fit_groups", fit_groups}, {"round_groups", round_groups}, {"plan_feedback", plan_feedback},
+        {"decode", decode},
+        {"decode_ggml", decode_ggml},
+        {"encode", encode},
+        {"ranges", ranges},
+        {"error_sums", error_sums},
+        {"search", search},
+        {"round_scale", round_scale},
+        {"unpack", unpack},
+        {"pack", pack},
+        {"transpose", transpose},
+        {"pick", pick_entries},
+        {"unpack_rows", unpack_rows},
+        {"pack_rows", pack_rows},
+        {"fit_groups", fit_groups},
+        {"round_groups", round_groups},
+        {"plan_feedback", plan_feedback},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);
 }

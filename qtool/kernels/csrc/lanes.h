@@ -16,7 +16,8 @@ static Floats *allocate_vectors(Call *call, size_t count, void **memory) {
 static void to_lanes(const uint8_t *from, size_t stride, size_t rows, size_t columns, Floats *to) {
     if (rows < LANES) memset(to, 0, columns * sizeof *to);
     if (rows >= LANES)
-        transpose_small(4, from, (ptrdiff_t)(4 * stride), LANES, columns, (uint8_t *)to, sizeof *to);
+        transpose_small(4, from, (ptrdiff_t)(4 * stride), LANES, columns, (uint8_t *)to,
+                        sizeof *to);
     else
         transpose_small(4, from, (ptrdiff_t)(4 * stride), rows, columns, (uint8_t *)to, sizeof *to);
 }

@@ -55,7 +55,8 @@ INLINE Floats nearest_level(Spacing spacing, const Levels *levels, Floats quotie
     Floats level = {0};
     for (int lane = 0; lane < LANES; lane++) {
         int32_t node = 1;
-        for (int depth = 0; depth < 8; depth++) node += node + (quotient[lane] > levels->tree[node]);
+        for (int depth = 0; depth < 8; depth++)
+            node += node + (quotient[lane] > levels->tree[node]);
         (*place)[lane] = node - 256;
         level[lane] = levels->table[node - 256];
     }

@@ -11,6 +11,7 @@
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
  *   one_of_eight(table, index)             table[index % 8], for each lane
+ *   one_of_sixteen(table, index)           the same for 16 bytes, with indices below 16
  *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]; optional
  */
 #pragma once
@@ -50,6 +51,7 @@ typedef uint16_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef double Doubles __attribute__((vector_size(4 * LANES)));
 typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Sixteen __attribute__((vector_size(16)));
 
 /* A caller's arrays may start at any address, so they are only reached by copying. */
 #define ACCESSORS(Type, name) \
@@ -64,6 +66,7 @@ ACCESSORS(Floats, floats)
 ACCESSORS(Ints, ints)
 ACCESSORS(Bytes, bytes)
 ACCESSORS(Words, words)
+ACCESSORS(Sixteen, sixteen)
 ACCESSORS(float, float)
 ACCESSORS(int32_t, int)
 ACCESSORS(uint16_t, word)

@@ -64,6 +64,10 @@ INLINE Floats one_of_eight(const float table[8], Ints index) {
     return _mm256_permutevar8x32_ps(load_floats(table), (__m256i)index);
 }
 
+INLINE Sixteen one_of_sixteen(Sixteen table, Sixteen index) {
+    return (Sixteen)_mm_shuffle_epi8((__m128i)table, (__m128i)index);
+}
+
 #define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     /* Unpacking works within each half of a register, so the indices are ordered to suit. */

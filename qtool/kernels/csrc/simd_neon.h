@@ -58,8 +58,13 @@ INLINE Ints nearest_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t
 INLINE float highest(Floats value) { return vmaxvq_f32((float32x4_t)value); }
 
 INLINE Floats one_of_eight(const float table[8], Ints index) {
-    uint8x16x2_t bytes = {{vld1q_u8((const uint8_t *)table), vld1q_u8((const uint8_t *)(table + 4))}};
+    uint8x16x2_t bytes = {
+        {vld1q_u8((const uint8_t *)table), vld1q_u8((const uint8_t *)(table + 4))}};
     return (Floats)vqtbl2q_u8(bytes, (uint8x16_t)((index & 7) * 0x04040404 + 0x03020100));
+}
+
+INLINE Sixteen one_of_sixteen(Sixteen table, Sixteen index) {
+    return (Sixteen)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
 }
 
 #define HAVE_LOOK_UP 1

@@ -70,6 +70,11 @@ INLINE Floats one_of_eight(const float table[8], Ints index) {
     return (Floats){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
 
+INLINE Sixteen one_of_sixteen(Sixteen table, Sixteen index) {
+    for (int i = 0; i < 16; i++) index[i] = table[index[i]];
+    return index;
+}
+
 INLINE Floats load_f16(const void *from) {
     Ints half = load_u16(from), rest = half & 0x7FFF;
     Floats value = (Floats)((rest << 13) + (112 << 23) + ((rest >= 0x7C00) & (112 << 23)));

@@ -56,5 +56,7 @@ def _to_bfloat16(values: Data, out: Data) -> None:
     np.right_shift(rounded, 16, out=out, casting="unsafe")
 
 
-def decode_ggml(data: Data, block: BlockType, dtype: str, overflow: Overflow, out: Data) -> None:
+def decode_ggml(
+    data: Data, block: BlockType, grid: Data, dtype: str, overflow: Overflow, out: Data
+) -> None:
     """Decline every type: the `gguf` package is the NumPy implementation of them all."""
