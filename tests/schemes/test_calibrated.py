@@ -166,6 +166,13 @@ def test_predicted_kl_is_half_the_weighted_square_of_each_spans_outputs(transpos
     assert predicted_kl(*pair, moments, rows=16) == pytest.approx(expected, rel=0.2)
 
 
+def test_a_sample_foretells_the_cost_of_a_matrix():
+    moments = moments_of(DIAGONAL, CORRELATION, np.float32(np.exp(RNG.standard_normal(40))))
+    source, own = InMemory(WEIGHTS), recipe({"type": "Q4_0"}, moments)
+    actual = predicted_kl(source, encode(source, own, None), moments)
+    assert estimated_kls(source, [own], rows=16) == pytest.approx([actual], rel=0.2)
+
+
 def test_a_sample_foretells_the_cost_of_a_stack_of_experts():
     weights = np.stack([np.roll(WEIGHTS, expert, 1) for expert in range(7)])
     shares = np.float32([[1], [0], [9], [2], [0.1], [3], [1]])

@@ -76,8 +76,6 @@ def _alone(costs: Costs) -> Moments:
         return reshape(crop(array, (*stack, *whole(shape))), shape)
 
     moments = costs.moments
-    if not costs.index:
-        return moments
     correlation = moments.correlation and own(moments.correlation, 3)
     return Moments(own(moments.diagonal, 1), correlation, None, moments.transposed)
 
