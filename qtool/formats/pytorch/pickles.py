@@ -9,7 +9,7 @@ from typing import Any
 
 from qtool.errors import QtoolError
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 48 << 20
 MAX_INSTRUCTIONS = 4_000_000
 MAX_CONTAINERS = 1_000_000
 

@@ -141,7 +141,7 @@ def _five_pickles(read: Callable[[int, int], bytes], size: int) -> tuple[Pickles
                 raise QtoolError("truncated", f"{message}; download it again") from None
             if window >= pickles.MAX_BYTES:
                 raise pickles.over_limit(f"{pickles.MAX_BYTES:,} bytes") from None
-            window *= 16
+            window = min(window * 16, pickles.MAX_BYTES)
 
 
 class _Counted:
