@@ -108,3 +108,12 @@ def test_vllm_chooses_a_scheme_for_every_layer(verdicts):
 
 def test_vllm_rejects_what_qtool_warns_of(verdicts):
     assert [setting for setting in REJECTED if "error" not in verdicts[setting]] == []
+
+
+@pytest.mark.parametrize("model", ["dense", "experts", "falcon"])
+def test_a_budget_chooses_only_what_vllm_runs(tmp_path, model):
+    source, out = model_folder(tmp_path / "in", **MODELS[model]), tmp_path / "out"
+    outcome = run("quantize", source, out, "--layout", CT, "--max-bits", 7, "--json")
+    assert "vLLM" not in outcome.out + outcome.err
+    types = {entry["type"] for entry in outcome.json["tensors"]} - {"bfloat16"}
+    assert types == ({"int4"} if model == "falcon" else {"int4", "int8"})
