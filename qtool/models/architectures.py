@@ -48,9 +48,9 @@ class Architecture:
     #: Whether llama.cpp always takes the embedding as the output head.
     always_tied: bool = False
     #: Habits of llama.cpp's converter: to type added tokens by their flags alone, and to record
-    #: `add_prefix_space` even where llama.cpp would assume it.
+    #: some of the tokenizer's settings even where llama.cpp would assume them.
     tokens_as_marked: bool = False
-    states_space_prefix: bool = False
+    states_defaults: bool = False
 
     def standard_name(self, name: str) -> str:
         """A tensor's name in the causal language model, whichever class saved it."""
@@ -111,7 +111,7 @@ _TABLE = (
         },
         synonyms={"mlp.gate": "block_sparse_moe.gate"},
         interleaves=True,
-        states_space_prefix=True,
+        states_defaults=True,
     ),
     Architecture(
         "qwen2",

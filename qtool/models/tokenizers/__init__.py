@@ -13,9 +13,11 @@ from qtool.models.tokenizers.special import special_keys, template_keys
 from qtool.models.tokenizers.vocabulary import BYTE, NORMAL, Vocabulary
 
 PRE = "tokenizer.ggml.pre"
-_PREFIX = "tokenizer.ggml.add_space_prefix"
+_PREFIX, _EOS = "tokenizer.ggml.add_space_prefix", "tokenizer.ggml.eos_token_id"
 #: The values of `PRE` under which llama.cpp adds BOS unless a key says otherwise.
 _ADDING_BOS = ("default", "llama-bpe", "tekken")
+#: The vocabulary of StarCoder, Granite and SmolLM, for which the converter says so all the same.
+_STARCODER_SIZE = 49152
 
 
 class Tokenizer:
@@ -26,6 +28,8 @@ class Tokenizer:
     ) -> None:
         self.keys: Keys = {}
         self.findings: list[Finding] = []
+        #: Tokens that swallow the spaces beside them.
+        self.stripping: list[str] = []
         try:
             self._read(TokenizerFiles(folder), config, model, Vocabulary(size), pre)
         except (LookupError, TypeError, AttributeError, ValueError, struct.error) as error:
@@ -63,8 +67,13 @@ class Tokenizer:
             raise QtoolError("damaged", "the tokenizer's vocabulary has no tokens")
         self.keys["tokenizer.ggml.tokens"] = array_of(vocabulary.texts(), "string")
         self.keys["tokenizer.ggml.token_type"] = array_of(vocabulary.types, "int32")
-        adds_bos = self.keys[PRE].plain in _ADDING_BOS
-        self.keys |= special_keys(files, config, len(vocabulary.tokens), adds_bos)
+        size = len(vocabulary.tokens)
+        states_bos = self.keys[PRE].plain in _ADDING_BOS
+        states_bos |= model.states_defaults and size == _STARCODER_SIZE
+        self.keys |= special_keys(files, config, size, states_bos)
+        if "tokenizer.ggml.merges" in self.keys and _EOS not in self.keys:
+            message = "no token is named to end a text, so llama.cpp would stop at token 11"
+            self._report("warning", f"{message}; add --set {_EOS}=NUMBER")
         self.keys |= template_keys(files)
         self._add_options(files, model)
         if vocabulary.beyond:
@@ -126,7 +135,7 @@ class Tokenizer:
 
     def _add_options(self, files: TokenizerFiles, model: Architecture) -> None:
         options = {"clean_spaces": files.config.get("clean_up_tokenization_spaces")}
-        if model.states_space_prefix and _PREFIX not in self.keys:
+        if model.states_defaults and _PREFIX not in self.keys:
             options["add_space_prefix"] = files.config.get("add_prefix_space")
         for step in files.steps("normalizer") + files.steps("pre_tokenizer"):
             if step["type"] == "NFC":
@@ -136,7 +145,6 @@ class Tokenizer:
         for key, value in options.items():
             if isinstance(value, str if key.startswith("metaspace") else bool):
                 self.keys[f"tokenizer.ggml.{key}"] = value_of(value)
-        #: Tokens that swallow the spaces beside them.
         self.stripping = [
             t["content"] for t in files.added().values() if t.get("lstrip") or t.get("rstrip")
         ]

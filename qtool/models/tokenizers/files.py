@@ -72,7 +72,8 @@ def _batches(text: bytes, opening: bytes, item: bytes) -> list[slice]:
 
 def _flattened(step: Json | None) -> Iterator[Json]:
     if step and step["type"] == "Sequence":
-        for inner in next(value for value in step.values() if isinstance(value, list)):
+        (listed,) = (value for value in step.values() if isinstance(value, list))
+        for inner in listed:
             yield from _flattened(inner)
     elif step:
         yield step

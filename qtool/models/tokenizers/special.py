@@ -13,8 +13,8 @@ _ROLES |= {"mask": "mask", "eot": "eot"}
 _TEMPLATE, _MORE_TEMPLATES = "tokenizer.chat_template", "additional_chat_templates"
 
 
-def special_keys(files: TokenizerFiles, config: Json, size: int, adds_bos: bool) -> Keys:
-    """`adds_bos`: whether llama.cpp begins a text of this kind with BOS unless it is told."""
+def special_keys(files: TokenizerFiles, config: Json, size: int, states_bos: bool) -> Keys:
+    """`states_bos`: whether a key is to say so even if no BOS is added."""
     texts = {role: _content(files.config.get(f"{role}_token")) for role in (*_ROLES, "cls")}
     texts |= {"bos": texts["bos"] or texts["cls"], "eos": texts["eos"] or texts["sep"], "eot": None}
     adds = {
@@ -23,7 +23,7 @@ def special_keys(files: TokenizerFiles, config: Json, size: int, adds_bos: bool)
         if isinstance(files.config.get(f"add_{role}_token"), bool)
     }
     adds |= _post_processing(files, texts)
-    if adds_bos and files.document:
+    if states_bos and files.document:
         adds.setdefault("bos", False)
     numbers = {token["content"]: number for number, token in files.added().items()}
     keys = {f"tokenizer.ggml.add_{role}_token": value_of(flag) for role, flag in adds.items()}
@@ -32,6 +32,7 @@ def special_keys(files: TokenizerFiles, config: Json, size: int, adds_bos: bool)
             part.get(f"{role}_token_id") for part in (config, config.get("text_config") or {})
         )
         for number in (numbers.get(texts[role]), *stated):
+            number = number[0] if isinstance(number, list) and number else number
             if type(number) is int and 0 <= number < size:
                 keys.setdefault(f"tokenizer.ggml.{word}_token_id", value_of(number))
     return keys
