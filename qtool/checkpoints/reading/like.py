@@ -10,39 +10,49 @@ from qtool.arrays import InMemory, reshape
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import only, split_source
 from qtool.errors import QtoolError, listing
+from qtool.layouts.shared.retyping import LentShape
 from qtool.schemes.blocking import default_blocks, per_axis
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Activation, Tensor
 from qtool.schemes.types import TYPES
 
 
-def resolve_like(settings: Settings, open_path: Callable[[str], Checkpoint]) -> Settings:
+def resolve_like(
+    settings: Settings, open_path: Callable[[str], Checkpoint], of_source: bool = False
+) -> Settings:
     """The settings with `like` replaced by what it stands for. Other options win over it."""
     like: Any = settings.like
     if like is None:
         return settings
-    model = _of_tensor(like) if isinstance(like, Tensor) else _find(like, open_path)
+    found = like if isinstance(like, Tensor) else _find(like, open_path)
+    if isinstance(found, Activation):
+        model = _of_activation(found)
+    elif not of_source:
+        model = _of_tensor(found)
+    else:
+        model = _of_tensor(found) if found.quantized or found.problem else Settings(found.type)
+        model = replace(model, shape=LentShape(found.shape))
     return replace(settings, like=None).over(model)
 
 
-def _find(like: Any, open_path: Callable[[str], Checkpoint]) -> Settings:
+def _find(like: Any, open_path: Callable[[str], Checkpoint]) -> Activation | Tensor:
     path, name = split_source(like)
     checkpoint = open_path(path)
     if checkpoint.problems:
         raise checkpoint.problems[0]
     names = [activation.name for activation in checkpoint.activations]
     if name in names:
-        return _of_activation(checkpoint.activations[names.index(name)])
+        return checkpoint.activations[names.index(name)]
     for activation in checkpoint.activations:
         if name and name == activation.alias and name not in checkpoint.tensors:
-            return _of_activation(activation)
+            return activation
     if name is None and len(checkpoint.tensors) == 1:
         name = next(iter(checkpoint.tensors))
     if name is None or (names and name not in checkpoint.tensors):
         known = listing([*names, *(t.name for t in checkpoint.tensors.values() if t.quantized)], 5)
         asked = "needs a name, as in SRC::NAME" if name is None else f"finds no '{name}'"
         raise QtoolError("no_match", f"--like {asked}; there are {known or 'none'}", path)
-    return _of_tensor(only(checkpoint, name).tensors[name])
+    return only(checkpoint, name).tensors[name]
 
 
 def _of_activation(activation: Activation) -> Settings:
