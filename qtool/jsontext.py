@@ -46,12 +46,22 @@ def parse_object(
     except RecursionError:
         too_deep = True
     except ValueError as error:
-        raise QtoolError(code, f"{what} is not valid JSON: {error}") from None
+        raise QtoolError(code, f"{what} is not valid JSON: {error}{_culprit(error)}") from None
     if too_deep:
         raise QtoolError(code, f"{what} is JSON that is nested too deeply (over {MAX_DEPTH})")
     if not isinstance(value, dict):
         raise QtoolError(code, f"{what} must be a JSON object, not {type(value).__name__}")
     return value
+
+
+def _culprit(error: ValueError) -> str:
+    """The text at which parsing stopped, which shows a comment or a code fence for what it is."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    if not error.doc.strip():
+        return "; it is empty"
+    start = max(error.pos - 20, 0)
+    return f", near {' '.join(error.doc[start : error.pos + 20].split())!a}"
 
 
 def _is_too_deep(value: Any) -> bool:
