@@ -10,11 +10,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from qtool.errors import QtoolError, from_os_error
 from qtool.storage.checksum import Checksum
 from qtool.storage.datafile import DataFile
+from qtool.storage.location import Location, Url
 
 #: Syncing as it goes keeps each wait short, and a process cannot be interrupted during one.
 _SYNC_BYTES = 64 << 20
@@ -22,14 +23,23 @@ _RESERVE_BYTES = 128 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
-def refuse_sources(path: Path | int, sources: Iterable[DataFile], label: str = "") -> None:
+class Slot(NamedTuple):
+    """A file's name, and the folder where it lies until it is whole."""
+
+    path: Path
+    scratch: Path
+
+
+def refuse_sources(path: Location | int, sources: Iterable[DataFile], label: str = "") -> None:
     """Refuse a destination, or an open descriptor, that is a source by any name or link."""
     with suppress(OSError):
-        target = os.stat(path)
+        target = None if isinstance(path, Url) else os.stat(path)
         for source in sources:
-            origin = source.origin
-            is_local = isinstance(origin, os.stat_result) and stat.S_ISREG(target.st_mode)
-            if is_local and os.path.samestat(target, origin):  # type: ignore[arg-type]
+            if target and isinstance(source.origin, os.stat_result):
+                is_same = stat.S_ISREG(target.st_mode) and os.path.samestat(target, source.origin)
+            else:
+                is_same = isinstance(path, Url) and str(path) == str(source.path)
+            if is_same:
                 message = f"the destination is the same file as the source {source.label}"
                 raise QtoolError("same_file", f"{message}; choose another name", label or str(path))
 
@@ -112,12 +122,14 @@ def _reserve(descriptor: int, offset: int, length: int) -> None:
             fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
-def replacing(path: Path, size: int = 0) -> AbstractContextManager[IO[bytes]]:
+def replacing(path: Location, size: int = 0) -> AbstractContextManager[IO[bytes]]:
     """A stream whose contents get the name `path` if the block succeeds, and else vanish.
 
     The data is synced first if it replaces a file. A link is written through. Knowing the `size`
     makes writing quicker.
     """
+    if isinstance(path, Url):
+        return creating(path, str(path), size)
     target = Path(os.path.realpath(path))
     for partial in _abandoned(target):
         with suppress(OSError):
@@ -125,15 +137,26 @@ def replacing(path: Path, size: int = 0) -> AbstractContextManager[IO[bytes]]:
     return creating(target, str(path), size)
 
 
-@contextmanager
 def creating(
-    target: Path, label: str, size: int, checksum: Checksum | None = None
+    target: Location | Slot, label: str, size: int, checksum: Checksum | None = None
+) -> AbstractContextManager[IO[bytes]]:
+    """Write under another name and rename, or upload. A file's errors name `label`."""
+    if isinstance(target, Url):
+        from qtool.storage.remote import objects
+
+        return objects.creating(target, size, checksum)
+    slot = target if isinstance(target, Slot) else Slot(target, target.parent)
+    return _renaming(*slot, label, size, checksum)
+
+
+@contextmanager
+def _renaming(
+    target: Path, scratch: Path, label: str, size: int, checksum: Checksum | None
 ) -> Iterator[IO[bytes]]:
-    """Write beside `target` and rename. Errors name `label`."""
     partial = None
     try:
         while True:
-            partial = target.with_name(f"{hidden_name(target)}.{os.urandom(4).hex()}.partial")
+            partial = scratch / f"{hidden_name(target)}.{os.urandom(4).hex()}.partial"
             with _Output(partial, target.exists(), size, checksum) as raw:
                 if not try_lock(raw.fileno()) or not partial.exists():
                     continue  # another run took it for abandoned before it could be locked

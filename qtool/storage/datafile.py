@@ -30,6 +30,8 @@ class DataFile:
     `label` is what messages call it, which for a spooled pipe is not its path.
     """
 
+    any_remote = False  # whether this process has opened a URL
+
     def __init__(
         self, path: Location, label: str = "", spool: IO[bytes] | None = None, seen: Any = None
     ) -> None:
@@ -52,7 +54,7 @@ class DataFile:
             from qtool.storage.remote import ranges
 
             assert isinstance(self.stat, Entry)
-            self.remote = ranges.Ranges(path, self.stat)
+            self.remote, DataFile.any_remote = ranges.Ranges(path, self.stat), True
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process opens the file anew, and holds it to the state that this one saw."""

@@ -1,6 +1,5 @@
 """Where a file or folder is: a `Path`, or a `Url` with the same few methods."""
 
-import errno
 import io
 import os
 import re
@@ -68,10 +67,6 @@ class Url:
     def with_name(self, name: str) -> "Url":
         return self.parent / name
 
-    def relative_to(self, folder: "Location") -> PurePosixPath:
-        assert isinstance(folder, Url)
-        return PurePosixPath(self.key).relative_to(folder.key)
-
     def absolute(self) -> "Url":
         return self
 
@@ -92,7 +87,7 @@ class Url:
     def stat(self) -> Entry:
         if entry := self.store.entry(self.key):
             return entry
-        raise FileNotFoundError(errno.ENOENT, self.store.why_absent(self.key), str(self))
+        raise self.store.absence(self.key)
 
     def iterdir(self) -> Iterator["Url"]:
         return self.glob("*")
@@ -152,6 +147,13 @@ def split_url(text: str) -> tuple[str, str | None]:
     address = re.match(r"[^/]*//[^/]*?\[[0-9a-fA-F:.]*\]", text)
     cut = text.find("::", address.end() if address else 0)
     return (text, None) if cut < 0 else (text[:cut], text[cut + 2 :])
+
+
+def relative(path: Location | str, folder: Location) -> str:
+    """The name within a folder of a file, or of its label."""
+    if isinstance(folder, Url):
+        return str(path).removeprefix(f"{folder}/")
+    return Path(str(path)).relative_to(folder).as_posix()
 
 
 def walk(folder: Location) -> Iterator[tuple[Location, list[str], list[str]]]:

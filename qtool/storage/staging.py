@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qtool.errors import QtoolError, counted, from_os_error
 from qtool.jsontext import Json, read_object
-from qtool.storage.atomic import hidden_name, try_lock
+from qtool.storage.atomic import Slot, hidden_name, require_room, try_lock
 from qtool.storage.checksum import checksum_of
 
 _ADVICE = "repeat the command to resume, or delete that folder"
@@ -59,11 +59,11 @@ class Staging:
         self._receipt(shard).write_text(json.dumps(receipt | {"job": self.fingerprint}))
         self.finished[shard] = receipt
 
-    def held_bytes(self) -> int:
-        """What earlier runs left, which `building` either keeps or gives back."""
+    def require_room(self, nbytes: int) -> None:
+        """What earlier runs left counts as free, since `building` keeps it or gives it back."""
         with suppress(OSError):
-            return sum(path.stat().st_size for path in self.files.rglob("*") if path.is_file())
-        return 0
+            nbytes -= sum(path.stat().st_size for path in self.root.rglob("*") if path.is_file())
+        require_room(self.root, nbytes, self._label)
 
     @contextmanager
     def building(self, shards: Iterable[str]) -> Iterator[None]:
@@ -118,9 +118,10 @@ class Staging:
                 self.root.rmdir()
         return 0
 
-    def path_for(self, name: str) -> Path:
+    def path_for(self, name: str) -> Slot:
+        """A writer that outlives its job leaves its litter outside `files`."""
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
-        return self.files / name
+        return Slot(self.files / name, self.root)
 
     def _receipt(self, shard: str) -> Path:
         return self.root / f"{shard.replace('/', '%')}.json"
@@ -130,9 +131,10 @@ class Staging:
         if not self.finished:
             shutil.rmtree(self.files, ignore_errors=True)
         self.files.mkdir(exist_ok=True)
-        for path in set(self.files.rglob("*")) - {self.files / shard for shard in self.finished}:
+        kept = {self.files / shard for shard in self.finished}
+        for path in {*self.files.rglob("*"), *self.root.glob(".*.partial")} - kept:
             if not path.is_dir():
-                path.unlink()
+                path.unlink(missing_ok=True)
 
     def _commit(self) -> None:
         self.require_vacant()

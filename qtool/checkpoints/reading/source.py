@@ -2,10 +2,12 @@
 
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from qtool import formats, layouts
+from qtool.arrays import Array
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading import index
 from qtool.checkpoints.reading import listing as folders
@@ -13,6 +15,7 @@ from qtool.checkpoints.reading.opening import read_folder, read_one, read_shards
 from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, located, suggest
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
+from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.pool import Pool
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
@@ -21,6 +24,7 @@ from qtool.storage.location import Location, Url, is_url, locate, shown, split_u
 
 PathName = str | os.PathLike[str]
 
+_SMALL_BYTES = 256 << 10
 _NEVER_CODES = {"float64", "float32", "float16", "bfloat16", "int64", "bool"}
 
 
@@ -49,9 +53,29 @@ def open_source(
 ) -> Checkpoint:
     """Read the headers. If `tolerant`, files that cannot be opened are listed as `damage`."""
     given, name = (source, None) if isinstance(source, Url) else split_source(source)
-    checkpoint = Checkpoint(label := shown(given), {})
+    return _opened(locate(given), shown(given), name, params or Rules(), tolerant, None)
+
+
+def open_url(
+    url: Url, name: str | None, params: Rules, tolerant: bool, reads_values: bool
+) -> Checkpoint:
+    """Each look at a tensor's data is a request, so only those that will be read get one."""
+    wanted = {name} if name and reads_values else None if reads_values else set()
+    return _opened(url, str(url), name, params, tolerant, wanted)
+
+
+def _opened(
+    path: Location,
+    label: str,
+    name: str | None,
+    params: Rules,
+    tolerant: bool,
+    wanted: set[str] | None,
+) -> Checkpoint:
+    checkpoint = Checkpoint(label, {})
     try:
-        _open(checkpoint, locate(given), params or Rules(), tolerant)
+        files, weight_map = _read_headers(checkpoint, path, params, tolerant)
+        _resolve(checkpoint, files, weight_map, params, wanted)
         for file in checkpoint.opened:
             if file.remote and file.remote.failure:  # which a layout took for a tensor's problem
                 raise file.remote.failure
@@ -77,7 +101,10 @@ def _with_dtype(tensor: Tensor, dtype: str) -> Tensor:
     return tensor if tensor.dtype or not tensor.quantized else replace(tensor, dtype=dtype)
 
 
-def _open(checkpoint: Checkpoint, path: Location, params: Rules, tolerant: bool) -> None:
+def _read_headers(
+    checkpoint: Checkpoint, path: Location, params: Rules, tolerant: bool
+) -> tuple[list[Contents], dict[str, str]]:
+    """Its own files and those that lend to them, and where an index places each name."""
     is_stream = checkpoint.label == "-" or _is_special(path)
     checkpoint.is_folder = not is_stream and (path.is_dir() or folders.is_index(path))
     found = folders.Listing([])
@@ -103,7 +130,7 @@ def _open(checkpoint: Checkpoint, path: Location, params: Rules, tolerant: bool)
         checkpoint.damage.clear()  # other shards only lend their scales, and may not be needed
         checkpoint.findings += index.settle_repeats(found, files)
     checkpoint.findings += [f for contents in checkpoint.files for f in contents.findings]
-    _resolve(checkpoint, files, found.weight_map, params)
+    return files, found.weight_map
 
 
 def _is_special(path: Location) -> bool:
@@ -134,7 +161,11 @@ def _look_around(checkpoint: Checkpoint, path: Location) -> folders.Listing:
 
 
 def _resolve(
-    checkpoint: Checkpoint, files: list[Contents], weight_map: dict[str, str], params: Rules
+    checkpoint: Checkpoint,
+    files: list[Contents],
+    weight_map: dict[str, str],
+    params: Rules,
+    wanted: set[str] | None,
 ) -> None:
     _refuse_repeats(checkpoint, files)
     stored = {name for contents in files for name in contents.arrays}
@@ -142,6 +173,7 @@ def _resolve(
     heeds_config = checkpoint.is_folder or layouts.STANDALONE.isdisjoint(checkpoint.metadata)
     config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
     pool = Pool(files, params, config, folder, absent)
+    pool.wanted = wanted
     with blame(checkpoint.label):
         tensors = layouts.resolve(pool)
     own = {contents.file.label for contents in checkpoint.files}
@@ -162,6 +194,15 @@ def _resolve(
     if not checkpoint.damage:
         _audit_params(pool, list(tensors), checkpoint.single)
     checkpoint.findings += pool.findings
+
+
+def _descriptions(pool: Pool) -> Iterator[Array]:
+    """What layouts are likely to read: shapes, markers, and the groups of columns."""
+    for array in pool.arrays.values():
+        if len(array.shape) < 2 and integer_bits(array.dtype) and array.nbytes <= _SMALL_BYTES:
+            is_groups = array.dtype == "int32" and array.size > 4
+            if pool.wanted is None or not is_groups:
+                yield array
 
 
 def _refuse_repeats(checkpoint: Checkpoint, files: list[Contents]) -> None:

@@ -2,18 +2,24 @@
 
 import os
 import shutil
-from collections.abc import Generator, Iterable
-from contextlib import AbstractContextManager, closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from qtool.arrays.pipeline import Execute, Job
+from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan, as_text
 from qtool.errors import Finding, counted
-from qtool.storage.atomic import refuse_sources, replacing, require_room
+from qtool.storage.atomic import creating, refuse_sources, replacing, require_room
 from qtool.storage.datafile import DataFile
+from qtool.storage.location import Url
 from qtool.storage.pipes import streaming
+
+if TYPE_CHECKING:
+    from qtool.storage.remote.objects import ObjectStaging
+    from qtool.storage.staging import Staging
 
 
 class Command(Protocol):
@@ -37,26 +43,50 @@ def commit(plan: Plan, command: Command, dry_run: bool) -> None:
     size, path, label = shard.sink.size, destination.path, destination.label
     if is_file:
         refuse_sources(path, command.files)
-        require_room(Path(os.path.realpath(path)), size, label)
+        if isinstance(path, Path):
+            require_room(Path(os.path.realpath(path)), size, label)
     elif label == "-":
         refuse_sources(1, command.files, "stdout")
     if not dry_run:
         opened = replacing(path, size) if is_file else streaming(label)
+        if isinstance(path, Url) and shard.sink.has_members:
+            opened = _seekable(opened)
         with opened as stream, command.executing(size) as execute:
             shard.write(stream, execute)
             command.verify_sources()
 
 
-def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
+@contextmanager
+def _seekable(upload: AbstractContextManager[IO[bytes]]) -> Iterator[IO[bytes]]:
+    """An archive goes back to fill in each member's header, so it is uploaded once complete."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as scratch:
+        yield scratch
+        scratch.seek(0)
+        with upload as stream:
+            shutil.copyfileobj(scratch, stream)
+
+
+def _staging(destination: Destination, fingerprint: str) -> "Staging | ObjectStaging":
+    path, is_folder = destination.path, destination.kind == "folder"
+    if isinstance(path, Url):
+        from qtool.storage.remote.objects import ObjectStaging
+
+        return ObjectStaging(path, fingerprint, beside=not is_folder)
     from qtool.storage.parts import Parts
     from qtool.storage.staging import Staging
 
+    return (Staging if is_folder else Parts)(path, fingerprint)
+
+
+def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
     shards, destination = plan.shards, plan.destination
     fingerprint = command.fingerprint(shard.sink.header for shard in shards.values())
-    staging = (Staging if destination.kind == "folder" else Parts)(destination.path, fingerprint)
+    staging = _staging(destination, fingerprint)
     for name in shards if destination.kind == "parts" else ():
         refuse_sources(destination.path.with_name(name), command.files)
-    require_room(staging.root, plan.total_bytes - staging.held_bytes(), destination.label)
+    staging.require_room(plan.total_bytes)
     if dry_run:
         return
     with staging.building(shards):
@@ -71,9 +101,12 @@ def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
         staging.tidy()
         command.verify_sources()  # once will do: a changed source also stops shards being resumed
         for name, path in plan.copies.items():
-            shutil.copyfile(path, staging.path_for(name))
+            copy = creating(staging.path_for(name), str(destination.path / name), 0)
+            with path.open("rb") as original, copy as stream:
+                shutil.copyfileobj(original, stream, 1 << 20)
         for name, document in plan.documents.items():
-            staging.path_for(name).write_bytes(as_text(document))
+            with creating(staging.path_for(name), str(destination.path / name), 0) as stream:
+                stream.write(as_text(document))
         for name, receipt in staging.finished.items():
             shards[name].accept(receipt)
     if resumed := len(shards) - len(pending):

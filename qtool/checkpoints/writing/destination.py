@@ -4,13 +4,13 @@ import os
 import re
 import stat
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from qtool.checkpoints.reading.source import PathName, path_text
 from qtool.checkpoints.writing.side_files import WEIGHT_SUFFIXES
 from qtool.errors import QtoolError
 from qtool.formats import FORMATS, Format
+from qtool.storage.location import Location, Url, locate, shown
 from qtool.storage.pipes import terminal_error
 
 #: A folder's name may have a dot, as in `Qwen2.5` or `model.int4`, but not these endings.
@@ -30,8 +30,8 @@ class Destination(NamedTuple):
     max_shard_size: int | None = None
 
     @property
-    def path(self) -> Path:
-        return Path(self.label)
+    def path(self) -> Location:
+        return locate(self.label)
 
     def within(self, prefix: str) -> "Destination":
         return self._replace(label=str(self.path / prefix)) if prefix else self
@@ -67,8 +67,14 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
         if sys.stdout.isatty():
             raise terminal_error("stdout")
         return Destination("-", "stream")
-    path = Path(label)
-    mode = path.stat().st_mode if path.exists() else stat.S_IFREG
+    path = locate(label)
+    if isinstance(path, Url):
+        from qtool.storage.remote.objects import bucket_of
+
+        bucket_of(path)
+        label, mode = shown(label), stat.S_IFREG if path.key else stat.S_IFDIR
+    else:
+        mode = path.stat().st_mode if path.exists() else stat.S_IFREG
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         return Destination(label, "stream")
     if stat.S_ISDIR(mode) or label.endswith(("/", os.sep)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.listing import INDEX_SUFFIX
+from qtool.storage.location import Location, relative, walk
 
 WEIGHT_SUFFIXES = (
     *(".safetensors", ".npz", ".npy", ".raw", ".dat", ".gguf", ".onnx", ".tflite", INDEX_SUFFIX),
@@ -21,8 +22,8 @@ _MODEL_FILES = (
 
 
 def side_files(
-    source: Checkpoint, outdated: set[str], destination: Path
-) -> tuple[dict[str, Path], list[str]]:
+    source: Checkpoint, outdated: set[str], destination: Location
+) -> tuple[dict[str, Location], list[str]]:
     """What else the model needs, by relative name, and what is left behind that might be missed.
 
     Hidden files and other weights are never copied.
@@ -31,34 +32,37 @@ def side_files(
     if folder is None or not (source.is_folder or source.config):
         return {}, []
     known = {source.index, *(file.path for file in source.opened)}
-    target = os.path.realpath(destination)
+    target = _real(destination)
     copies, others = {}, []
-    for root, folders, names in os.walk(folder):
-        here = Path(root)
+    for here, folders, names in walk(folder):
         folders[:] = sorted(
             name
             for name in folders
             if source.is_folder
             and not name.startswith((".", "__"))
-            and os.path.realpath(here / name) != target
+            and _real(here / name) != target
         )
         paths = [here / name for name in sorted(names) if not name.startswith(".")]
         if here != folder and any(_is_weights(p.name) and p not in known for p in paths):
             # Another export of the model, whose own side files are no use here.
-            others.append(f"{here.relative_to(folder).as_posix()}/")
+            others.append(f"{relative(here, folder)}/")
             folders.clear()
             continue
         paths += [here / name for name in folders if (here / name).is_symlink()]
         for path in paths:
-            relative = path.relative_to(folder).as_posix()
+            name = relative(path, folder)
             wanted = source.is_folder or any(fnmatch(path.name, glob) for glob in _MODEL_FILES)
-            if not wanted or path in known or relative in outdated:
+            if not wanted or path in known or name in outdated:
                 continue
             if _is_weights(path.name) or not path.is_file():
-                others.append(relative)
+                others.append(name)
             else:
-                copies[relative] = path
+                copies[name] = path
     return copies, others
+
+
+def _real(path: Location) -> str:
+    return os.path.realpath(path) if isinstance(path, Path) else str(path)
 
 
 def _is_weights(name: str) -> bool:

@@ -1,17 +1,13 @@
 """`hf://`, and links to huggingface.co. A revision is resolved once, to its commit."""
 
-import json
 import re
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from huggingface_hub import constants, get_token
-from yarl import URL
 
 from qtool.errors import QtoolError
 from qtool.storage.location import Entry, Url, shown
-from qtool.storage.remote.faults import Passing, Status
 from qtool.storage.remote.store import Children, finish
 from qtool.storage.remote.web import Web
 
@@ -81,7 +77,7 @@ class Repository(Web):
             raise QtoolError("io", "HF_HUB_OFFLINE is set; unset it, or name a folder", self.root)
         if not self._commit:
             address = f"{self._api}/revision/{quote(self._revision, safe='')}"
-            about = finish(self._json("", address))[0]
+            about = finish(self.json("", address))[0]
             if not isinstance(about, dict) or not re.fullmatch(r"\w+", str(about.get("sha", ""))):
                 raise QtoolError("io", "the hub did not name the revision's commit", self.root)
             self._commit = about["sha"]
@@ -92,7 +88,7 @@ class Repository(Web):
         address = f"{self._api}/tree/{self._commit}/{quote(key, safe='')}".rstrip("/")
         try:
             while address.startswith(f"{constants.ENDPOINT}/"):
-                page, address = await self._json(key, address)
+                page, address = await self.json(key, address)
                 for item in page:
                     folder, _, name = item["path"].rpartition("/")
                     if folder == key and item["type"] == "file":
@@ -107,19 +103,3 @@ class Repository(Web):
         if address.startswith("http") and not address.startswith(f"{constants.ENDPOINT}/"):
             raise QtoolError("io", "the hub's list of files goes on at another host", self.root)
         return found if any(found) or not key else None
-
-    async def _json(self, key: str, address: str) -> tuple[Any, str]:
-        """A document, and the address of its next page."""
-
-        async def attempt() -> tuple[Any, str]:
-            async with self.asking(URL(address, encoded=True), self._headers) as answer:
-                try:
-                    document = json.loads(await answer.read())
-                except ValueError:
-                    raise Passing("the hub's answer is not JSON") from None
-                return document, str(answer.links["next"]["url"]) if "next" in answer.links else ""
-
-        return await self.request(key, attempt)
-
-    def means_absent(self, key: str, status: Status) -> bool:
-        return False  # it was listed

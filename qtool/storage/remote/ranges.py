@@ -84,24 +84,25 @@ class Ranges:
         #: A fault that outlasted its retries. It ends all later reads, at once.
         self.failure: QtoolError | None = None
         self.foreseen: list[_Span] = []  # by offset
+        self.kept: list[tuple[int, int]] = []  # large extents that are read more than once
         self._whole: Spool | None = None
 
     def read_runs(self, offsets: Iterable[int], out: Data) -> None:
         """Columns of a large matrix are read from a copy, or each would fetch all of it again."""
         starts, spool = list(offsets), self._whole
-        if not spool and len(starts) > 1:
-            low, high = min(starts), max(starts) + out.shape[1]
-            if high - low > _RECEIVED * SPAN_BYTES:
-                spool = self._copied(low, high)
+        low, limit = min(starts, default=0), max(starts, default=0) + out.shape[1]
+        if kept := [begin for begin, end in self.kept if begin <= low < limit <= end]:
+            spool = self._copied(kept[0], limit)
+        elif not spool and len(starts) > 1 and limit - low > _RECEIVED * SPAN_BYTES:
+            spool = self._copied(low, limit)
         if spool:
             spool.read_runs(starts, out)
             return
-        limit = max(starts, default=0) + out.shape[1]
         at, data = 0, np.empty(0, np.uint8)
         for offset, row in zip(starts, out, strict=True):
             while row.size:
                 if not at <= offset < at + data.size:
-                    at, data = self._around(offset, max(limit, offset + 1))
+                    at, data = self._around(offset, limit)
                 part = data[offset - at : offset - at + row.size]
                 row[: part.size] = part
                 offset, row = offset + part.size, row[part.size :]
@@ -162,7 +163,7 @@ class Ranges:
 
     def close(self) -> None:
         with _lock:
-            self.foreseen, self._whole = [], None
+            self.foreseen, self.kept, self._whole = [], [], None
             for span in [span for span in _transfers if span.file is self]:
                 _transfers.pop(span).data.cancel()
             for copy in [copy for copy in _copies if copy.file is self]:
@@ -172,9 +173,13 @@ class Ranges:
 Extent = tuple[Ranges, int, int]
 
 
-def foresee(groups: Iterable[Iterable[Extent]]) -> None:
+def foresee(groups: Iterable[list[Extent]], keep: bool = False) -> None:
     """What will be read, in order; the extents of one group are read alongside each other."""
     spans: list[_Span] = []
+    groups = list(groups)
+    for file, begin, end in (extent for group in groups for extent in group if keep):
+        if end - begin > _RECEIVED * SPAN_BYTES:
+            file.kept.append((begin, end))
     for number, file, begin, end in _cut(groups):
         passed = 0
         for span in reversed(spans[-32:]):

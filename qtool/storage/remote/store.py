@@ -23,6 +23,10 @@ HEAD_BYTES = 32 << 10
 #: Up to this size, a file can be read from a server that ignores ranges.
 WHOLE_BYTES = 16 << 20
 SIDE_BY_SIDE = 8
+FILE_ENDINGS = (
+    *(".safetensors", ".gguf", ".onnx", ".tflite", ".npy", ".npz", ".json", ".txt"),
+    *(".bin", ".pt", ".pth", ".ckpt", ".raw", ".dat"),
+)
 
 #: A folder's files, each with its entry if listing gives that, and its folders.
 Children = tuple[dict[str, Entry | None], set[str]]
@@ -41,16 +45,28 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
         future.cancel()  # after an interrupt
 
 
-async def each(work: Callable[[str], Awaitable[T]], keys: Iterable[str]) -> list[T]:
-    """Side by side, until one fails."""
+async def each(
+    work: Callable[[str], Awaitable[T]], keys: Iterable[str], patient: bool = False
+) -> list[T]:
+    """Side by side, until one fails. If `patient`, those that have begun then still finish."""
+    has_failed = False
     slots = asyncio.Semaphore(SIDE_BY_SIDE)
 
     async def one(key: str) -> T:
+        nonlocal has_failed
         async with slots:
-            return await work(key)
+            if has_failed:
+                raise asyncio.CancelledError
+            try:
+                return await work(key)
+            except Exception:
+                has_failed = True
+                raise
 
     tasks = [asyncio.create_task(one(key)) for key in keys]
     try:
+        if patient and tasks:
+            await asyncio.wait(tasks)
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
@@ -76,6 +92,10 @@ def reply(headers: Mapping[str, str], version: str, body: AsyncIterator[bytes]) 
     return Reply(0, int(length) if length.isdigit() else None, version, False, body)
 
 
+class Denied(QtoolError):
+    """A 401 or 403."""
+
+
 class Store:
     """A host, a bucket or a repository. A subclass gives `get` and `children`.
 
@@ -86,6 +106,8 @@ class Store:
     login = ""
     #: Whether files cannot change, as in a commit.
     is_immutable = False
+    #: The key that the user gave. Others are mostly guesses, such as a config beside a file.
+    named = ""
 
     def __init__(self, root: str, *arguments: object) -> None:
         self.root = root
@@ -93,6 +115,7 @@ class Store:
         self._arguments = arguments
         self._entries: dict[str, Entry | None] = {}
         self._folders: dict[str, Children | None] = {}
+        self._denial: QtoolError | None = None
         self.heads: dict[str, bytes] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -115,6 +138,9 @@ class Store:
     def why_absent(self, key: str) -> str:
         return "there is no such file or folder (404); check the URL"
 
+    def absence(self, key: str) -> QtoolError:
+        return self._denial or QtoolError("not_found", self.why_absent(key), self.label(key))
+
     def label(self, key: str) -> str:
         return str(Url(self, key))
 
@@ -127,7 +153,7 @@ class Store:
 
     def refusal(self, key: str, status: Status) -> QtoolError:
         if status.number in (401, 403):
-            return QtoolError("io", f"{status}; {self.login}", self.label(key))
+            return Denied("io", f"{status}; {self.login}", self.label(key))
         if status.number in (404, 410):
             return QtoolError("not_found", self.why_absent(key), self.label(key))
         return QtoolError("io", str(status), self.label(key))
@@ -163,6 +189,12 @@ class Store:
         return await self.request(key, attempt)
 
     def means_absent(self, key: str, status: Status) -> bool:
+        """An unlistable bucket denies what it lacks, and a signature is for one file."""
+        is_meant = key == self.named and key.lower().endswith(FILE_ENDINGS)
+        is_listed = self._folders.get(key.rpartition("/")[0])
+        if status.number in (400, 401, 403) and not (is_meant or is_listed):
+            self._denial = self._denial or self.refusal(key, status)
+            return True
         return status.number in (404, 410)
 
     async def _first_sight(self, key: str, answer: Reply, count: int) -> Entry | None:
@@ -185,10 +217,16 @@ class Store:
 
     def folder(self, key: str) -> Children | None:
         if key not in self._folders:
-            found = self._folders[key] = finish(self.children(key))
+            try:
+                found = finish(self.children(key))
+            except Denied:
+                if key == self.named or not self._entries.get(self.named):
+                    raise
+                found = None  # a file that may be read, in a folder that may not be listed
             for name, entry in (found[0] if found else {}).items():
                 if entry:
                     self._entries.setdefault(f"{key}/{name}".lstrip("/"), entry)
+            self._folders[key] = found
         return self._folders[key]
 
     def is_folder(self, key: str) -> bool:

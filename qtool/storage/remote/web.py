@@ -1,11 +1,13 @@
 """`http://` and `https://`."""
 
+import json
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
@@ -16,7 +18,7 @@ from qtool.errors import QtoolError
 from qtool.storage.location import Entry, Url
 from qtool.storage.remote import faults
 from qtool.storage.remote.faults import Status
-from qtool.storage.remote.store import Children, Reply, Store, each, finish, reply
+from qtool.storage.remote.store import FILE_ENDINGS, Children, Reply, Store, each, finish, reply
 
 #: What is asked for by name in a folder that the server does not list.
 _USUAL_FILES = (
@@ -87,6 +89,19 @@ class Web(Store):
                 raise QtoolError("io", message, self.root)
             yield response
 
+    async def json(self, key: str, address: str) -> tuple[Any, str]:
+        """An API's answer about a key, and the address of its next page if a header gives one."""
+
+        async def attempt() -> tuple[Any, str]:
+            async with self.asking(URL(address, encoded=True), self.credentials()) as answer:
+                try:
+                    document = json.loads(await answer.read())
+                except ValueError:
+                    raise faults.Passing("the server's answer is not JSON") from None
+                return document, str(answer.links["next"]["url"]) if "next" in answer.links else ""
+
+        return await self.request(key, attempt)
+
     @asynccontextmanager
     async def get(self, key: str, start: int, stop: int) -> AsyncIterator[Reply]:
         """A redirect is remembered until it fails, as a signed one does when it expires."""
@@ -116,7 +131,6 @@ class Site(Web):
         super().__init__(re.sub("://.*@", "://", origin), origin, path, query)
         self._origin, self._path, self._query = origin, path, f"?{query}" if query else ""
         self.named = "/".join(filter(None, unquote(path).split("/")))
-        self._denial: Status | None = None
         if path.endswith("/"):
             self._entries[self.named] = None
 
@@ -124,23 +138,14 @@ class Site(Web):
         path = self._path if key == self.named else f"/{quote(key)}"
         return f"{self._origin}{path.rstrip('/')}{end}{self._query}"
 
-    def means_absent(self, key: str, status: Status) -> bool:
-        """Buckets deny what they lack, and a signature is good for one file."""
-        if status.number in (400, 401, 403) and (key != self.named or "." not in key[-12:]):
-            self._denial = self._denial or status
-            return True
-        return super().means_absent(key, status)
-
     async def _first_sight(self, key: str, answer: Reply, count: int) -> Entry | None:
         """A page is a folder's listing, unless its name is a file's."""
         entry = await super()._first_sight(key, answer, count)
         is_page = self.heads[key].lstrip().lower().startswith((b"<!doctype html", b"<html"))
         is_other = key != self.named and not key.endswith((".html", ".md"))
-        return None if is_page and (is_other or not key.endswith(_FILE_ENDINGS)) else entry
+        return None if is_page and (is_other or not key.endswith(FILE_ENDINGS)) else entry
 
     def why_absent(self, key: str) -> str:
-        if self._denial:
-            return f"{self._denial}; {self.login}"
         return "there is no such file (404), nor a folder with a model's usual files; check the URL"
 
     async def children(self, key: str) -> Children | None:
@@ -166,7 +171,7 @@ class Site(Web):
         files = {name for name in names if name and "/" not in name}
         folders = {name[:-1] for name in names if name.find("/") == len(name) - 1 > 0}
         # A home page also has links, and is no listing.
-        is_listing = any(name.lower().endswith(_FILE_ENDINGS) for name in files)
+        is_listing = any(name.lower().endswith(FILE_ENDINGS) for name in files)
         return (dict.fromkeys(files), folders) if is_listing else None
 
     def is_folder(self, key: str) -> bool:
@@ -182,9 +187,3 @@ class Site(Web):
         finish(each(self._entry, usual))
         known = [name.rpartition("/") for name, entry in self._entries.items() if entry]
         return sorted(name for folder, _, name in known if folder == key)
-
-
-_FILE_ENDINGS = (
-    *(".safetensors", ".gguf", ".onnx", ".tflite", ".npy", ".npz", ".json", ".txt"),
-    *(".bin", ".pt", ".pth", ".ckpt", ".raw", ".dat"),
-)
