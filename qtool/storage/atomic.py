@@ -29,6 +29,10 @@ class Slot(NamedTuple):
     path: Path
     scratch: Path
 
+    @property
+    def name(self) -> str:
+        return self.path.name
+
 
 def refuse_sources(path: Location | int, sources: Iterable[DataFile], label: str = "") -> None:
     """Refuse a destination, or an open descriptor, that is a source by any name or link."""
