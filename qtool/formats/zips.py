@@ -146,6 +146,11 @@ class _Member:
             home, start = self._place = self._place or self._prepare()
         home.read_runs([start + offset for offset in offsets], out)
 
+    def extent(self) -> tuple[DataFile, int, int]:
+        """About where it lies in the file, with its own header, whose length is not known yet."""
+        info = self._info
+        return self._archive.file, info.header_offset, info.compress_size + len(info.filename) + 256
+
     def _prepare(self) -> tuple[Bytes, int]:
         file, info = self._archive.file, self._info
         if info.compress_type:

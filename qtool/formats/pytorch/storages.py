@@ -152,6 +152,9 @@ class _Counted:
         self._file, self._position, self._length = file, position, storage.length
         self._checked = False
 
+    def extent(self) -> tuple[DataFile, int, int]:
+        return self._file, self._position, 8 + self.size
+
     def read_runs(self, offsets: Iterable[int], out: Data) -> None:
         if not self._checked:
             length = int.from_bytes(self._file.read(self._position, 8), "little")
