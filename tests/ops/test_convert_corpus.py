@@ -65,6 +65,6 @@ def test_every_conversion_is_exact_or_refused(case, tmp_path):
     assert written >= ({(None, "folder/")} if name in SCATTERED else required)
 
     if ("qtool", "folder/") in written:
-        for layout in {layout for layout, target in required if layout in WRITERS[1:]}:
+        for layout in {layout for layout, target in required if layout not in (None, "qtool")}:
             back = f"{tmp_path}/{layout}/back" + (".safetensors" if layout == "comfyui" else "/")
             assert assert_converts(tmp_path / "qtool/folder", back, layout, expected, scratch)
