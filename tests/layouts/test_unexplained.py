@@ -86,6 +86,12 @@ def test_one_suggestion_applies_the_scale_of_every_layer(tmp_path):
     np.testing.assert_equal(read_safetensors(out), expected)
 
 
+def test_naming_a_scale_explains_nothing_else(tmp_path):
+    source = written(tmp_path, {"weight": FP8, "gain": floats(24, 1), "shift": floats(24)})
+    out, params = tmp_path / "out.safetensors", {"*.weight": {"scale": "gain"}}
+    assert "'shift'" in refused("dequantize", source, out, "--params", params)
+
+
 def test_params_about_other_tensors_do_not_explain_it(tmp_path):
     source = written(tmp_path, SUSPECT["fp8 and (24, 1)"])
     out, params = tmp_path / "out.safetensors", {"*": {"group_size": 64}}
@@ -120,6 +126,7 @@ HEALTHY = {
     "relative positions": {"relative_position_index": INDICES, "logit_scale": floats(2, 1, 1)},
     "a routing table": {"tid2eid": INDICES, "weight": floats(8, 16), "temperature": floats()},
     "a table of bytes": {"bucket_map": BYTES, "weight": floats(8, 16), "decay": floats(8)},
+    "sparse indices": {"indices": INDICES, "values": floats(16, 16)},
     "wide indices": {"lookup": np.int64(INDICES), "values": floats(16)},
     "a counter": {"steps": np.int32([5, 6]), "average": floats(2)},
     "a mask by name": {"causal_mask": 255 * MASK, "sinks": floats(16)},
@@ -209,6 +216,7 @@ def test_a_setting_that_matches_no_module_is_refused(make, tmp_path):
     [
         ("mlx-4-bits", {"decoder.up": {"bits": 2, "group_size": 128}}),
         ("modelopt-nvfp4", {"quantized_layers": {"decoder.up": {"quant_algo": "FP8"}}}),
+        ("quark-fp8", {"layer_quant_config": {"decoder.up": {"weight": {"dtype": "fp4"}}}}),
         ("auto-round-plain", {"extra_config": {"decoder.up": {"bits": 8}}}),
     ],
 )
@@ -223,6 +231,13 @@ def test_a_comfyui_entry_that_matches_no_module(name, tmp_path):
     model.parts.pop("comfy_quant", None)
     model.metadata = conventions.comfy_header("decoder.up", format="mxfp8")
     assert "'decoder.up', which matches no module" in refusal(model, tmp_path)
+
+
+def test_a_comfyui_entry_without_the_prefix_misses_its_scale(tmp_path):
+    model = MODELS["comfy-mxfp8"]()
+    del model.parts["weight_scale"]
+    model.metadata = conventions.comfy_header(LAYER.removeprefix("model."), format="mxfp8")
+    assert "weight_scale" in refusal(model, tmp_path)
 
 
 def test_mxfp8_that_could_be_comfyuis_gets_a_warning(tmp_path):

@@ -35,8 +35,8 @@ _ORDINARY = re.compile(
 )
 _ABOUT_ACTIVATIONS = _words("inputs?", "outputs?", "act", "activations?", "[qkv]", "kv", "cache")
 _WEIGHT = _words("weights?", "kernel")
-_NEVER_CODES = _words("masks?", "pos", "positions?", "ids", "counts?", "counters?", "bias")
-_TABLE = _words("index", "indices", "idxs?", "tables?", "map", "mapping", "perm", "buckets?")
+_NEVER_CODES = _words("masks?", "pos", "positions?", "counts?", "counters?", "bias")
+_TABLE = _words("index", "indices", "id[sx]", "idxs", "tables?", "map", "perm", "buckets?")
 _SAMPLE = 4096
 #: Indices stay below this, and packed words hardly ever all do.
 _LARGEST_INDEX = 1 << 24
@@ -157,10 +157,11 @@ def _about_integers(modules: _Modules, name: str) -> QtoolError | None:
     found = [other for other, beside in modules.beside(name) if beside.dtype in _REAL]
     if not found or is_mask_or_positions(name, array):
         return None
-    if modules.has_other_uses(name) and not _WEIGHT.search(part):
+    if not _WEIGHT.search(part):
         sample = _sample(array)
         is_small = array.itemsize == 4 and sample.min() >= -1 and sample.max() < _LARGEST_INDEX
-        if is_small or _TABLE.search(part):
+        # Any one of these signs of an index table is true of some codes too.
+        if sum(map(bool, (is_small, _TABLE.search(part), modules.has_other_uses(name)))) > 1:
             return None
     plain = _params({name: {"type": array.dtype}})
     advice = f"decode it with the tool that made it; if it is plain integers, say so with {plain}"
@@ -174,7 +175,8 @@ def _about_decoded(modules: _Modules, tensor: Tensor) -> QtoolError | None:
         of_activations = array.size == 1 and _ABOUT_ACTIVATIONS.search(_part(name))
         if array.dtype in _REAL and not of_activations and not pool.params.get(name).type:
             found[name] = {"type": "uint8" if array.dtype == E8M0 else array.dtype}
-    if not found or pool.params.get(tensor.name).scale is not None:
+    is_given = tensor.layout == "handmade" and isinstance(pool.params.get(tensor.name).scale, Array)
+    if not found or is_given:
         return None
     advice = f"if that is a parameter of its own, say so with {_params(found)}"
     return _error(tensor.name, f"is quantized as {tensor.type}", list(found), advice)

@@ -56,7 +56,7 @@ def refuse_unexplained(pool: Pool) -> None:
         if array.dtype in (*FLOAT8, FLOAT4) and name not in strays:
             stray = stray_of.get(_module(name)) or next(iter(strays), None)
             implied = f"the scale tensor '{stray}'" if stray else declarer or pool.implies_scales
-            if implied and pool.params.get(name).scale is None:
+            if implied:
                 kind = "FP4" if array.dtype == FLOAT4 else "FP8"
                 message = _NO_SCALE.format(kind=kind, implied=implied, name=name)
                 _refuse(pool, name, "missing_scale", message)

@@ -55,11 +55,7 @@ def _formula(settings: Json) -> list[object]:
 
 
 def _build(module: Module, settings: Declared, unmatched: list[str]) -> Decoded:
-    decoded = decode(module, settings, _PARTS)
-    if unmatched:
-        assert isinstance(decoded.data, Scaled)
-        strays.require_word(module, unmatched, settings.source, decoded.data.block_shape[-1])
-    return decoded
+    return strays.vouched_for(module, decode(module, settings, _PARTS), unmatched, settings.source)
 
 
 def decode(module: Module, settings: Declared, parts: tuple[str, str, str]) -> Decoded:

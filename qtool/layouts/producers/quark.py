@@ -42,8 +42,10 @@ def claim(pool: Pool) -> None:
         named = [module.name] if module.name in overrides.values else []
         key = next(iter(named or (glob for glob in globs if fnmatchcase(module.name, glob))), None)
         spec = general if key is None else overrides.section(key)
-        doubted |= key is None
-        module.claim("quark", _PARTS, _build, config, spec, unmatched if key is None else [])
+        # Only the config tells signed nibbles from unsigned ones.
+        doubts = unmatched if key is None and module.dtype("weight") == "int32" else []
+        module.claim("quark", _PARTS, _build, config, spec, doubts)
+        doubted |= bool(doubts)
         inputs = spec.values.get("input_tensors")
         if isinstance(inputs, dict) and inputs.get("is_dynamic") is False:
             module.needs_input_scale()
@@ -74,11 +76,9 @@ def _build(module: Module, config: Declared, spec: Declared, unmatched: list[str
     dtype = weight.word("dtype")
     if dtype not in (*_FLOAT8, "fp4", *_INTEGERS):
         raise weight.unsupported("dtype", ", ".join([*_FLOAT8, "fp4", *_INTEGERS]))
-    if unmatched:
-        size = weight.count("group_size")
-        strays.require_word(module, unmatched, config.source, size or 1)
     if dtype in _INTEGERS:
-        return _integers(module, weight, config.section("export"))
+        decoded = _integers(module, weight, config.section("export"))
+        return strays.vouched_for(module, decoded, unmatched, config.source)
     if module.has("weight_zero_point"):
         raise module.disagrees(f"dtype {dtype}", "it has a 'weight_zero_point'")
     return _fp4(module, weight) if dtype == "fp4" else _fp8(module, weight)

@@ -1,5 +1,7 @@
 """Which layers a config's `config_groups` give stored scales for their inputs."""
 
+import re
+
 from qtool.layouts.shared.declared import Declared, Patterns
 
 
@@ -29,5 +31,5 @@ class StaticInputs:
         for static, patterns in self._patterns.items():
             if patterns.match(layer):
                 return static
-        is_embedding = "embed" in layer.rpartition(".")[2]
+        is_embedding = re.search(r"embed[^.]*$|\b(wte|wpe|shared)$", layer)
         return self._named.get("Embedding" if is_embedding else "Linear", False)

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from qtool.errors import listing
-from qtool.layouts.pool import Pool
+from qtool.layouts.pool import Decoded, Pool
 from qtool.layouts.shared.modules import Module
+from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import is_pattern
 
 
@@ -31,14 +32,17 @@ def warn(pool: Pool, keys: list[str], source: str) -> None:
         pool.report("unmatched_setting", "warning", message)
 
 
-def require_word(module: Module, keys: list[str], source: str, size: int) -> None:
+def vouched_for(module: Module, decoded: Decoded, keys: list[str], source: str) -> Decoded:
     """Refuse a layer that these settings may be meant for, unless `--params` vouches for it."""
-    if module.facts().group_size != size:
+    assert isinstance(decoded.data, Scaled)
+    size = decoded.data.block_shape[-1]
+    if keys and module.facts().group_size != size:
         reason = (
             f"{_matching_nothing(keys, source)}, and may mean this one; correct or remove that "
-            "key, or if the general settings are right, confirm the group size and"
+            "key, or if the general settings are right, take their group size and"
         )
         raise module.lacks(reason, "*", group_size=size)
+    return decoded
 
 
 def _matching_nothing(keys: list[str], source: str) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json, parse_object
+from qtool.kernels.dtypes import FLOATS
 from qtool.layouts.pool import Pool
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module
@@ -38,11 +39,12 @@ class Header:
 
 
 def _shared_prefix(pool: Pool, keys: set[str], modules: set[str]) -> str:
-    """The one under which most keys name a layer with a scale; '' if there is a tie."""
+    """The one under which most keys name a quantized layer; '' if there is a tie."""
     counts = Counter(
         module[: at + 1]
         for module in (modules if keys else ())
         if f"{module}.weight_scale" in pool.origin
+        or Module(pool, f"{module}.").dtype("weight") not in (None, *FLOATS)
         for at, character in enumerate(module)
         if character == "." and module[at + 1 :] in keys
     )

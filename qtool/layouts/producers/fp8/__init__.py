@@ -47,10 +47,9 @@ def _build(module: Module, part: str, tile: Shape | None) -> Decoded:
         return _fp4(
             module, codes if codes.dtype == FLOAT4 else assembly.fp4_codes(codes), scale, tile
         )
-    in_32s = assembly.fits(codes.shape, in_groups(codes.shape, 32), scale)
-    if (codes.dtype, scale.dtype) == (E4M3, E8M0) and in_32s and tile == (1, 32):
-        return assembly.microscaled("mxfp8", codes, scale)
     blocks = _blocks(module, codes.shape, scale, tile)
+    if (codes.dtype, scale.dtype, tile) == (E4M3, E8M0, (1, 32)):
+        return assembly.microscaled("mxfp8", codes, scale)
     return Decoded(Scaled(codes, codes.dtype, scale, blocks), codes.dtype)
 
 
