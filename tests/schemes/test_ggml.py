@@ -114,6 +114,30 @@ def test_values_beyond_float16_are_kept_while_their_scales_fit(type):
     assert round_trip(values, type)[3, 300] == pytest.approx(2e5, rel=0.02)
 
 
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "Q6_K", "IQ4_NL"])
+def test_a_nearly_constant_column_stays_so(type, monkeypatch):
+    rng = np.random.default_rng(2)
+    values = np.float32(rng.standard_normal((2, 130, 256)) * 0.13)
+    values[1, :, 77] = -0.2 + 0.0005 * rng.standard_normal(130)
+    values[:, :, 200:210] = 0  # dead, so no reason to spoil their neighbours
+    errors = round_trip(values, type) - values
+    assert errors[1, :, 77].std() < 0.4 * errors[0].std()
+    assert errors[:, :, 210:224].std() < 1.2 * errors[:, :, :64].std()
+    monkeypatch.setattr(boxes, "PIECE", 9000)
+    data = blocks_of(values, type).data
+    pieces = [data.read(box).ravel() for box in data.pieces()]
+    np.testing.assert_array_equal(np.concatenate(pieces), data.load().ravel())
+
+
+def test_names_take_any_case_and_mxfp4_keeps_its_meaning():
+    def parsed(name, keys=OUTPUT_KEYS):
+        return Settings.parse({"type": name}, keys).type
+
+    assert [parsed(name) for name in ("q4_k", "Iq4_Xs", "MXFP4")] == ["Q4_K", "IQ4_XS", "mxfp4"]
+    with pytest.raises(QtoolError, match="cannot be 'Q4_K'"):
+        parsed("Q4_K", SOURCE_KEYS)
+
+
 def test_options_and_shapes_that_a_block_cannot_take_are_refused():
     with pytest.raises(QtoolError, match="leave out --group-size"):
         blocks_of(WEIGHTS, "Q4_0", group_size=64)
@@ -178,3 +202,10 @@ def test_nothing_is_rounded_to_make_it_fit(options, type):
     with pytest.raises(QtoolError) as raised:
         exact_blocks(scaled, type).data.load()
     assert raised.value.code == "inexact"
+
+
+def test_arrays_in_memory_cannot_be_of_a_block_type():
+    with pytest.raises(QtoolError, match="Q4_K"):
+        qtool.quantize(WEIGHTS, "Q4_K")
+    with pytest.raises(QtoolError, match="Q4_K"):
+        qtool.elementwise("add", WEIGHTS, 1, type="Q4_K")

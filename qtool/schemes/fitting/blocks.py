@@ -12,11 +12,12 @@ from qtool.kernels.anatomy import ANATOMIES, Anatomy, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.groups import Feedback, GroupFit, GroupSearch
-from qtool.kernels.operands import Data, Piece
+from qtool.kernels.operands import Data, Piece, Shape
 from qtool.schemes.fitting.fitter import nan_error
-from qtool.schemes.fitting.moments import SPAN, Costs, matrices, spans
+from qtool.schemes.fitting.guessing import guessed_weights
+from qtool.schemes.fitting.moments import SPAN, Costs, spans, stacked
 from qtool.schemes.fitting.tally import Tally
-from qtool.schemes.fitting.tries import block_search, levels_of
+from qtool.schemes.fitting.tries import Effort, block_search, levels_of
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 
@@ -55,34 +56,34 @@ class EncodedBlocks(Array):
         wanted = covered(touched(wanted, self.unit)[0], self.unit, self.source.shape)
         values = self.source.values(wanted)
         _refuse_unfit(values, self.block.name)
-        moments = self.recipe.moments
-        if moments and not moments.transposed:
-            blocks = np.empty(extent(self._bytes_of(wanted)), np.uint8)
-            for index, costs in matrices(moments, wanted):
-                blocks[index] = self._calibrated(values[index], wanted[-1], costs)
+        if values.ndim == 1:
+            blocks = self._encoded(values[None], wanted[-1], ())[0]
         else:
-            blocks = self._plain(values)
+            own = [self._encoded(values[at], wanted[-1], index) for at, index in stacked(wanted)]
+            blocks = (np.stack(own) if own[1:] else own[0]).reshape(extent(self._bytes_of(wanted)))
         return blocks[relative(box, self._bytes_of(wanted))]
 
-    def _plain(self, values: Data) -> Data:
-        search = block_search(self.block.name, "plain" if self.recipe.method == "mse" else "cover")
-        blocks = values.reshape(-1, self.block.values)
-        fit = kernels.fit_groups(blocks, np.ones(self.block.values, np.float32), search)
-        codes = self._rounded(blocks, search, *_real(fit))
-        return _joined(ANATOMIES[self.block.name], codes, fit).reshape(*values.shape[:-1], -1)
-
-    def _calibrated(self, values: Data, columns: slice, costs: Costs) -> Data:
-        if (weights := costs.weights()) is None:
-            return self._plain(values)
-        search = block_search(self.block.name, "calibrated" if self.recipe.searches else "cover")
+    def _encoded(self, values: Data, columns: slice, index: Shape) -> Data:
+        """The blocks of some rows of one matrix."""
+        recipe, (name, length, _) = self.recipe, self.block
+        costs = recipe.moments and not recipe.moments.transposed and Costs(recipe.moments, index)
+        measured = costs.weights() if costs else None
+        effort: Effort = "plain" if measured is None else "calibrated"
+        search = block_search(name, effort if recipe.method == "mse" else "cover")
+        weights = guessed_weights(self.source, index) if measured is None else measured
         fit = kernels.fit_groups(values, weights[columns], search)
         scale, offset = _real(fit)
-        codes = np.empty(values.shape, np.uint8)
-        for span, own in spans(columns):
-            groups = np.s_[:, own.start // search.length : own.stop // search.length]
-            parameters = scale[groups], offset[groups]
-            codes[:, own] = self._rounded(values[:, own], search, *parameters, costs.feedback(span))
-        return _joined(ANATOMIES[self.block.name], codes, fit).reshape(len(values), -1)
+        if costs and recipe.feeds_back:
+            codes = np.empty(values.shape, np.uint8)
+            for span, own in spans(columns):
+                groups = np.s_[:, own.start // search.length : own.stop // search.length]
+                parameters = scale[groups], offset[groups], costs.feedback(span)
+                codes[:, own] = self._rounded(values[:, own], search, *parameters)
+        else:
+            count = values.size // length
+            blocks, scale, offset = (part.reshape(count, -1) for part in (values, scale, offset))
+            codes = self._rounded(blocks, search, scale, offset)
+        return _joined(ANATOMIES[name], codes, fit).reshape(len(values), -1)
 
     def _rounded(
         self,

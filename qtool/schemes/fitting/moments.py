@@ -15,9 +15,10 @@ from qtool.kernels.groups import Feedback
 from qtool.kernels.operands import Data, Shape
 
 #: How much of the measured correlations is believed. In full they overfit the calibration text.
-TRUST = 0.8
-#: The share of the mean cost that every input is given on top of its own.
-DAMPING = 0.01
+TRUST = 0.9
+#: The share of the mean cost that every input is given on top of its own. In that mean, none
+#: counts for more than `_CAP` medians, or a few huge inputs would make all the others look alike.
+DAMPING, _CAP = 0.2, 30
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,7 +97,8 @@ class Costs:
         if not diagonal.any():
             return None
         weights = diagonal / diagonal.max()
-        floor = np.float32(DAMPING * weights.mean(dtype=np.float64))
+        capped = np.minimum(weights, _CAP * np.median(weights[weights > 0]))
+        floor = np.float32(max(DAMPING * capped.mean(dtype=np.float64), 1e-12))
         damped: Data = (weights + floor) / (1 + floor)
         return damped
 
@@ -116,12 +118,16 @@ def _feedback(costs: Costs, span: int) -> Feedback | None:
     return kernels.plan_feedback(moments)
 
 
-def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, Costs]]:
-    """Each matrix that a box touches: its index within the box, and its statistics."""
+def stacked(box: Box) -> Iterator[tuple[Shape, Shape]]:
+    """Each matrix that a box touches: its index within the box, and within the stack."""
     stack = box[:-2]
     for index in product(*(range(part.start, part.stop) for part in stack)):
-        within = tuple(at - part.start for at, part in zip(index, stack, strict=True))
-        yield within, Costs(moments, index)
+        yield tuple(at - part.start for at, part in zip(index, stack, strict=True)), index
+
+
+def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, Costs]]:
+    """Each matrix that a box touches: its index within the box, and its statistics."""
+    return ((within, Costs(moments, index)) for within, index in stacked(box))
 
 
 def spans(columns: slice) -> Iterator[tuple[int, slice]]:

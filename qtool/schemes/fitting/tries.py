@@ -1,6 +1,7 @@
 """What the weighted search tries for each kind of group."""
 
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -17,7 +18,7 @@ Offset = Literal["none", "zero_point", "free"]
 Effort = Literal["cover", "plain", "calibrated"]
 Rows = list[tuple[float, ...]]
 
-EMPHASIS = {"cover": 0.0, "plain": 3.0, "calibrated": 0.0}
+EMPHASIS = {"cover": 0.0, "plain": 1.5, "calibrated": 0.0}
 
 
 @cache
@@ -73,8 +74,9 @@ def _search(
     if scale_dtype == E8M0:
         neighbours += [(2, 0), (0.5, 0)]
     elif effort != "cover":
-        tries = _tries(levels, length, offset, negative, effort, multipliers[1])
-        neighbours += _neighbours(offset, form.epsilon, effort, multipliers[1])
+        half = (levels.high - levels.low + 1) / 2 if levels.table is None else 8
+        tries = _tries(half, length, offset, negative, effort)
+        neighbours += _neighbours(half, offset, form.epsilon, effort, multipliers[1])
     return GroupSearch(
         levels,
         length,
@@ -90,22 +92,37 @@ def _search(
     )
 
 
-def _tries(
-    levels: Levels, length: int, offset: Offset, negative: bool, effort: Effort, multiplier: int
-) -> Rows:
-    half = (levels.high - levels.low) / 2 if levels.table is None else 8
-    n = 12 if effort == "calibrated" else 6
-    over = [0, *np.linspace(-min(half / 10, 5), 1.2, n), *([2, 3, 5, 8] if length > 64 else [])]
-    tries: Rows = [(COVERING, half / (half + o), 0) for o in over]
+def _tries(half: float, length: int, offset: Offset, negative: bool, effort: Effort) -> Rows:
+    """An overshoot is how many steps beyond the end of the levels a group's extreme falls.
+
+    The error is jagged, so a lucky scale near the full range wins. Weights can make it pay to
+    clip, and so does a long group. The constants were tuned on two language models.
+    """
+    count, most = (10, 1.8) if effort == "calibrated" else (6, 0.7)
+    if offset != "none" or half > 64:
+        count -= 2
+    overshoots = np.linspace(-min(half / 6, 7), most, count).tolist()
+    between = [(a + b) / 2 for a, b in pairwise(overshoots)]
+    ladder = [half * share for share in (0.35, 0.55, 0.8, 1.2, 2, 3.5)] if length > 32 else []
+    rows = [(COVERING, overshoot, 0.0) for overshoot in (0, *overshoots, *ladder)]
     if negative:
-        tries += [(MIRRORED, half / (half + o), 0) for o in over[::2]]
+        rows += [(MIRRORED, overshoot, 0) for overshoot in between]
     if offset != "none":
-        tries += [(COVERING, half / (half + o), s) for o in over[::2] for s in (-0.3, 0.3)]
+        move = 0.3 if offset == "free" else 0.7
+        rows += [(COVERING, overshoot, shift) for overshoot in between for shift in (-move, move)]
+    tries: Rows = [(start, half / (half + overshoot), shift) for start, overshoot, shift in rows]
+    if ladder:
+        tries += [(BEST, factor, 0) for factor in (1.08, 0.92, 1.03, 0.97)]
+    if offset == "zero_point":
+        tries += [(BEST, 1, 1), (BEST, 1, -1)]
     return [*tries, (BEST, 1, 0)]
 
 
-def _neighbours(offset: Offset, epsilon: float, effort: Effort, multiplier: int) -> Rows:
-    if multiplier:
-        moves = (0, -1, 1) if offset == "free" else (0,)
-        return [(step, move) for step in (0, -1, 1) for move in moves if step or move]
-    return []
+def _neighbours(half: float, offset: Offset, epsilon: float, effort: Effort, highest: int) -> Rows:
+    """Rounding a scale for storage spoils a lucky fit, the more so the more levels there are."""
+    if not highest:
+        steps = (-1, 1, -2, 2) if half * epsilon > 0.2 else ()
+        return [(1 + step * epsilon * 0.75, 0) for step in steps]
+    reach = max(int(half) // (8 if effort == "calibrated" else 16), 1)
+    moves = (0, -1, 1) if offset == "free" else (0,)
+    return [(step, move) for step in range(-reach, reach + 1) for move in moves if step or move]
