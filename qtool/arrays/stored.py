@@ -47,9 +47,7 @@ class Stored(Array):
     __slots__ = ("file", "offset")
 
     def __init__(self, file: Bytes, offset: int, shape: Shape, dtype: str) -> None:
-        super().__init__(shape, dtype)
-        self.file = file
-        self.offset = offset
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
         if offset < 0 or offset + self.nbytes > file.size:
             raise QtoolError(
                 "truncated",

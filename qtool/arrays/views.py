@@ -143,7 +143,20 @@ class Stacked(Array):
         self.parts = parts
 
     def read(self, box: Box) -> Data:
-        read = [part.read(box[1:]) for part in self.parts[box[0]]]
+        parts, sizes = self.parts[box[0]], extent(box)
+        if sizes[1:] == self.shape[1:] and isinstance(first := parts[0], Stored):
+            offsets = [
+                part.offset for part in parts if type(part) is Stored and part.file is first.file
+            ]
+            if len(offsets) == len(parts):
+                out = np.empty(sizes, CARRIERS[self.dtype])
+                is_run = offsets == list(
+                    range(first.offset, first.offset + out.nbytes, first.nbytes)
+                )
+                offsets = offsets[:1] if is_run else offsets
+                first.file.read_runs(offsets, out.reshape(len(offsets), -1).view(np.uint8))
+                return out
+        read = [part.read(box[1:]) for part in parts]
         return read[0][np.newaxis] if len(read) == 1 else np.stack(read)
 
 

@@ -92,7 +92,7 @@ class Checkpoint:
         """The dtype of the model's floats: the config's, else the one that most of them have."""
         counts: Counter[str] = Counter()
         for tensor in self.tensors.values():
-            if not tensor.quantized and tensor.type in OUTPUT_FLOATS:
+            if tensor.block_shape is None and tensor.type in OUTPUT_FLOATS:
                 counts[tensor.type] += tensor.size
         return dtype_of(self.config) or max(counts, key=counts.__getitem__, default="float32")
 

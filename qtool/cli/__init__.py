@@ -15,7 +15,7 @@ def main() -> None:
     # qtool does no linear algebra, and OpenBLAS starts a thread per CPU as soon as it is loaded.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # What a command builds, from modules to tensors, lives to its end: collecting finds nothing.
-    gc.set_threshold(200_000)
+    gc.set_threshold(2_000_000)
     if sys.platform == "linux":
         _share_one_heap()
     from qtool.cli.app import run_program

@@ -1,6 +1,7 @@
 """`qtool inspect`."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from math import prod
 from operator import itemgetter
@@ -50,10 +51,10 @@ def render(result: "Result", out: Printer, every: bool) -> None:
     brief = out.is_terminal and not every
     tensors = result.tensors
     name = words.label if out.is_terminal else itemgetter("name")
-    rows = fold(tensors) if brief else [Row(name(tensor), [tensor]) for tensor in tensors]
-    if rows:
-        _print_tensors(out, rows, brief)
-    if hidden := len(tensors) - sum(len(row.tensors) for row in rows):
+    rows = fold(tensors) if brief else []
+    if tensors:
+        _print_tensors(out, tensors, rows or (Row(name(t), [t]) for t in tensors), brief)
+    if brief and (hidden := len(tensors) - sum(len(row.tensors) for row in rows)):
         out.line(Styled(f"and {counted(hidden, 'smaller tensor')}; --all lists them", "dim"))
     if out.is_terminal and any(tensor.findings for tensor in tensors):
         out.line()
@@ -61,19 +62,21 @@ def render(result: "Result", out: Printer, every: bool) -> None:
     if result.activations:
         out.line()
         _print_activations(out, result.activations, _FEW_ACTIVATIONS if brief else None)
-    if out.is_terminal and (rows or result.activations):
+    if out.is_terminal and (tensors or result.activations):
         out.line()
     _print_summary(out, result)
 
 
-def _print_tensors(out: Printer, rows: list[Row], brief: bool) -> None:
-    cells = [_cells(row) for row in rows]
-    measured = "min" in cells[-1]
+def _print_tensors(out: Printer, tensors: list["Record"], rows: Iterable[Row], brief: bool) -> None:
+    cells: Iterable[dict[str, Cell]] = map(_cells, rows)
+    measured = "min" in tensors[-1]
     titles = ["name", *_FACTS, *(_STATISTICS if measured else ())]
     if out.is_terminal:
+        cells = list(cells)
         titles = [title for title in titles if _tells_something(title, cells)]
     else:
-        titles += [title for title in ("node", "problem") if any(title in row for row in cells)]
+        extras = {"node": "node", "problem": "findings"}
+        titles += [title for title, key in extras.items() if any(t.get(key) for t in tensors)]
     spare = _SPARE[: None if measured else 3][::-1]
     columns = [Column("name", wrap=True, elide=brief)]
     for title in titles[1:]:

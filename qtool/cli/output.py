@@ -4,9 +4,10 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypeVar
 
 import click
 
@@ -28,6 +29,7 @@ class Styled(NamedTuple):
 
 
 Cell = str | Styled
+Item = TypeVar("Item")
 
 
 class Column(NamedTuple):
@@ -79,21 +81,30 @@ class Printer:
 
     def table(self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> None:
         """Aligned columns. In a pipe each row is one line, however long."""
-        rows = list(rows)
-        titles = [Styled(column.title, "bold") for column in columns]
-        texts = [[_plain(cell) for cell in row] for row in (titles, *rows)]
-        widths = [max(map(len, cells)) for cells in zip(*texts, strict=True)]
+        rows = iter(rows)
         # rich takes a millisecond a row, so a long list goes out plain, as it does in a pipe.
-        if self.is_terminal and len(rows) <= 1000:
-            self._rich_table(columns, rows, widths)
+        first = list(islice(rows, 1001))
+        titles = [column.title for column in columns]
+        # Rows are kept as one string each, which takes a third of the memory.
+        lines, widths = [], [0] * len(columns)
+        for batch in _batched(chain([titles], first, rows)):
+            texts = [
+                [cell if isinstance(cell, str) else cell.text for cell in row] for row in batch
+            ]
+            if not "".join(chain(*texts)).isprintable():
+                texts = [list(map(printable, row)) for row in texts]
+            longest = (max(map(len, cells)) for cells in zip(*texts, strict=True))
+            widths = list(map(max, widths, longest))
+            lines += map("\n".join, texts)
+        if self.is_terminal and len(first) <= 1000:
+            self._rich_table(columns, first, widths)
             return
-        pads = [
-            (str.rjust if c.right else str.ljust, n) for c, n in zip(columns, widths, strict=True)
-        ]
-        lines = (
-            "  ".join(pad(t, n) for t, (pad, n) in zip(row, pads, strict=True)) for row in texts
+        pads = (
+            f"{{:{'>' if c.right else '<'}{n or ''}}}" for c, n in zip(columns, widths, strict=True)
         )
-        self._write("".join(line.rstrip() + "\n" for line in lines))
+        padded = "  ".join(pads).format
+        for part in _batched(lines):
+            self._write("".join([padded(*line.split("\n")).rstrip() + "\n" for line in part]))
 
     def _rich_table(
         self, columns: Sequence[Column], rows: list[Sequence[Cell]], widths: list[int]
@@ -115,9 +126,21 @@ class Printer:
             table.add_row(*(_rich(row[at], limits.get(at)) for at in kept))
         self.console.print(table)
 
-    def json(self, document: Any) -> None:
-        text = json.dumps(document, allow_nan=False, indent=2 if self.is_terminal else None)
-        self._write(text + "\n")
+    def json(self, document: dict[str, Any]) -> None:
+        if self.is_terminal and len(document.get("tensors", ())) <= 1000:
+            self._write(json.dumps(document, allow_nan=False, indent=2) + "\n")
+            return
+        # Long lists go out bit by bit, since their text would double the memory in use.
+        dumps = json.JSONEncoder(allow_nan=False).encode
+        for position, (key, value) in enumerate(document.items()):
+            opening = f"{', ' if position else '{'}{dumps(key)}: "
+            if isinstance(value, list) and value:
+                for number, part in enumerate(_batched(value)):
+                    self._write((", " if number else f"{opening}[") + dumps(part)[1:-1])
+                self._write("]")
+            else:
+                self._write(opening + dumps(value))
+        self._write("}\n")
 
     def message(self, severity: str, text: str) -> None:
         label = f"{severity}:"
@@ -136,6 +159,11 @@ class Printer:
 def silence(stream: TextIO) -> None:
     """Send the rest of a closed pipe's output nowhere, so that the exit does not complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _batched(items: Iterable[Item]) -> Iterator[list[Item]]:
+    items = iter(items)
+    return iter(lambda: list(islice(items, 1000)), [])
 
 
 def _plain(cell: Cell) -> str:

@@ -66,7 +66,7 @@ def _table(result: "Result", out: Printer) -> None:
         )
     out.table(
         [*writing.TENSOR_COLUMNS, Column("SQNR dB", right=True)],
-        ([*writing.tensor_cells(entry), words.decibels(entry.sqnr_db)] for entry in entries),
+        ([*writing.tensor_cells(entry), words.decibels(entry["sqnr_db"])] for entry in entries),
     )
 
 

@@ -1,6 +1,7 @@
 """What the commands that write have in common: their options, and their closing line."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -112,8 +113,16 @@ TENSOR_COLUMNS = (
 
 
 def tensor_cells(entry: Any) -> list[str]:
-    shapes = [words.shape(entry.shape), words.shape(entry.block_shape)]
-    return [entry.name, entry.type, *shapes, words.size(entry.bytes)]
+    blocks = entry["block_shape"]
+    sizes = _sizes(
+        tuple(entry["shape"]), blocks if blocks is None else tuple(blocks), entry["bytes"]
+    )
+    return [entry["name"], entry["type"], *sizes]
+
+
+@lru_cache(256)
+def _sizes(shape: tuple[int, ...], blocks: tuple[int, ...] | None, nbytes: int) -> tuple[str, ...]:
+    return words.shape(shape), words.shape(blocks), words.size(nbytes)
 
 
 def _list_tensors(result: "Result", out: Printer) -> None:

@@ -60,7 +60,9 @@ def dequantize(
         decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
         if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):
             run.note("nothing_quantized", "note", _nothing_quantized(source, dtype))
-        return run.result(outputs.write(dry_run) | {"decoded": decoded}, outputs.entries())
+        summary = outputs.write(dry_run) | {"decoded": decoded}
+        rows = outputs.entries(lambda output, name: {"source_type": output.tensors[name].type})
+        return run.result(summary, rows)
 
 
 def _add_all(
@@ -75,11 +77,10 @@ def _add_all(
         if tensor.name in decoded:
             target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
             dtypes[target] += tensor.size
-            entry = output.add_cast(tensor, target, policy, _ADVICE)
+            output.add_cast(tensor, target, policy, _ADVICE)
         else:
             _require_describable(output, output.source, tensor)
-            entry = output.add_unchanged(tensor)
-        entry["source_type"] = tensor.type
+            output.add_unchanged(tensor)
     if decoded:
         output.plan.config_dtype = dtypes.most_common(1)[0][0]
     return len(decoded)

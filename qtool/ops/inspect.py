@@ -7,6 +7,7 @@ from typing import Any
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.layouts import without_layout
+from qtool.ops.entry import describe
 from qtool.ops.result import Record, Result, bits_per_value, finite, records
 from qtool.ops.run import Globs, Run, select
 from qtool.ops.scan import complete
@@ -46,7 +47,7 @@ def inspect(
 
 def _entry(tensor: Tensor, problem: QtoolError | None, **more: Any) -> Record:
     findings = [Finding(problem.code, "warning", reason_of(problem))] if problem else []
-    return Record(describe(tensor), **more, findings=records(findings))
+    return describe(tensor, **more, findings=records(findings))
 
 
 def _measured(run: Run, tensors: list[Tensor]) -> list[Record]:
@@ -57,21 +58,6 @@ def _measured(run: Run, tensors: list[Tensor]) -> list[Record]:
         _entry(scan.tensor, scan.problem, **(unknown if scan.problem else scan.summary.record()))
         for scan in scans
     ]
-
-
-def describe(tensor: Tensor) -> Record:
-    """The facts that every command gives about a tensor."""
-    nbytes, blocks = tensor.nbytes, None if tensor.problem else tensor.block_shape
-    return Record(
-        name=tensor.name,
-        type=tensor.type,
-        shape=list(tensor.shape),
-        block_shape=None if blocks is None else list(blocks),
-        layout=tensor.layout,
-        bytes=nbytes,
-        bits_per_value=bits_per_value(nbytes, tensor.size),
-        **({"node": tensor.node} if tensor.node else {}),
-    )
 
 
 def _summary(tensors: list[Tensor]) -> dict[str, Any]:

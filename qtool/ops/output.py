@@ -13,10 +13,10 @@ from qtool.kernels.operands import Overflow
 from qtool.layouts import writer_for
 from qtool.layouts.guards.companions import is_mask_or_positions
 from qtool.layouts.writer import Model, Options
-from qtool.ops.inspect import describe
-from qtool.ops.result import Record
+from qtool.ops.entry import Facts, facts_of
 from qtool.ops.run import Run
-from qtool.schemes.fitting.encoding import Tally, encode
+from qtool.schemes.fitting.batches import Encoder
+from qtool.schemes.fitting.encoding import Tally
 from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import Scaled
@@ -24,7 +24,7 @@ from qtool.schemes.tensor import Tensor
 
 
 class Output:
-    """One model. Each `add_` method takes one tensor and returns its entry in the result."""
+    """One model. Each `add_` method takes one tensor and says how it will be stored."""
 
     def __init__(
         self,
@@ -45,7 +45,9 @@ class Output:
         self.selected: list[Tensor] = []
         self.moments: dict[str, Moments] = {}  # from --calibration
         self.plan = Plan(source, destination, self.writer)
-        self.entries: list[Record] = []
+        self.written: dict[str, Facts] = {}
+        self._holds_one_array = destination.format.holds_one_array
+        self._encoder = Encoder()
         self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
 
     def names(self, name: str) -> tuple[str, ...]:
@@ -54,26 +56,27 @@ class Output:
             return self.prefix + name, name
         return name, *self.writer.aliases.get(name, ())
 
-    def add_plain(self, tensor: Tensor, data: Array) -> Record:
+    def add_plain(self, tensor: Tensor, data: Array) -> Facts:
         return self._add(Tensor.plain(tensor.name, data, tensor.file))
 
-    def add_cast(self, tensor: Tensor, dtype: str, overflow: Overflow, advice: str) -> Record:
+    def add_cast(self, tensor: Tensor, dtype: str, overflow: Overflow, advice: str) -> Facts:
         """The real values as a float dtype. `advice` is the way out if they overflow it."""
         dtype = self.writer.float_dtype(tensor, dtype)
         same = not tensor.quantized and tensor.type == dtype and overflow != "saturate"
         data = tensor.data if same else Cast(tensor.data, dtype, overflow, advice)
         return self.add_plain(tensor, data)
 
-    def add_encoded(self, tensor: Tensor, recipe: Recipe, measure: bool = True) -> Record:
+    def add_encoded(self, tensor: Tensor, recipe: Recipe, measure: bool = True) -> Facts:
         """The real values, quantized. What that loses is noted in `plan.tallies` as they are."""
         tally = self.plan.tallies[tensor.name] = Tally()
         if moments := self.moments.get(tensor.name):
             recipe = replace(recipe, moments=moments)
-        scaled = encode(tensor.data, recipe, tally, measure)
+        scaled = self._encoder.encode(tensor.data, recipe, tally, measure)
         dtype, type = tensor.original_dtype or self.float_dtype, recipe.qtype.name
         made = Tensor(tensor.name, scaled, type, scaled.block_shape, dtype=dtype, file=tensor.file)
-        if not self.destination.format.holds_one_array:
-            return self.add_stored(made)
+        if not self._holds_one_array:
+            made.layout, made.stored = self.writer.name, self.writer.store(made)
+            return self._add(made)
         container, bits = self.destination.container, recipe.qtype.bits
         if recipe.scale is None:
             raise QtoolError(
@@ -90,13 +93,13 @@ class Output:
         )
         return self._add(replace(made, stored={tensor.name: codes}))
 
-    def add_stored(self, tensor: Tensor) -> Record:
+    def add_stored(self, tensor: Tensor) -> Facts:
         """A quantized tensor, with the same codes and parameters, in the writer's layout."""
         if tensor.dtype is None:
             tensor = replace(tensor, dtype=self.float_dtype)
         return self._add(replace(tensor, layout=self.writer.name, stored=self.writer.store(tensor)))
 
-    def add_verbatim(self, tensor: Tensor) -> Record:
+    def add_verbatim(self, tensor: Tensor) -> Facts:
         """A tensor's stored arrays as they are."""
         if tensor.quantized:
             return self._add(tensor)
@@ -104,7 +107,7 @@ class Output:
             return self.add_cast(tensor, tensor.type, "error", "")
         return self.add_plain(tensor, tensor.data)
 
-    def add_unchanged(self, tensor: Tensor) -> Record:
+    def add_unchanged(self, tensor: Tensor) -> Facts:
         """A tensor that the command leaves alone, in a form that the output still describes."""
         return self.add_verbatim(tensor) if self.can_copy(tensor) else self.add_stored(tensor)
 
@@ -122,10 +125,10 @@ class Output:
             )
             self.run.note("no_parameters", "warning", message)
 
-    def _add(self, tensor: Tensor) -> Record:
+    def _add(self, tensor: Tensor) -> Facts:
         self.plan.tensors.append(tensor)
-        self.entries.append(describe(tensor))
-        return self.entries[-1]
+        facts = self.written[tensor.name] = facts_of(tensor)
+        return facts
 
 
 def is_bare(tensor: Tensor) -> bool:

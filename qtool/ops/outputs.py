@@ -1,6 +1,6 @@
 """All that one command writes: one model, or each model of a pipeline."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -65,10 +65,11 @@ class Outputs:
 
     def select(self, include: Globs, exclude: Globs) -> None:
         """Give each output its `selected` tensors, all of which can be read."""
+        is_all = not include and not exclude
         is_selected = selector(self.names(), include, exclude)
         for output in self:
             output.selected = [
-                t for n, t in output.tensors.items() if is_selected(*output.names(n))
+                t for n, t in output.tensors.items() if is_all or is_selected(*output.names(n))
             ]
             require_readable(output.selected)
 
@@ -84,7 +85,7 @@ class Outputs:
         commit(plan, self.run, dry_run)
         self.run.relay(plan.findings + [f for output in self for f in output.writer.findings])
         return {
-            "tensors": sum(len(output.entries) for output in self),
+            "tensors": sum(len(output.written) for output in self),
             "source_bytes": sum(tensor.nbytes for tensor in self.source.tensors.values()),
             "bytes": plan.tensor_bytes,
             "total_bytes": plan.total_bytes,
@@ -92,10 +93,13 @@ class Outputs:
             "dry_run": bool(dry_run),
         }
 
-    def entries(self) -> Iterator[Record]:
-        for output in self:
-            for entry in output.entries:
-                yield Record(entry, name=output.prefix + entry.name) if output.prefix else entry
+    def entries(self, more: Callable[[Output, str], dict[str, Any]] | None = None) -> list[Record]:
+        """The result's row for each tensor, with what `more` has to add, given its name."""
+        return [
+            facts.record(output.prefix + name, **(more(output, name) if more else {}))
+            for output in self
+            for name, facts in output.written.items()
+        ]
 
 
 def _assignments(given: Assignments) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -15,12 +16,20 @@ from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import WRITERS
 from qtool.ops.budget.limit import Limit
+from qtool.ops.entry import Facts
 from qtool.ops.output import Output, is_bare
 from qtool.ops.outputs import Assignments, Outputs
 from qtool.ops.result import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
 from qtool.ops.run import Cluster, Globs, Run
 from qtool.ops.tuning import Tuning
-from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules, Settings, whole_number
+from qtool.schemes.settings import (
+    NO_SETTINGS,
+    OUTPUT_KEYS,
+    JsonSource,
+    Rules,
+    Settings,
+    whole_number,
+)
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
 
@@ -86,7 +95,8 @@ def quantize(
             _add_all(output, own, declined)
         _note_declined(outputs, declined)
         summary = outputs.write(dry_run)
-        return tuning.result(summary | _measured(outputs, dry_run))
+        entries = outputs.entries(partial(_loss, dry_run))
+        return tuning.result(summary | _measured(outputs, entries, dry_run), entries)
 
 
 def _rehearse(
@@ -107,7 +117,7 @@ def _wanted(
     wanted = {}
     for tensor in output.selected:
         if tensor.real and len(tensor.shape) >= min_rank:
-            rule = rules.get(*output.names(tensor.name))
+            rule = rules.get(*output.names(tensor.name)) if rules.entries else NO_SETTINGS
             if mix is None or rule.type:
                 wanted[tensor.name] = rule.over(flags)
             elif tensor.name in mix:
@@ -120,11 +130,9 @@ def _add_all(output: Output, wanted: dict[str, Settings], declined: dict[str, li
     for tensor in output.tensors.values():
         with blame(tensor.place):
             if tensor.name in wanted:
-                entry = _add(output, tensor, wanted[tensor.name], declined)
+                _add(output, tensor, wanted[tensor.name], declined)
             else:
-                entry = _add_unchosen(output, tensor)
-        entry["source_type"] = tensor.type
-        entry.setdefault("sqnr_db", SQNR_LIMIT)
+                _add_unchosen(output, tensor)
 
 
 def _note_shadowed(outputs: Outputs, rules: Rules) -> None:
@@ -146,7 +154,7 @@ def _note_too_flat(output: Output, min_rank: int, rules: Rules, include: Globs) 
         output.run.note("left_float", "warning", f"{message}; add --min-rank {rank}")
 
 
-def _add_unchosen(output: Output, tensor: Tensor) -> Record:
+def _add_unchosen(output: Output, tensor: Tensor) -> Facts:
     try:
         return output.add_unchanged(tensor)
     except QtoolError as error:
@@ -182,11 +190,11 @@ def _least_rank(outputs: Outputs, min_rank: int | None) -> int:
     raise QtoolError("nothing_to_do", message, outputs.source.label)
 
 
-def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, list[str]]) -> Record:
+def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, list[str]]) -> Facts:
     if given.type == "bool":
         raise QtoolError("usage", "quantize does not make booleans; see `qtool elementwise`")
     if given.type in OUTPUT_FLOATS:
-        return _add_float(output, tensor, given.type)
+        return output.add_cast(tensor, given.type, "error", _ADVICE)
     if given.shape and _is_reordered(tensor.shape, given.shape):
         message = (
             f"'{tensor.name}' has shape {list(tensor.shape)}, but --like names an activation of "
@@ -198,7 +206,9 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
     if reason := writer.declines(tensor, recipe):
         declined[reason].append(output.prefix + tensor.name)
         plain = not tensor.quantized and tensor.type in OUTPUT_FLOATS
-        return _add_float(output, tensor, tensor.type if plain else output.float_dtype)
+        return output.add_cast(
+            tensor, tensor.type if plain else output.float_dtype, "error", _ADVICE
+        )
     return output.add_encoded(tensor, writer.recipe(recipe))
 
 
@@ -206,13 +216,6 @@ def _is_reordered(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """As NCHW is against NHWC. A raw file would not show the mistake."""
     ours, theirs = ([n for n in lengths if n != 1] for lengths in (shape, wanted))
     return ours != theirs and sorted(ours) == sorted(theirs)
-
-
-def _add_float(output: Output, tensor: Tensor, dtype: str) -> Record:
-    entry = output.add_cast(tensor, dtype, "error", _ADVICE)
-    if tensor.type != dtype:
-        entry["sqnr_db"] = None  # a cast's rounding is not measured
-    return entry
 
 
 def _note_declined(outputs: Outputs, declined: dict[str, list[str]]) -> None:
@@ -225,13 +228,23 @@ def _note_declined(outputs: Outputs, declined: dict[str, list[str]]) -> None:
         outputs.run.note("left_float", "note", message)
 
 
-def _measured(outputs: Outputs, dry_run: bool) -> dict[str, Any]:
-    """Fill in each quantized tensor's SQNR, warn of the poor ones, and total them all."""
-    entries = [e for output in outputs for e in output.entries if e.name in output.plan.tallies]
+def _loss(dry_run: bool, output: Output, name: str) -> dict[str, Any]:
+    source_type, tally = output.tensors[name].type, output.plan.tallies.get(name)
+    if tally:
+        sqnr = None if dry_run else sqnr_db(*tally.totals()[:2])
+    else:  # a cast's rounding is not measured
+        facts = output.written[name]
+        sqnr = None if facts.block_shape is None and facts.type != source_type else SQNR_LIMIT
+    return {"source_type": source_type, "sqnr_db": sqnr}
+
+
+def _measured(outputs: Outputs, entries: list[Record], dry_run: bool) -> dict[str, Any]:
+    """Warn of the quantized tensors that are poor, and total them all."""
+    is_encoded = (name in output.plan.tallies for output in outputs for name in output.written)
+    entries = list(compress(entries, is_encoded))
     totals = [tally.totals() for output in outputs for tally in output.plan.tallies.values()]
-    for entry, (signal, noise, _) in zip(entries, totals, strict=True):
-        entry["sqnr_db"] = None if dry_run else sqnr_db(signal, noise)
-    poor = [e for e in entries if not dry_run and e.sqnr_db < _poor_below(TYPES[e.type].bits)]
+    floors = {type: _poor_below(TYPES[type].bits) for type in {e["type"] for e in entries}}
+    poor = [e for e in entries if not dry_run and e["sqnr_db"] < floors[e["type"]]]
     if poor:
         poor.sort(key=lambda entry: entry.sqnr_db)
         outputs.run.note(
@@ -241,11 +254,11 @@ def _measured(outputs: Outputs, dry_run: bool) -> dict[str, Any]:
             "outliers or an unsuitable --scale do this: try a smaller --group-size, or more bits",
         )
     signal, noise = (math.fsum(total[part] for total in totals) for part in (0, 1))
-    values = sum(math.prod(entry.shape) for entry in entries)
+    values = sum(math.prod(entry["shape"]) for entry in entries)
     return {
         "quantized": len(entries),
         "sqnr_db": None if dry_run or not entries else sqnr_db(signal, noise),
-        "bits_per_value": bits_per_value(sum(entry.bytes for entry in entries), values),
+        "bits_per_value": bits_per_value(sum(entry["bytes"] for entry in entries), values),
     }
 
 

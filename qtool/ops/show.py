@@ -12,7 +12,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.operands import Data, Shape
 from qtool.ops import slices
-from qtool.ops.inspect import describe
+from qtool.ops.entry import describe
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, require_readable, select
 from qtool.ops.scan import Scan, Summary, complete, numbers, real_array

@@ -6,7 +6,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError
 from qtool.ops.budget.limit import Limit
 from qtool.ops.outputs import Outputs
-from qtool.ops.result import Result, finite
+from qtool.ops.result import Record, Result, finite
 from qtool.schemes.settings import Rules
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Tuning:
         self.outputs.run.remember(self.choice.rules)
         return self.choice.wanted
 
-    def result(self, summary: dict[str, Any]) -> Result:
-        run, entries = self.outputs.run, list(self.outputs.entries())
+    def result(self, summary: dict[str, Any], entries: list[Record]) -> Result:
+        run = self.outputs.run
         if self.calibration:
             self.calibration.warn_of_missing(self.outputs.each[0].plan.tallies)
         if not self.choice:

@@ -121,6 +121,14 @@ class Scaled(Array):
             overflowed += int((np.isinf(kernels.decode(piece)[0]) & np.isfinite(unscaled)).sum())
         return data, overflowed
 
+    def with_parts(self, codes: Array, scale: Array, zero_point: Array | None) -> "Scaled":
+        """Other codes and parameters of the same shapes and dtypes, which need no checks."""
+        other = Scaled.__new__(Scaled)
+        other.shape, other.dtype, other.element = self.shape, self.dtype, self.element
+        other.block_shape, other.bias, other.table = self.block_shape, self.bias, self.table
+        other.codes, other.scale, other.zero_point = codes, scale, zero_point
+        return other
+
     def transposed(self, axes: Sequence[int]) -> "Scaled":
         """Axes in another order; the codes and the parameters move together."""
         return Scaled(

@@ -1,7 +1,8 @@
 """The logical tensor: what commands see, whatever the container and layout."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from qtool.arrays import Array, Unreadable, transpose
 from qtool.errors import QtoolError, located, place_of
@@ -11,7 +12,31 @@ from qtool.schemes.ggml import Blocks
 from qtool.schemes.scaled import Scaled, codes_of
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class _Alone(Mapping[str, Array]):
+    """One array by name, in a quarter of a dict's memory."""
+
+    __slots__ = ("_array", "_name")
+
+    def __init__(self, name: str, array: Array) -> None:
+        self._name, self._array = name, array
+
+    def __getitem__(self, name: str) -> Array:
+        if name != self._name:
+            raise KeyError(name)
+        return self._array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((self._name,))
+
+    def __len__(self) -> int:
+        return 1
+
+    def values(self) -> Any:
+        return (self._array,)
+
+
+# Not frozen, which would double the cost of making one; use `replace` all the same.
+@dataclass(slots=True, eq=False)
 class Tensor:
     """A name and its values, with what is known of how they are stored.
 
@@ -33,7 +58,7 @@ class Tensor:
 
     @classmethod
     def plain(cls, name: str, data: Array, file: str = "") -> "Tensor":
-        return cls(name, data, data.dtype, stored={name: data}, file=file)
+        return cls(name, data, data.dtype, stored=_Alone(name, data), file=file)
 
     @property
     def shape(self) -> Shape:
@@ -46,7 +71,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """Bytes in the file, parameters included."""
-        return sum(array.nbytes for array in self.stored.values())
+        return sum([array.nbytes for array in self.stored.values()])
 
     @property
     def quantized(self) -> bool:

@@ -79,9 +79,20 @@ def test_an_npz_over_4_gib(scratch):
 def test_100000_tensors(scratch):
     names = [f"model.layers.{n // 100}.experts.{n % 100}.weight" for n in range(100_000)]
     source = write_sparse(scratch / "x.safetensors", dict.fromkeys(names, ("BF16", [4, 32])))
-    peak = peak_megabytes("convert", source, scratch / "y.safetensors", "-q")
-    assert peak < LIMIT_MB + 0.002 * len(names)
-    assert read_safetensors(scratch / "y.safetensors").keys() == set(names)
+    codes, out = scratch / "q.safetensors", scratch / "y.safetensors"
+    commands = [
+        ["quantize", source, codes, "--json"],
+        ["quantize", source, out, "--type", "uint4"],
+        ["inspect", codes],
+        ["check", codes],
+        ["compare", source, codes],
+        ["dequantize", codes, out],
+        ["elementwise", "add", codes, 1, out],
+        ["convert", source, out],
+    ]
+    peaks = {" ".join(map(str, command)): peak_megabytes(*command) for command in commands}
+    assert max(peaks.values()) < LIMIT_MB, peaks
+    assert read_safetensors(out).keys() == set(names)
 
 
 @slow

@@ -68,9 +68,9 @@ class Plan:
             with blame(destination.label):
                 part = Part(tensors, inherited, number, len(groups), self.tensors)
                 sink = destination.format.sink(tensors, self.writer.metadata(part))
-            places = {key: place for t in tensors for place in [t.place] for key in t.stored}
+            owners = {key: pair for t in tensors for pair in [(t.file, t.name)] for key in t.stored}
             tallies = {t.name: self.tallies[t.name] for t in tensors if t.name in self.tallies}
-            self.shards[name] = Shard(str(folder / name), sink, places, tallies)
+            self.shards[name] = Shard(str(folder / name), sink, owners, tallies)
             self.findings += sink.findings
 
     def _require_one_array(self) -> None:

@@ -6,8 +6,11 @@ from math import prod
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from qtool.arrays import extent
+import numpy as np
+
+from qtool.arrays import Array, boxes, extent
 from qtool.arrays.pipeline import BARRIER, Execute, Task, run_tasks
+from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import Sink
 from qtool.jsontext import Json
 from qtool.schemes.fitting.encoding import Tally
@@ -20,7 +23,7 @@ class Shard(NamedTuple):
 
     label: str
     sink: Sink
-    places: dict[str, str]  # for each stored array, the source tensor to blame for an error
+    owners: dict[str, tuple[str, str]]  # for each array, the file and tensor to blame for an error
     tallies: dict[str, Tally]
 
     def write(self, stream: IO[bytes], execute: Execute) -> None:
@@ -43,16 +46,54 @@ class Shard(NamedTuple):
     def accept(self, receipt: Json) -> None:
         """Learn what was lost, from whichever run or process saved it."""
         for name, totals in receipt["losses"].items():
-            self.tallies[name].parts[:] = [totals]
+            self.tallies[name].parts[:] = [tuple(totals)]
 
     def _tasks(self) -> Iterator[Task]:
-        sink = self.sink
+        sink, most = self.sink, boxes.PIECE // 64
+        small: list[tuple[str, Array]] = []  # they share a task, which costs more than any of them
         for name in list(sink.arrays):
-            array, place = sink.arrays.pop(name), self.places.pop(name, "")
-            yield from (t if t is BARRIER else t._replace(place=place) for t in array.prepare())
-            if sink.has_members:
-                yield Task(partial(sink.begin, name, array), place=place, late=True)
-            for box in array.pieces():
-                count = prod(extent(box))
-                work, size = partial(array.read, box), count * array.values_per_element
-                yield Task(work, sink.write, size, place, count * array.itemsize, array.late)
+            array = sink.arrays.pop(name)
+            is_small = prod(array.shape) * array.values_per_element <= most
+            for task in array.prepare():
+                yield from self._together(small)
+                yield task if task is BARRIER else task._replace(place=self._place(name))
+            if is_small:
+                small.append((name, array))
+            if not is_small or len(small) == 256:
+                yield from self._together(small)
+            if not is_small:
+                yield from self._pieces(name, array)
+        yield from self._together(small)
+
+    def _pieces(self, name: str, array: Array) -> Iterator[Task]:
+        sink, place = self.sink, self._place(name)
+        if sink.has_members:
+            yield Task(partial(sink.begin, name, array), place=place, late=True)
+        for box in array.pieces():
+            count = prod(extent(box))
+            work, size = partial(array.read, box), count * array.values_per_element
+            yield Task(work, sink.write, size, place, count * array.itemsize, array.late)
+
+    def _together(self, small: list[tuple[str, Array]]) -> Iterator[Task]:
+        if small:
+            nbytes = sum([array.nbytes for _, array in small])
+            yield Task(partial(self._write_all, small[:]), nbytes=nbytes, late=True)
+            small.clear()
+
+    def _write_all(self, arrays: list[tuple[str, Array]]) -> None:
+        sink, joined = self.sink, []
+        for name, array in arrays:
+            try:
+                if sink.has_members:
+                    sink.begin(name, array)
+                    if array.size:
+                        sink.write(array.load())
+                else:
+                    joined.append(array.load().tobytes())
+            except QtoolError as error:
+                raise located(error, self._place(name)) from None
+        if joined:
+            sink.write(np.frombuffer(b"".join(joined), np.uint8))
+
+    def _place(self, name: str) -> str:
+        return place_of(*self.owners[name]) if name in self.owners else ""

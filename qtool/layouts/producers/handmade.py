@@ -31,6 +31,13 @@ def companions(name: str, names: Container[str]) -> dict[str, list[str]]:
     }
 
 
+def owners_of(name: str) -> list[str]:
+    """The names whose scale or zero point this one would be read as."""
+    if not name.endswith(_ANY_SUFFIX):
+        return []
+    return [name.removesuffix(suffix) for suffix in _ANY_SUFFIX if name.endswith(suffix)]
+
+
 def claim(pool: Pool) -> None:
     _Reader(pool).claim_all()
 

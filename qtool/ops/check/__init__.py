@@ -10,7 +10,7 @@ from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.check import structure, values
-from qtool.ops.inspect import describe
+from qtool.ops.entry import describe
 from qtool.ops.result import Record, Result, records
 from qtool.ops.run import Cluster, Globs, Run, select
 from qtool.ops.scan import Scan, complete
@@ -90,4 +90,4 @@ def _entry(scan: Scan[values.Health], checkpoint: Checkpoint) -> Record:
             *structure.leftovers(scan.tensor, checkpoint.tensors),
         ]
     ok = all(finding.severity != "error" for finding in found)
-    return Record(describe(scan.tensor), ok=ok, findings=records(found))
+    return describe(scan.tensor, ok=ok, findings=records(found))

@@ -12,5 +12,7 @@ class Tally:
         self.parts: list[tuple[float, float, int]] = []  # signal, noise and NaNs of each piece
 
     def totals(self) -> tuple[float, float, int]:
+        if len(self.parts) == 1:
+            return self.parts[0]
         signals, noises, nans = zip((0.0, 0.0, 0), *self.parts, strict=True)
         return math.fsum(signals), math.fsum(noises), sum(nans)

@@ -37,7 +37,8 @@ def claim(pool: Pool) -> None:
 def _descriptions(contents: Contents) -> dict[str, Json]:
     if HEADER_KEY not in contents.metadata:
         return {}
-    header = parse_object(contents.metadata[HEADER_KEY], "the header entry 'qtool'")
+    text = contents.metadata[HEADER_KEY]
+    header = parse_object(text, "the header entry 'qtool'", condense=partial(_shared, {}))
     version, tensors = header.get("version"), header.get("tensors")
     if type(version) is int and version > VERSION:
         raise QtoolError(
@@ -51,6 +52,14 @@ def _descriptions(contents: Contents) -> dict[str, Json]:
         if not isinstance(description, dict):
             raise QtoolError("damaged", f"the qtool header's entry for '{name}' is not an object")
     return tensors
+
+
+def _shared(seen: dict[Any, Any], description: Json) -> Json:
+    """Descriptions repeat a few types and shapes, of which one copy each will do."""
+    for key in ("type", "dtype", "shape", "block_shape"):
+        if isinstance(value := description.get(key), str | list):
+            description[key] = seen.setdefault(repr(value), value)
+    return description
 
 
 def _build(pool: Pool, description: Json) -> Decoded:

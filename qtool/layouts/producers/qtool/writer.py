@@ -1,24 +1,26 @@
 """Writing qtool's own layout, as docs/format.md specifies it."""
 
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quoted
 from math import prod
 
-from qtool.arrays import Array, Mapped, Packed
+from qtool.arrays import Array, Mapped, Packed, grid_shape
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import FLOAT4
-from qtool.layouts.producers.handmade import companions
+from qtool.kernels.operands import Shape
+from qtool.layouts.producers.handmade import owners_of
 from qtool.layouts.producers.qtool import HEADER_KEY, VERSION
 from qtool.layouts.writer import Model, Part, Writer
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
-from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES, QType
+from qtool.schemes.types import TYPES
 
 
 class QtoolWriter(Writer):
@@ -26,8 +28,11 @@ class QtoolWriter(Writer):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._taken = set(model.tensors)
-        self._descriptions: dict[str, str] = {}  # as JSON text, which takes least memory
+        self._added: set[str] = set()
+        #: The names that a reader of hand-made files would find a scale or zero point for.
+        self._accompanied = {owner for name in model.tensors for owner in owners_of(name)}
+        #: For each tensor, the text that its description begins with and the roles of its arrays.
+        self._descriptions: dict[str, tuple[str, tuple[str, ...]]] = {}
 
     def choices(self) -> tuple[str, ...]:
         return tuple(f"int{bits}" for bits in range(2, 9))
@@ -60,33 +65,24 @@ class QtoolWriter(Writer):
             parts["zero_point"] = zero_point
         if tensor_scale:
             parts["tensor_scale"] = tensor_scale
-        plainly = self._reads_plainly(tensor.name, scaled, qtype)
-        names = {"codes": tensor.name if plainly else self._free(f"{tensor.name}_packed")}
-        names |= {role: self._free(f"{tensor.name}_{role}") for role in parts if role != "codes"}
-        description = {
-            "type": qtype.name,
-            "shape": scaled.shape,
-            "block_shape": scaled.block_shape,
-            "dtype": tensor.dtype,
-        }
-        self._descriptions[tensor.name] = _compact(description | names)
-        return {names[role]: array for role, array in parts.items()}
-
-    def _reads_plainly(self, name: str, scaled: Scaled, qtype: QType) -> bool:
-        """Whether, with the header gone, the rules for hand-made files read it right or refuse."""
-        if qtype.bits < 8 or (self.model.container == "npz" and not qtype.is_integer):
-            return False
-        if any(companions(name, self._taken).values()):
-            return False
-        try:
-            return inferred_blocks(scaled.shape, scaled.scale.shape) == scaled.block_shape
-        except QtoolError:
-            return True
+        name, blocks = tensor.name, scaled.block_shape
+        is_plain = name not in self._accompanied and _reads_plainly(
+            qtype.name, scaled.shape, blocks, self.model.container
+        )
+        stored = {name if is_plain else self._free(f"{name}_packed"): parts["codes"]}
+        for role, array in parts.items():
+            if role != "codes":
+                stored[self._free(f"{name}_{role}")] = array
+        if tensor_scale:
+            self._accompanied.add(f"{name}_tensor")
+        self._descriptions[name] = _opening(qtype.name, scaled.shape, blocks, tensor.dtype, *parts)
+        return stored
 
     def _free(self, name: str) -> str:
-        numbered = (f"{name}_{n}" if n else name for n in count())
-        free = next(candidate for candidate in numbered if candidate not in self._taken)
-        self._taken.add(free)
+        free, number = name, 0
+        while free in self._added or free in self.model.tensors:
+            free = f"{name}_{(number := number + 1)}"
+        self._added.add(free)
         return free
 
     def header_bytes(self, tensor: Tensor) -> int:
@@ -94,9 +90,16 @@ class QtoolWriter(Writer):
 
     def metadata(self, part: Part) -> Mapping[str, str]:
         entries = {key: value for key, value in super().metadata(part).items() if key != HEADER_KEY}
-        names = (tensor.name for tensor in part.tensors if tensor.name in self._descriptions)
-        if described := ",".join(f"{_compact(n)}:{self._descriptions[n]}" for n in names):
-            entries[HEADER_KEY] = f'{{"version":{VERSION},"tensors":{{{described}}}}}'
+        text, comma = io.StringIO(), f'{{"version":{VERSION},"tensors":{{'
+        for tensor in part.tensors:
+            if tensor.name in self._descriptions:
+                opening, roles = self._descriptions[tensor.name]
+                names = [f',"{r}":{quoted(n)}' for r, n in zip(roles, tensor.stored, strict=True)]
+                text.write(f"{comma}{quoted(tensor.name)}:{opening}{''.join(names)}}}")
+                comma = ","
+        if text.tell():
+            text.write("}}")
+            entries[HEADER_KEY] = text.getvalue()
         return entries
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
@@ -104,7 +107,23 @@ class QtoolWriter(Writer):
         return {"quant_method": self.name} if self._descriptions and self.model.has_config else None
 
 
-_compact = json.JSONEncoder(separators=(",", ":")).encode
+@lru_cache(256)
+def _reads_plainly(type: str, shape: Shape, blocks: Shape, container: str) -> bool:
+    """Whether, with the header gone, the rules for hand-made files read it right or refuse."""
+    if TYPES[type].bits < 8 or (container == "npz" and not TYPES[type].is_integer):
+        return False
+    try:
+        return inferred_blocks(shape, grid_shape(shape, blocks)) == blocks
+    except QtoolError:
+        return True
+
+
+@lru_cache(256)
+def _opening(
+    type: str, shape: Shape, blocks: Shape, dtype: str | None, *roles: str
+) -> tuple[str, tuple[str, ...]]:
+    facts = {"type": type, "shape": shape, "block_shape": blocks, "dtype": dtype}
+    return json.dumps(facts, separators=(",", ":"))[:-1], roles
 
 
 WRITER = QtoolWriter
