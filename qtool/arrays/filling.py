@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from qtool.arrays import Array, Box, boxes, extent
+from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Task, run_tasks
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Data
@@ -24,6 +25,7 @@ def materialize(array: Array, threads: int | None = None) -> Data:
             array.fill(box, out[box] if box else out)
 
     def tasks() -> Iterator[Task]:
+        foresee([array])
         yield from array.prepare()
         pieces = array.pieces()
         while run := list(islice(pieces, together)):

@@ -86,7 +86,8 @@ class Printer:
         first = list(islice(rows, 1001))
         titles = [column.title for column in columns]
         # Rows are kept as one string each, which takes a third of the memory.
-        lines, widths = [], [0] * len(columns)
+        lines: list[str] = []
+        widths = [0] * len(columns)
         for batch in _batched(chain([titles], first, rows)):
             texts = [
                 [cell if isinstance(cell, str) else cell.text for cell in row] for row in batch

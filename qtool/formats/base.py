@@ -82,6 +82,8 @@ def require_count(count: int) -> None:
 
 
 def require_size(file: DataFile, size: int, claim: str) -> None:
+    if file.may_lack_data:
+        file.size = max(file.size, size)
     if file.size < size:
         raise QtoolError(
             "truncated",

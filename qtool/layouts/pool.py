@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from qtool.arrays import Array, Unreadable
@@ -15,6 +14,7 @@ from qtool.models.config import nested_quantization, quantization_of, side_quant
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Activation, Tensor
+from qtool.storage.location import Location
 
 
 class Decoded(NamedTuple):
@@ -35,9 +35,11 @@ class Pool:
     files: list[Contents]
     params: Rules = field(default_factory=Rules)
     config: Json = field(default_factory=dict)
-    folder: Path | None = None  # where side files are
+    folder: Location | None = None  # where side files are
     #: Names that an index lists but no file at hand holds, with the shard said to hold each.
     absent: Mapping[str, str] = field(default_factory=dict)
+    #: The only tensors whose values will be read, where looking at the others' data is dear.
+    wanted: set[str] | None = None
 
     def __post_init__(self) -> None:
         self.arrays = {name: a for contents in self.files for name, a in contents.arrays.items()}

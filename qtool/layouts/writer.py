@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool.arrays import Array
@@ -12,6 +11,7 @@ from qtool.jsontext import Json
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
+from qtool.storage.location import Location
 
 
 class Options(NamedTuple):
@@ -29,7 +29,7 @@ class Model(NamedTuple):
     config: Json
     has_config: bool
     files: list[Contents]
-    folder: Path | None
+    folder: Location | None
     label: str
     dtype: str  # the float dtype in which it will be loaded
     container: str  # the destination's

@@ -30,7 +30,10 @@ def inspect(
     Only headers are read, unless `stats` asks for statistics of each tensor's values.
     """
     with Run(threads) as run:
-        checkpoint = run.survey(src, params)
+        checkpoint = run.survey(src, params, reads_values=stats)
+        for problem in checkpoint.problems:
+            if stats and problem.code == "truncated":
+                raise problem
         run.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
         run.relay(checkpoint.findings)
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Advance, Execute, Job, Task, backend, run_tasks, thread_count
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.like import resolve_like
@@ -19,7 +20,7 @@ from qtool.layouts import LAYOUT_FILES, MODEL_CONFIGS
 from qtool.ops.result import Record, Result, records
 from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
-from qtool.storage.datafile import DataFile
+from qtool.storage.datafile import DataFile, identity, verify_all
 from qtool.version import VERSION
 
 if TYPE_CHECKING:
@@ -98,7 +99,12 @@ class Run:
         return self._by_path[path]
 
     def survey(
-        self, source: Source, params: JsonSource | Rules | None = None, *, tolerant: bool = False
+        self,
+        source: Source,
+        params: JsonSource | Rules | None = None,
+        *,
+        tolerant: bool = False,
+        reads_values: bool = True,
     ) -> Checkpoint:
         """Open a source whatever its problems, as `inspect` and `check` do."""
         rules = self.params(params)
@@ -115,7 +121,8 @@ class Run:
             if self._read_stdin:
                 raise QtoolError("usage", "only one source can be standard input")
             self._read_stdin = True
-        self.sources.append(open_model(source, rules, tolerant))
+        self.sources.append(open_model(source, rules, tolerant, reads_values))
+        self.remember(split_source(source)[1])
         return self.sources[-1]
 
     def open(self, source: Source, params: JsonSource | Rules | None = None) -> Checkpoint:
@@ -148,6 +155,7 @@ class Run:
         """Run tasks whose `nbytes` add up to `total`."""
         with self.executing(total) as execute:
             execute(tasks)
+        self.verify_sources()
 
     def perform(
         self, jobs: list[Job], place: object = None
@@ -188,6 +196,7 @@ class Run:
         ]
         with closing(self.perform(jobs)) as results:
             outcomes = dict(results)
+        self.verify_sources()
         return [outcome for position in sorted(outcomes) for outcome in outcomes[position]]
 
     @property
@@ -197,8 +206,7 @@ class Run:
 
     def verify_sources(self) -> None:
         """Refuse to vouch for output if a source has changed since it was opened."""
-        for file in self.files:
-            file.verify()
+        verify_all(self.files)
 
     def remember(self, *options: Any) -> None:
         """Note options on which the written bytes depend."""
@@ -211,17 +219,16 @@ class Run:
         def plain(value: Any) -> Any:
             return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-        paths, beside = [file.path for file in self.files], sorted(LAYOUT_FILES | MODEL_CONFIGS)
+        states = [identity(file.path, file.stat) for file in self.files]
         folders = [
             source.folder
             for each in self.sources
             for source in models_of(each).values()
             if source.folder
         ]
-        paths += [folder / name for folder in folders for name in ("config.json", *beside)]
-        states = [
-            (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()
-        ]
+        names = ("config.json", *sorted(LAYOUT_FILES | MODEL_CONFIGS))
+        paths = [folder / name for folder in folders for name in names]
+        states += [identity(path) for path in paths if path.is_file()]
         unique = os.urandom(16).hex() if self._borrowed else ""
         digest = hashlib.sha256(
             json.dumps([VERSION, unique, states, self._options], default=plain).encode()
@@ -257,6 +264,7 @@ def _batches(items: Sequence[Item], nbytes: Callable[[Item], int]) -> list[Seque
 
 
 def _listed(function: Callable[..., Iterable[Any]], items: Any, execute: Execute) -> list[Any]:
+    foresee(items)
     return list(function(items, execute))
 
 

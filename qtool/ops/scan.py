@@ -64,6 +64,8 @@ class Scan(Generic[Summary]):
         try:
             return self.problem or self._summarise(array, box)
         except QtoolError as error:
+            if error.code in ("changed", "io"):  # which says nothing about the tensor
+                raise
             # A traceback would keep the piece's data in memory for as long as the error.
             return located(error, self.tensor.place).with_traceback(None)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays import Array, Box, Gathered, InMemory, whole
+from qtool.arrays.foresight import foresee
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, blame, counted, listing
@@ -44,6 +45,7 @@ def show(
     with Run(threads) as run:
         tensor = _chosen(run.open(src, params), include, exclude)
         require_readable([tensor])
+        foresee([tensor.data], keep=True)
         with blame(tensor.place):
             shape = real_array(tensor.data).shape
             selection = slices.corner(shape) if slice is None else slices.parse_slice(slice, shape)

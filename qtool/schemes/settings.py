@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -16,6 +15,7 @@ from qtool.jsontext import parse_object, read_object
 from qtool.kernels.dtypes import INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Rounding, Shape
 from qtool.schemes.types import PLAIN_TYPES, SCALED_TYPES, TYPES, type_name
+from qtool.storage.location import locate
 
 #: JSON as users give it: a file name, the text itself, or the parsed object.
 JsonSource = str | os.PathLike[str] | Mapping[str, Mapping[str, Any]]
@@ -169,7 +169,7 @@ def load_json(source: JsonSource | None, option: str) -> Mapping[str, Any]:
         return parse_object(source, option, "usage")
     if not isinstance(source, str | os.PathLike):
         raise QtoolError("usage", f"{option} must be JSON text, a file name or a mapping")
-    return read_object(Path(source), "usage")
+    return read_object(locate(source), "usage")
 
 
 def _parse_value(key: str, value: Any, of_source: bool) -> Any:

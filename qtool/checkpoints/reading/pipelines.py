@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.source import PathName, only, open_source, split_source
+from qtool.checkpoints.reading.source import PathName, only, open_source, open_url, split_source
 from qtool.errors import QtoolError, blame
 from qtool.jsontext import read_object
 from qtool.schemes.settings import Rules
 from qtool.schemes.tensor import Tensor
+from qtool.storage.location import Location, Url, locate, shown
 
 INDEX = "model_index.json"
 #: The classes of components that have no weights.
@@ -48,11 +48,16 @@ def models_of(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
     return checkpoint.models if isinstance(checkpoint, Pipeline) else {"": checkpoint}
 
 
-def open_model(source: PathName, params: Rules, tolerant: bool) -> Checkpoint:
+def open_model(
+    source: PathName, params: Rules, tolerant: bool, reads_values: bool = True
+) -> Checkpoint:
     """`open_source`, for pipelines too."""
-    path, name = split_source(source)
-    folder = Path(path).parent if Path(path).name == INDEX else Path(path)
-    if path == "-" or not (folder / INDEX).is_file():
+    given, name = split_source(source)
+    path, location = shown(given), locate(given)
+    folder = location.parent if location.name == INDEX else location
+    if path == "-" or not folder.is_dir() or not (folder / INDEX).is_file():
+        if isinstance(location, Url):
+            return open_url(location, name, params, tolerant, reads_values)
         return open_source(source, params, tolerant)
     pipeline = Pipeline(path, {}, is_folder=True, folder=folder)
     try:
@@ -68,7 +73,7 @@ def open_model(source: PathName, params: Rules, tolerant: bool) -> Checkpoint:
         raise
 
 
-def _open_components(pipeline: Pipeline, folder: Path, params: Rules, tolerant: bool) -> None:
+def _open_components(pipeline: Pipeline, folder: Location, params: Rules, tolerant: bool) -> None:
     for component, kind in read_object(folder / INDEX).items():
         if component.startswith("_") or not isinstance(kind, list) or len(kind) < 2:
             continue
@@ -94,7 +99,7 @@ def _open_components(pipeline: Pipeline, folder: Path, params: Rules, tolerant: 
         params.require_matches([*pipeline.tensors, *(n for model in models for n in model.tensors)])
 
 
-def _open_component(folder: Path, params: Rules, tolerant: bool) -> Checkpoint:
+def _open_component(folder: Location, params: Rules, tolerant: bool) -> Checkpoint:
     """With those of the parameters that concern it, which only its tensors' names can tell."""
     model = open_source(folder, None, tolerant)
     globs = {glob.removeprefix(f"{folder.name}/"): facts for glob, facts in params.entries.items()}

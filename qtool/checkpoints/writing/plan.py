@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing import sharding
@@ -17,6 +16,7 @@ from qtool.layouts.writer import Part, Writer
 from qtool.models.config import rewritten
 from qtool.schemes.fitting.encoding import Tally
 from qtool.schemes.tensor import Tensor
+from qtool.storage.location import Location
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Plan:
     #: The files by name: of tensors, of JSON, and those that are copied.
     shards: dict[str, Shard] = field(default_factory=dict)
     documents: dict[str, Json] = field(default_factory=dict)
-    copies: dict[str, Path] = field(default_factory=dict)
+    copies: dict[str, Location] = field(default_factory=dict)
     left_behind: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
@@ -91,7 +91,7 @@ class Plan:
         outdated = set(self.documents) | (set() if self.keeps_layout else LAYOUT_FILES)
         self.copies, self.left_behind = side_files(source, outdated, self.destination.path)
         own = {contents.file.path: contents.metadata for contents in source.files}
-        paths = {name: Path(source.folder or "", name) for name in groups if len(groups) > 1}
+        paths = {name: source.folder / name for name in groups if source.folder and len(groups) > 1}
         self._add_shards(groups, {n: own[p] for n, p in paths.items() if p in own and not size})
 
     def _config(self) -> dict[str, Json]:

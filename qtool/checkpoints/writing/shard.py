@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from qtool.arrays import Array, boxes, extent
+from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import BARRIER, Execute, Task, run_tasks
 from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import Sink
 from qtool.jsontext import Json
 from qtool.schemes.fitting.encoding import Tally
-from qtool.storage.atomic import creating
+from qtool.storage.atomic import Slot, creating
 from qtool.storage.checksum import Checksum
+from qtool.storage.location import Location
 
 
 class Shard(NamedTuple):
@@ -35,7 +36,7 @@ class Shard(NamedTuple):
         finally:
             self.sink.close()
 
-    def save(self, path: Path, execute: Execute = run_tasks) -> Json:
+    def save(self, path: Location | Slot, execute: Execute = run_tasks) -> Json:
         """Write the file whole or not at all, and give the receipt for it."""
         checksum = Checksum()
         with creating(path, self.label, self.sink.size, checksum) as stream:
@@ -51,6 +52,7 @@ class Shard(NamedTuple):
     def _tasks(self) -> Iterator[Task]:
         sink, most = self.sink, boxes.PIECE // 64
         small: list[tuple[str, Array]] = []  # they share a task, which costs more than any of them
+        foresee(sink.arrays.values())
         for name in list(sink.arrays):
             array = sink.arrays.pop(name)
             is_small = prod(array.shape) * array.values_per_element <= most

@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.listing import INDEX_SUFFIX
 from qtool.jsontext import Json
 from qtool.layouts.writer import Writer
 from qtool.schemes.tensor import Tensor
+from qtool.storage.location import relative
 
 
 def split(
@@ -28,10 +28,7 @@ def split(
             and groups
             and groups.keys() <= {c.file.label for c in source.files}
         ):
-            shards = {
-                Path(file).relative_to(source.folder): group for file, group in groups.items()
-            }
-            return {path.as_posix(): group for path, group in shards.items()}
+            return {relative(file, source.folder): group for file, group in groups.items()}
     return numbered(tensors, f"{stem}.safetensors", max_size, writer)
 
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from qtool.arrays import Array, Mapped, reinterpret, transpose, unpack
+from qtool.arrays import Array, Mapped, Stored, reinterpret, transpose, unpack
+from qtool.arrays.foresight import foresee
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
 from qtool.kernels.operands import Data
@@ -24,7 +25,10 @@ def claim(pool: Pool) -> None:
     declared = qweight.declared_family(pool) == "gptq"
     config = Declared(pool.quantization if declared else {}, pool.declarer)
     reader = _Reader(pool, config, _declared_version(pool, config) if declared else None)
-    for module in qweight.modules_of(pool, "gptq"):
+    modules = list(qweight.modules_of(pool, "gptq"))
+    if pool.wanted is None:
+        foresee((_first_words(module.get("qzeros")), module.get("g_idx")) for module in modules)
+    for module in modules:
         module.claim("gptq", ("qweight", "qzeros", "scales", "g_idx"), reader.build)
     if reader.contradicted:
         other = _VERSIONS[reader.version == "gptq"]
@@ -35,6 +39,13 @@ def claim(pool: Pool) -> None:
             f"points of '{reader.contradicted}' are stored as in '{other}'; qtool follows the "
             "config, so if that is wrong every weight is off by one step",
         )
+
+
+def _first_words(zeros: Array | None) -> Array | None:
+    """What `_evident_version` reads, at most."""
+    if not isinstance(zeros, Stored):
+        return None
+    return Stored(zeros.file, zeros.offset, (min(zeros.nbytes, _SAMPLE),), "uint8")
 
 
 def _declared_version(pool: Pool, config: Declared) -> str:
@@ -87,11 +98,13 @@ class _Reader:
         size = qweight.group_size(module, sizes, columns, groups)
         codes = unpack(transpose(words), bits, columns)
         zero_point = transpose(self.zero_points(module, zeros, bits, rows))
+        index = index if module.will_be_read else None
         return grouped(codes, f"uint{bits}", transpose(scales), zero_point, size, index)
 
     def zero_points(self, module: Module, words: Array, bits: int, count: int) -> Array:
         stored = unpack(words, bits, count)
-        evident = _evident_version(stored, bits)
+        is_needed = not self.version or (self.symmetric and module.will_be_read)
+        evident = _evident_version(stored, bits) if is_needed else None
         if self.version and self.symmetric and evident not in (None, self.version):
             self.contradicted = self.contradicted or module.name
         if (self.version or evident or _given_version(module)) == "gptq_v2":

@@ -27,6 +27,11 @@ class Module(NamedTuple):
         """What configs call the layer."""
         return self.prefix.removesuffix(".")
 
+    @property
+    def will_be_read(self) -> bool:
+        """If not, only its type and shape are needed, and its data can go unchecked."""
+        return self.pool.wanted is None or self.prefix + self.weight in self.pool.wanted
+
     def get(self, part: str) -> Array | None:
         """A part that nobody has claimed."""
         return self.pool.arrays.get(self.prefix + part)

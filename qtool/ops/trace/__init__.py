@@ -15,10 +15,9 @@ from qtool.formats.graphs import Constant
 from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.shared.graphs import scaled_along
 from qtool.layouts.shared.traces import Trace
-from qtool.ops.entry import Facts
 from qtool.ops.output import Output
 from qtool.ops.outputs import Outputs
-from qtool.ops.result import Result
+from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, select
 from qtool.ops.trace.feeds import expectation, feeds_for
 from qtool.runtimes import graphs
@@ -77,11 +76,6 @@ def trace(
         summary = {key: value for key, value in written.items() if key != "source_bytes"}
         summary |= {"operators": len(program.trace.steps), "runtime": outcome.runtime}
         return run.result(summary, _with_operators(outputs.entries(), program.trace))
-        entries, makers = outputs.entries(), program.trace.makers()
-        for entry in entries:
-            step = makers.get(entry.name)
-            entry.update(operator=step and step.number, op=step and step.op)
-        return run.result(summary, entries)
 
 
 def _open(run: Run, model: PathName) -> Checkpoint:
@@ -95,7 +89,6 @@ def _open(run: Run, model: PathName) -> Checkpoint:
 
 
 def _add(output: Output, tensor: Tensor) -> None:
-def _add(output: Output, tensor: Tensor) -> Facts:
     if not tensor.scaled:
         output.add_verbatim(tensor)
     elif output.destination.format.holds_one_array:  # as a device would dump it

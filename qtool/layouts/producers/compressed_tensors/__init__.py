@@ -113,7 +113,9 @@ def _decode(module: Module, scheme: Scheme, pads_words: bool | None) -> Decoded:
     blocks, type = _blocks(module, scheme, codes.shape, scale), f"int{bits}"
     if module.has("weight_g_idx") and len(blocks) == 2 and blocks[0] == 1:
         index = module.need("weight_g_idx", ("int32", "int64"), codes.shape[1:])
-        return grouped(codes, type, scale, zero_point, blocks[1], index)
+        return grouped(
+            codes, type, scale, zero_point, blocks[1], index if module.will_be_read else None
+        )
     _refuse_parts(module, "weight_g_idx")
     if scheme.act_order and scheme.tile:
         raise module.disagrees("actorder 'group'", "its 'weight_g_idx' is missing")
@@ -164,7 +166,7 @@ def _checked_symmetry(module: Module, symmetric: bool | None, zero: Array | None
     if not (symmetric and zero):
         return zero
     # Early releases saved zero points of 0 with symmetric weights.
-    if any(zero.values(box).any() for box in zero.pieces()):
+    if module.will_be_read and any(zero.values(box).any() for box in zero.pieces()):
         raise module.disagrees("that it is symmetric", "it has zero points other than 0")
     return None
 
