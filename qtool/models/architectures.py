@@ -35,6 +35,8 @@ class Architecture:
         default_factory=lambda: {"token_embd": "embed_tokens", "output_norm": "norm"}
     )
     head: str = "lm_head"
+    #: A regular expression for the modules to which llama.cpp can add a bias.
+    biased: str = "attn_(q|k|v|qkv)"
     #: Other spellings of a module, with the one that is used here.
     synonyms: Mapping[str, str] = field(default_factory=dict)
     #: Whether llama.cpp wants the two halves of each query and key head interleaved.
@@ -110,6 +112,7 @@ _TABLE = (
             "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
         },
         synonyms={"mlp.gate": "block_sparse_moe.gate"},
+        biased="attn_(q|k|v|output)|ffn_(gate|up|down)",
         interleaves=True,
         states_defaults=True,
     ),
@@ -184,6 +187,7 @@ _TABLE = (
         root="transformer",
         layers="h",
         outside={"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"},
+        biased="(?!.*embd).*",
         transposes=True,
     ),
     Architecture(
@@ -201,6 +205,7 @@ _TABLE = (
         outside={"token_embd": "embed_in", "output_norm": "final_layer_norm"},
         head="embed_out",
         synonyms={"lm_head": "embed_out"},
+        biased="(?!.*embd).*",
         fuses_by_head=True,
     ),
 )

@@ -167,8 +167,14 @@ def with_more(name, dtype=np.float32):
         ("llama", {"vocab_size": 300}, None, "it must be 320"),
         ("llama", {}, with_more("model.layers.0.self_attn.q_norm.weight"), "has no place"),
         ("llama", {}, with_more("model.layers.0.self_attn.q_proj.weight", np.int8), "no scale"),
+        ("qwen3", {}, with_more("model.layers.0.self_attn.o_proj.bias"), "has no place"),
         ("llama", {}, with_more("model.norm.weight"), "does not fit its layer"),
-        ("llama", {}, without("lm_head.weight"), "needs 'lm_head.weight'"),
+        (
+            "llama",
+            {"tie_word_embeddings": False},
+            without("lm_head.weight"),
+            "needs 'lm_head.weight'",
+        ),
         ("qwen3_moe", {}, without("model.layers.1.mlp.experts.1.up_proj.weight"), "experts.1.up"),
         ("qwen3_moe", {"num_experts": 2}, None, "experts.2."),
         ("gemma2", {"tie_word_embeddings": False}, with_more("lm_head.weight"), "own output head"),
@@ -196,6 +202,23 @@ def test_what_llama_cpp_ignores_is_a_warning(kind, changes, tmp_path, out):
     for settings in ({}, changes):
         folder = write_model(tmp_path / "m", config_of(kind, 32, **settings))
         assert ("differently" in run("convert", folder, out, "--dry-run").err) == bool(settings)
+
+
+def test_a_head_that_the_config_does_not_mention_is_a_warning(tmp_path, out):
+    tensors = tensors_of(config_of("llama", tie_word_embeddings=True))
+    for kind, warns in (("LlamaForCausalLM", True), ("LlamaModel", False)):
+        folder = write_model(tmp_path / "m", config_of("llama", architectures=[kind]), tensors)
+        assert ("absent output head" in run("convert", folder, out).err) == warns
+
+
+def test_a_sentence_model_keeps_its_pooling(tmp_path, out):
+    (folder := write_model(tmp_path / "m", config_of("qwen3")) / "1_Pooling").mkdir()
+    modes = '{"pooling_mode_cls_token": false, "pooling_mode_%s": true}'
+    (folder / "config.json").write_text(modes % "lasttoken")
+    run("convert", folder.parent, out)
+    assert File(out).keys["qwen3.pooling_type"] == gguf.PoolingType.LAST
+    (folder / "config.json").write_text(modes % "max_tokens")
+    assert "no pooling like" in refused("convert", folder.parent, out)
 
 
 def test_loose_tensors_are_no_model(tmp_path, out):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import struct
 import zlib
 
 import numpy as np
@@ -211,19 +212,29 @@ SKELETONS = {
 }
 
 
+def planned(source, mix, *options):
+    floats = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+    arguments = source, source.with_name("out.gguf"), "--type", mix, *options
+    tensors = run("quantize", *arguments, "--dry-run", "--json").json["tensors"]
+    return {tensor["name"]: floats.get(tensor["type"], tensor["type"]) for tensor in tensors}
+
+
 @pytest.mark.parametrize("model", SKELETONS)
 def test_every_mix_gives_llama_quantizes_types(model, tmp_path):
     source = skeleton(tmp_path / "float.gguf", *SKELETONS[model])
-    floats = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
     mixes = [[mix] for mix in {mix.name for mix in MIXES.values()} - {"MXFP4"}]
     for mix, *options in sorted(mixes) + [["Q4_K_M", "--pure"]] * (model != "narrow"):
-        out = tmp_path / "out.gguf"
-        result = run("quantize", source, out, "--type", mix, *options, "--dry-run", "--json").json
-        ours = {
-            tensor["name"]: floats.get(tensor["type"], tensor["type"])
-            for tensor in result["tensors"]
-        }
-        assert ours == llama_cpp.planned_types(source, mix, *options), mix
+        assert planned(source, mix, *options) == llama_cpp.planned_types(source, mix, *options), mix
+
+
+def test_calibration_counts_as_an_imatrix(tmp_path):
+    source = skeleton(tmp_path / "float.gguf", *SKELETONS["dense"])
+    name, imatrix = b"blk.0.ffn_down.weight", tmp_path / "imatrix.dat"
+    entry = struct.pack("<ii", 1, len(name)) + name + struct.pack("<ii256f", 1, 256, *[1] * 256)
+    imatrix.write_bytes(entry)
+    for mix in ("Q4_0", "Q5_0", "IQ4_XS"):
+        theirs = llama_cpp.planned_types(source, mix, "--imatrix", imatrix)
+        assert planned(source, mix, "--calibration", imatrix) == theirs != planned(source, mix)
 
 
 def test_kept_codes_run(tmp_path):

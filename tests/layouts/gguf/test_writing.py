@@ -186,6 +186,7 @@ def test_set_keeps_or_takes_a_type(floats, out):
         "qwen3moe.rope.scaling.factor": ("4", 4, "FLOAT32"),
         "tokenizer.ggml.add_bos_token": ("True", True, "BOOL"),
         "tokenizer.chat_template": (f"@{template}", "{{ é }}\n", "STRING"),
+        "tokenizer.ggml.fim_pre_token_id": ("5", 5, "UINT32"),
         "my.number": ("i16:-3", -3, "INT16"),
         "my.list": ("float32[]:[0.5, 2]", [0.5, 2], "ARRAY/FLOAT32"),
     }

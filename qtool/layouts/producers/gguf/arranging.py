@@ -87,7 +87,8 @@ def arrange(
         pool.pop(f"{model.head}.weight", None)
     arranged, missing = {}, []
     for module in naming.modules():
-        for name in (f"{module}.weight", f"{module}.bias"):
+        is_biased = re.fullmatch(model.biased, module.rpartition(".")[2])
+        for name in (f"{module}.weight", *[f"{module}.bias"] * bool(is_biased)):
             pattern = naming.original(name)
             if pattern is None:
                 continue

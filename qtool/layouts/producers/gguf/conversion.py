@@ -47,11 +47,16 @@ def convert(source: Model, edits: Mapping[str, str], findings: list[Finding]) ->
         for how in numbers.ignored
     ]
     own = {f"{model.name}.{k}": value_of(v) for k, v in (numbers.keys | _pooling(folder)).items()}
-    is_tied = bool(settings.get("tie_word_embeddings"))
+    # A class such as LlamaModel has no head, and serves for embeddings.
+    is_headless = bool(re.search(r"(?<!Head)Model\b", str(config.get("architectures"))))
+    is_tied = is_headless or bool(settings.get("tie_word_embeddings", True))
     arranged = arrange(Naming(model, plain_values(own)), tensors, is_tied, findings)
     made = {name: table(name, values) for name, values in numbers.tables.items()}
     made |= {name: one.tensor(name) for name, one in arranged.items()}
     size = made[EMBEDDING].shape[0]
+    if HEAD not in made and not is_headless and "tie_word_embeddings" not in settings:
+        message = "the embedding will serve as the absent output head, though config.json is silent"
+        findings.append(Finding("tied", "warning", message))
     if HEAD in made and made[HEAD].shape != made[EMBEDDING].shape:
         raise QtoolError("shape", "the output head and the embedding differ in shape")
     if settings.count("vocab_size", size) != size:

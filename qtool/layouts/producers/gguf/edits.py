@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,10 +20,14 @@ _TYPES |= {f"{kind[0]}{kind.lstrip('uintfloa')}": kind for kind in KINDS if kind
 _TYPES |= {"str": "string", "int": "int32", "uint": "uint32", "float": "float32"}
 _TYPES |= {f"{word}[]": f"{kind}[]" for word, kind in _TYPES.items()}
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
-#: Standard keys that older releases of the `gguf` package lack, or that it writes in several ways.
+#: Standard keys for which the `gguf` package, or an older release of it, has no plain method.
 _STANDARD = {
-    **dict.fromkeys(("tokenizer.chat_template", "tokenizer.ggml.pre"), "string"),
-    **dict.fromkeys(("tokenizer.ggml.clean_spaces", "tokenizer.ggml.normalizer.nfc"), "bool"),
+    r"tokenizer\.(chat_template(\.\w+)?|huggingface\.json)": "string",
+    r"tokenizer\.ggml\.metaspace\.prepend_scheme": "string",
+    r"tokenizer\.chat_templates": "string[]",
+    r"tokenizer\.ggml\.(clean_spaces|normalizer\.nfc)": "bool",
+    r"tokenizer\.ggml\.(bos|eos|eot|eom|fim_\w{3}|prefix|middle|suffix)_token_id": "uint32",
+    r"general\.(base_model|dataset)\.\d+\.\w+|quantize\.imatrix\.(file|dataset)": "string",
 }
 
 
@@ -59,7 +64,7 @@ def _value(key: str, given: str, keys: Keys) -> Value:
         raise QtoolError(
             "usage",
             f"this key is neither in the file nor standard{suggest(key, keys)}, so give its type, "
-            f"as in {key}=string:VALUE; the types are {', '.join(dict.fromkeys(_TYPES.values()))}",
+            f"as in {key}=string:VALUE; others include bool, uint32, float32 and string[]",
         )
     value = _parsed(_read(text[1:]) if text.startswith("@") else text, type)
     return value_of(_checked(value, type), type)
@@ -101,9 +106,8 @@ def _checked(value: Plain, type: str) -> Plain:
 
 
 def _standard_type(key: str, architecture: str) -> str | None:
-    if key.startswith("tokenizer.chat_template."):
-        return "string"
-    return _STANDARD.get(key) or _standard_types(architecture).get(key)
+    listed = (type for pattern, type in _STANDARD.items() if re.fullmatch(pattern, key))
+    return next(listed, None) or _standard_types(architecture).get(key)
 
 
 @cache

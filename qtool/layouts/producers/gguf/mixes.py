@@ -51,7 +51,7 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def mix_named(name: str) -> Mix:
-    text = float_name(name) or name.strip().upper()
+    text = float_name(name) or str(name).strip().upper()
     if text in MIXES:
         return MIXES[text]
     if re.match(r"IQ[123]_|TQ[12]_|Q[12]_0", text):
