@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -165,7 +166,7 @@ def _save(values: Iterable[Computed], path: Path) -> dict[str, tuple[str, Shape,
 
 def refusal(runtime: str, words: str, job: Job, is_loaded: bool) -> QtoolError:
     """A runtime's exception, on one line. With the model loaded, the inputs may be at fault."""
-    words = " ".join(words.replace(job.model, "the file").split())[:600].rstrip(".")
+    words = textwrap.shorten(words.replace(job.model, "the file"), 300, placeholder=" ...")
     return QtoolError(
         "runtime" if is_loaded else "unsupported", f"{runtime} cannot run it: {words}"
     )
