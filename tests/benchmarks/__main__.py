@@ -12,7 +12,7 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tests.benchmarks import chart, in_memory, on_disk
+from tests.benchmarks import chart, in_memory, on_disk, to_gguf
 from tests.benchmarks.data import Data
 from tests.helpers import ROOT
 
@@ -68,7 +68,7 @@ def main(arguments=None):
     print("| Work | qtool | Its time, as a share of a peer's | Target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         data = Data(options.folder or Path(scratch), size, options.threads)
-        for name, (target, prepare) in (on_disk.ROWS | in_memory.ROWS).items():
+        for name, (target, prepare) in (on_disk.ROWS | to_gguf.ROWS | in_memory.ROWS).items():
             wanted = any(fnmatchcase(name, glob) for glob in options.only or ["*"])
             if wanted and (contenders := prepare(data)):
                 if options.no_scripts:
