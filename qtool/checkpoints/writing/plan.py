@@ -47,6 +47,9 @@ class Plan:
                 self._require_one_array()
             name, size = destination.path.name, destination.max_shard_size
             self._add_shards(sharding.numbered(self.tensors, name, size, self.writer), {})
+            if len(self.shards) > 1:
+                message = f"the model is split; to load it, name {next(iter(self.shards))}"
+                self.findings.append(Finding("split", "note", message))
         self.tensors.clear()  # so that writing can free each tensor's scratch space
 
     @property
