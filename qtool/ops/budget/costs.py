@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +11,7 @@ from functools import partial
 from qtool.arrays import broadcast, reshape
 from qtool.arrays.pipeline import Execute, Task
 from qtool.errors import QtoolError
+from qtool.models.gguf_names import without_expert
 from qtool.ops.run import Run
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.moments import Moments
@@ -19,14 +21,16 @@ from qtool.schemes.tensor import Tensor
 
 #: One row in so many is tried, within these bounds.
 _SAMPLED_SHARE, _FEWEST_ROWS, _MOST_ROWS = 32, 24, 192
-#: Without statistics: what a given SQNR costs, by the role that a name suggests, against 1.
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight|^output\.weight")
+_EMBEDDING = re.compile(r"(^|\.)(wte|embed_\w+|word_embeddings|token_embd)\.weight")
+#: Without statistics: what a given SQNR costs in a tensor of some role, against 1 in any other.
+_HEAD_IMPORTANCE = 100.0
 _IMPORTANCE = (
-    (re.compile(r"(^|\.)(lm_head|embed_out|output|wte|wpe|embed\w*|token_embd)\.weight"), 30.0),
-    (re.compile(r"v_proj|attn_v\."), 1.5),
-    (re.compile(r"down_proj|ffn_down|\.w2\."), 2.0),
-    (re.compile(r"[qk]_proj|attn_[qk]\."), 0.5),
+    (_HEAD, _HEAD_IMPORTANCE),
+    (_EMBEDDING, 10.0),
+    (re.compile(r"[kv]_proj|attn_[kv]\.|qkv|c_attn|query_key_value"), 2.0),
+    (re.compile(r"o_proj|attn_output"), 0.5),
 )
-_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass
@@ -53,11 +57,12 @@ def measure(run: Run, trials: list[Trial]) -> None:
     for trial, outcome in zip(tried, run.spread(_try_all, tried, _values), strict=True):
         trial.costs, trial.signal = outcome
     # Guesses are put on the scale of the predictions, if there are any.
-    known = [t.signal / _importance(t.tensor) for t in tried if t.predicts_kl and t.signal]
+    guesses = list(zip(tried, _importances([trial.tensor.name for trial in tried]), strict=True))
+    known = [t.signal / guess for t, guess in guesses if t.predicts_kl and t.signal]
     unit = statistics.median(known) if known else 1.0
-    for trial in tried:
+    for trial, guess in guesses:
         if trial.signal and not trial.predicts_kl:
-            factor = unit * _importance(trial.tensor) / trial.signal
+            factor = unit * guess / trial.signal
             trial.costs = [cost * factor for cost in trial.costs]
 
 
@@ -102,6 +107,13 @@ def _try(trial: Trial) -> tuple[list[float], float]:
     return costs, signal
 
 
-def _importance(tensor: Tensor) -> float:
-    role = next((weight for pattern, weight in _IMPORTANCE if pattern.search(tensor.name)), 1.0)
-    return role / 16 if _ONE_EXPERT.search(tensor.name) else role
+def _importances(names: list[str]) -> list[float]:
+    """An embedding with no head beside it is the head too. Experts share one matrix's part."""
+    is_tied, alike = not any(map(_HEAD.search, names)), Counter(map(without_expert, names))
+
+    def importance(name: str) -> float:
+        if is_tied and _EMBEDDING.search(name):
+            return _HEAD_IMPORTANCE
+        return next((weight for pattern, weight in _IMPORTANCE if pattern.search(name)), 1.0)
+
+    return [importance(name) / alike[without_expert(name)] for name in names]
