@@ -29,6 +29,10 @@ class QtoolError(Exception):
         return self if self._place else type(self)(self.code, self._reason, place)
 
 
+class NoSuchTensor(QtoolError, KeyError):
+    """A KeyError as any mapping raises, and a QtoolError as any expected failure is."""
+
+
 class Finding(NamedTuple):
     """Something worth telling the user that did not stop the work."""
 

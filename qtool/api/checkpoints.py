@@ -12,16 +12,12 @@ from qtool.arrays import Cast
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.errors import QtoolError, blame, counted, suggest
+from qtool.errors import NoSuchTensor, QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
 from qtool.ops.outputs import Outputs
 from qtool.ops.result import Result
 from qtool.ops.run import Run, Source, require_readable
 from qtool.schemes.settings import JsonSource
-
-
-class _NoSuchTensor(QtoolError, KeyError):
-    """A KeyError as any mapping raises, and a QtoolError as any expected failure is."""
 
 
 class Tensors(Mapping[str, QTensor | Data]):
@@ -36,7 +32,7 @@ class Tensors(Mapping[str, QTensor | Data]):
         tensors = self._checkpoint.tensors
         if name not in tensors:
             message = f"there is no tensor '{name}'{suggest(str(name), tensors)}"
-            raise _NoSuchTensor("no_match", message, self._checkpoint.label)
+            raise NoSuchTensor("no_match", message, self._checkpoint.label)
         tensor = tensors[name]
         require_readable([tensor])
         with blame(tensor.place):

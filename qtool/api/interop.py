@@ -1,7 +1,7 @@
 """Between callers' arrays (NumPy, ml_dtypes, torch) and the carriers that qtool works in."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,3 +58,25 @@ def as_numpy(array: Array, threads: int | None = None) -> Data:
 
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, array.dtype))
     return data.view(dtype)
+
+
+class Out(NamedTuple):
+    """The caller's array for a result, and the memory of the operands, which it may share."""
+
+    array: Any
+    operands: list[Data]
+
+    def filled(self, result: Array, threads: int | None) -> Data:
+        """The caller's memory, in the result's carrier dtype."""
+        out, carrier = self.array, CARRIERS[result.dtype]
+        if not isinstance(out, np.ndarray) or not out.flags.writeable:
+            raise QtoolError("usage", "out must be a NumPy array that can be written")
+        names = (result.dtype, carrier.name) if carrier.itemsize == 1 else (result.dtype,)
+        if out.shape != result.shape or out.dtype.name not in names or not out.dtype.isnative:
+            wanted, found = f"{names[-1]} {list(result.shape)}", f"{out.dtype} {list(out.shape)}"
+            raise QtoolError("usage", f"out must be {wanted}, not {found}")
+        data = np.asarray(out).view(carrier)
+        if data.flags.carray and not any(np.may_share_memory(data, x) for x in self.operands):
+            return materialize(result, threads, data)
+        data[...] = materialize(result, threads)
+        return data

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 
 from qtool.api.interop import as_array
+from qtool.api.slicing import preview, sliced
 from qtool.arrays import Array, Cast, InMemory
 from qtool.arrays.filling import materialize
 from qtool.errors import QtoolError
@@ -17,7 +19,7 @@ from qtool.schemes.given import with_parameters
 from qtool.schemes.scaled import Scaled, code_dtype
 from qtool.schemes.settings import CODE_KEYS, Settings
 from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import SCALED_TYPES, QType, type_name
+from qtool.schemes.types import SCALED_TYPES, QType, element_bits, type_name
 
 
 class QTensor:
@@ -53,11 +55,13 @@ class QTensor:
         self._tensor = Tensor("", scaled, qtype.name, scaled.block_shape)
 
     @classmethod
-    def _of(cls, tensor: Tensor, threads: int | None = None) -> Self:
-        """Read a lazy tensor whose data is `Scaled` into memory."""
+    def _of(cls, tensor: Tensor, threads: int | None = None, has_codes: bool = False) -> Self:
+        """Read a lazy tensor whose data is `Scaled` into memory, where its codes may be already."""
         assert tensor.scaled
         self = cls.__new__(cls)
-        self._tensor = replace(tensor, data=_in_memory(tensor.scaled, threads), stored={}, file="")
+        self._tensor = replace(
+            tensor, data=_in_memory(tensor.scaled, threads, has_codes), stored={}, file=""
+        )
         return self
 
     @property
@@ -96,11 +100,41 @@ class QTensor:
         )
         return _frozen(zero_point.astype(CARRIERS[scaled.element]))
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its codes, packed, and its parameters: its size in a file of qtool's."""
+        scaled = self._scaled
+        *rows, count = self.shape or (1,)
+        codes = prod(rows) * -(-count * element_bits(scaled.element) // 8)
+        zero_points = scaled.zero_point.size * scaled.codes.itemsize if scaled.zero_point else 0
+        scale = scaled.scale
+        if isinstance(scale, Scaled):  # under one factor for the tensor
+            return codes + scale.codes.nbytes + scale.scale.itemsize
+        return codes + zero_points + scale.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a QTensor with no axes has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        """Integers, slices and `...` as in NumPy. A slice of several blocks must begin with one."""
+        scaled = sliced(self._scaled, index)
+        return self._of(replace(self._tensor, data=scaled, block_shape=scaled.block_shape))
+
     def __repr__(self) -> str:
         parameters = f"block_shape={self.block_shape}"
         if self._scaled.scale.size == 1:
             parameters = f"scale={self.scale.item():.9g}, zero_point={self.zero_point.item()}"
         return f"QTensor({self.type}, shape={self.shape}, {parameters})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython and notebooks also show the size, and the first and last of the real values."""
+        bits = f", {8 * self.nbytes / size:.3g} bits a value" if (size := self._tensor.size) else ""
+        printer.text(f"{self!r}\n{self.nbytes:,} bytes{bits}\n{preview(self._scaled)}")
 
     def __array__(self, *args: Any, **kwargs: Any) -> Data:
         raise TypeError("a QTensor is not an array: use qtool.dequantize(q), or q.codes")
@@ -142,14 +176,14 @@ def _as_codes(array: InMemory, qtype: QType) -> Array:
     return InMemory(array.data.astype(CARRIERS[dtype], copy=False), dtype)
 
 
-def _in_memory(scaled: Scaled, threads: int | None) -> Scaled:
+def _in_memory(scaled: Scaled, threads: int | None, has_codes: bool = False) -> Scaled:
     def read(array: Array) -> Array:
         if isinstance(array, Scaled):
             return _in_memory(array, threads)
         return InMemory(materialize(array, threads), array.dtype)
 
     return Scaled(
-        read(scaled.codes),
+        scaled.codes if has_codes else read(scaled.codes),
         scaled.element,
         read(scaled.scale),
         scaled.block_shape,

@@ -14,15 +14,15 @@ from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Data
 
 
-def materialize(array: Array, threads: int | None = None) -> Data:
-    """The whole array in new memory, filled in place by the same tasks that would write it."""
-    out = np.empty(array.shape, CARRIERS[array.dtype])
+def materialize(array: Array, threads: int | None = None, out: Data | None = None) -> Data:
+    """The whole array, in new memory or a contiguous `out`, by the tasks that would write it."""
+    data = np.empty(array.shape, CARRIERS[array.dtype]) if out is None else out
     # Threads that fault in the same huge page each clear one, so each takes a longer stretch.
     together = min(4, 1 + array.size // (8 * boxes.PIECE))
 
     def fill(run: list[Box]) -> None:
         for box in run:
-            array.fill(box, out[box] if box else out)
+            array.fill(box, data[box] if box else data)
 
     def tasks() -> Iterator[Task]:
         foresee([array])
@@ -33,4 +33,4 @@ def materialize(array: Array, threads: int | None = None) -> Data:
             yield Task(partial(fill, run), size=size, late=array.late)
 
     run_tasks(tasks(), threads)
-    return out
+    return data

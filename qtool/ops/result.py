@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from qtool.errors import Finding
+from qtool.errors import Finding, NoSuchTensor, suggest
 
 SQNR_LIMIT = 999.0
 
@@ -23,6 +23,28 @@ class Record(dict[str, Any]):
         return [*super().__dir__(), *self]
 
 
+class Rows(list[Record]):
+    """A list of records, which also finds one by its name: `result.tensors["lm_head.weight"]`."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if found := next((row for row in self if row.get("name") == key), None):
+            return found
+        names = (row.get("name", "") for row in self)
+        raise NoSuchTensor("no_match", f"there is no tensor '{key}'{suggest(key, names)}")
+
+    def __contains__(self, key: object) -> bool:
+        return any(row is key or key in (row, row.get("name", row)) for row in self)
+
+    def _repr_html_(self) -> str:
+        from qtool.ops.notebook import table
+
+        return table(self)
+
+
 class Result(Record):
     """The outcome of a command, with at least `ok`, `summary` and `tensors`. True when `ok`."""
 
@@ -30,6 +52,11 @@ class Result(Record):
 
     def __bool__(self) -> bool:
         return bool(self["ok"])
+
+    def _repr_html_(self) -> str:
+        from qtool.ops.notebook import page
+
+        return page(self)
 
     def __repr__(self) -> str:
         facts = [

@@ -17,7 +17,7 @@ from qtool.checkpoints.reading.pipelines import models_of, open_model
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, Severity, from_os_error
 from qtool.layouts import LAYOUT_FILES, MODEL_CONFIGS
-from qtool.ops.result import Record, Result, records
+from qtool.ops.result import Record, Result, Rows, records
 from qtool.schemes.settings import SOURCE_KEYS, JsonSource, Rules, Settings, load_json, matching
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile, identity, verify_all
@@ -241,7 +241,7 @@ class Run:
         self, summary: Mapping[str, Any], tensors: Iterable[Record], ok: bool = True, **more: Any
     ) -> Result:
         notes = records(dict.fromkeys(self.notes))
-        return Result(ok=ok, summary=Record(summary), **more, notes=notes, tensors=[*tensors])
+        return Result(ok=ok, summary=Record(summary), **more, notes=notes, tensors=Rows(tensors))
 
 
 def _is_private(source: Source) -> bool:

@@ -1,7 +1,7 @@
 """The rows of the benchmark that time the Python API against onnxruntime's operators.
 
-onnxruntime runs twice: with its memory arena off, so that it allocates each result as qtool does,
-and with the arena on, its default, in which it writes to the memory of an earlier result.
+onnxruntime runs as people run it, with its arena, so it writes to the memory of an earlier result.
+qtool does the same when given `out=`; it is also timed allocating each result.
 """
 
 import time
@@ -27,7 +27,7 @@ def timed(call):
     return measure
 
 
-def operator(name, inputs, output_type, threads, arena):
+def operator(name, inputs, output_type, threads):
     """A call of a one-node model. Arrays are its inputs, and numbers its constants."""
     import onnxruntime
     from onnx import helper, numpy_helper
@@ -48,7 +48,7 @@ def operator(name, inputs, output_type, threads, arena):
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
+    options.intra_op_num_threads = threads
     # Its idle threads would otherwise spin through qtool's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -75,11 +75,10 @@ def contenders(name, data):
             "u1",
         ),
     }[name]
-    theirs = partial(operator, name, inputs, output_type, data.threads)
     return {
-        "qtool": timed(ours),
-        name: timed(theirs(False)),
-        "it with its arena": timed(theirs(True)),
+        "qtool": timed(partial(ours, out=np.empty(x.shape, output_type))),
+        name: timed(operator(name, inputs, output_type, data.threads)),
+        "qtool without `out=`": timed(ours),
     }
 
 
