@@ -1,5 +1,6 @@
 """All that one command writes: one model, or each model of a pipeline."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -104,6 +105,8 @@ class Outputs:
 
 def _assignments(given: Assignments) -> tuple[str, ...]:
     if isinstance(given, Mapping):
-        spelled = {True: "true", False: "false"}
-        return tuple(f"{k}={spelled[v] if isinstance(v, bool) else v}" for k, v in given.items())
+        as_json = bool | list | tuple
+        return tuple(
+            f"{k}={json.dumps(v) if isinstance(v, as_json) else v}" for k, v in given.items()
+        )
     return (given,) if isinstance(given, str) else tuple(map(str, given))
