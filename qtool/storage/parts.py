@@ -1,6 +1,7 @@
 """Several files that stand for one, and replace their predecessors all together or not at all."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from qtool.errors import QtoolError
@@ -15,6 +16,10 @@ class Parts(Staging):
 
     def require_vacant(self) -> None:
         """What is there is replaced, as a single file is."""
+
+    def _abandon(self, shards: Iterable[str]) -> int:
+        """Nor is anything left of a run that fails."""
+        return super()._abandon([])
 
     def _commit(self) -> None:
         """Loaders start from the first part. It leaves first and arrives last, so not even

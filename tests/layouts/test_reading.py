@@ -1,6 +1,7 @@
 """Every layout against values worked out with plain NumPy."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -50,9 +51,10 @@ def test_any_box_can_be_read(name, small_pieces, tmp_path):
     checkpoint = open_source(model.write(tmp_path))
     tensor = checkpoint.tensors[model.name]
     assert (tensor.layout, tensor.type) == (model.layout, model.type)
+    data = pickle.loads(pickle.dumps(tensor.data))  # as a worker gets it
     for _ in range(8):
         box = tuple(slice(*sorted(random.choice(n + 1, 2, False).tolist())) for n in tensor.shape)
-        np.testing.assert_array_equal(tensor.data.values(box), model.values[box])
+        np.testing.assert_array_equal(data.values(box), model.values[box])
     checkpoint.close()
 
 

@@ -5,6 +5,8 @@ import os
 import numpy as np
 import pytest
 
+import qtool
+from qtool.checkpoints.writing.shard import Shard
 from tests.formats.files import ggml_blocks, normal, write_gguf
 from tests.helpers import assert_same, refused, run
 from tests.layouts.gguf.models import File, config_of, tensors_of, write_model
@@ -109,6 +111,20 @@ def test_a_scale_beyond_float16_fails_and_keeps_the_old_files(tmp_path, out, spl
     assert {p: p.read_bytes() for p in tmp_path.iterdir() if p.name != "m"} == before
 
 
+def test_an_interrupted_split_leaves_nothing(floats, out, monkeypatch):
+    real, written = Shard.write, []
+
+    def write(shard, *arguments):
+        if written:
+            raise KeyboardInterrupt
+        written.append(real(shard, *arguments))
+
+    monkeypatch.setattr(Shard, "write", write)
+    with pytest.raises(KeyboardInterrupt):
+        qtool.files.convert(floats, out, max_shard_size="400kB")
+    assert written and not list(out.parent.iterdir())
+
+
 def unknown(path, prepare=None):
     tensors = {"a.weight": normal(3, 64).astype(np.float16), "b.weight": normal(2, 32)}
     tensors |= {"ids": np.arange(3, dtype=np.int32), "c.weight": normal(33).astype(np.float16)}
@@ -195,6 +211,9 @@ def test_set_keeps_or_takes_a_type(floats, out):
     assert after.keys == before.keys | {key: value for key, (_, value, _) in edits.items()}
     assert after.kinds == before.kinds | {key: kind for key, (_, _, kind) in edits.items()}
     assert after.stored() == before.stored()
+    values = {"general.tags": ["a, b"], "tokenizer.ggml.add_bos_token": False}
+    qtool.files.convert(floats, out, set=values)
+    assert File(out).keys == before.keys | values
 
 
 @pytest.mark.parametrize(
