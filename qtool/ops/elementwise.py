@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
-from qtool.kernels.operands import ARITHMETIC, COMPARISONS
+from qtool.kernels.operands import ARITHMETIC, COMPARISONS, Rounding, Shape
 from qtool.ops.outputs import Outputs
 from qtool.ops.result import Result
 from qtool.ops.run import Globs, Run, require_readable, select
@@ -110,9 +110,16 @@ def result_of(
         _refuse_parameters(settings, f"a {type} result (name a quantized --type)")
         return Cast(computed, type, "error", "choose --type float32"), None
     blocks = model.block_shape if computed.shape == model.shape else one_block(computed.shape)
-    inherited = Settings(type=type, rounding=model.rounding if type == model.type else None)
-    recipe = recipe_for(computed.shape, settings.over(inherited), blocks)
-    return computed, replace(recipe, lenient=True)
+    rounding = model.rounding if type == model.type else None
+    return computed, _recipe(computed.shape, settings, type, rounding, blocks)
+
+
+@lru_cache(16)
+def _recipe(
+    shape: Shape, settings: Settings, type: str, rounding: Rounding | None, blocks: Shape | None
+) -> Recipe:
+    inherited = Settings(type=type, rounding=rounding)
+    return replace(recipe_for(shape, settings.over(inherited), blocks), lenient=True)
 
 
 def _default_type(model: Tensor, settings: Settings) -> str:

@@ -105,7 +105,7 @@ class Outputs:
 
 def _assignments(given: Assignments) -> tuple[str, ...]:
     if isinstance(given, Mapping):
-        as_json = bool | list | tuple
+        as_json = bool, list, tuple
         return tuple(
             f"{k}={json.dumps(v) if isinstance(v, as_json) else v}" for k, v in given.items()
         )

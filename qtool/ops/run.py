@@ -91,7 +91,7 @@ class Run:
         return self._resolved(Settings.parse(options, keys), keys)
 
     def _resolved(self, settings: Settings, keys: tuple[str, ...]) -> Settings:
-        return resolve_like(settings, self._open_once)
+        return resolve_like(settings, self._open_once, of_source="shape" in keys)
 
     def _open_once(self, path: str) -> Checkpoint:
         if path not in self._by_path:

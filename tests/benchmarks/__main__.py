@@ -12,9 +12,11 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tests.benchmarks import chart, in_memory, on_disk, to_gguf
+from tests.benchmarks import at_scale, chart, in_memory, on_disk, to_gguf
 from tests.benchmarks.data import Data
 from tests.helpers import ROOT
+
+ROWS = on_disk.ROWS | to_gguf.ROWS | at_scale.ROWS | in_memory.ROWS
 
 #: A peer this many times slower than qtool is run once: the ratio is clear, and the wait is long.
 CLEARLY_SLOWER = 8
@@ -68,7 +70,7 @@ def main(arguments=None):
     print("| Work | qtool | Its time, as a share of a peer's | Target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         data = Data(options.folder or Path(scratch), size, options.threads)
-        for name, (target, prepare) in (on_disk.ROWS | to_gguf.ROWS | in_memory.ROWS).items():
+        for name, (target, prepare) in ROWS.items():
             wanted = any(fnmatchcase(name, glob) for glob in options.only or ["*"])
             if wanted and (contenders := prepare(data)):
                 if options.no_scripts:

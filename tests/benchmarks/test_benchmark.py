@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.benchmarks import in_memory, on_disk, scripts
-from tests.benchmarks.__main__ import main
+from tests.benchmarks import in_memory, scripts
+from tests.benchmarks.__main__ import ROWS, main
 from tests.benchmarks.data import Data
 from tests.helpers import read_safetensors
 
@@ -25,7 +25,7 @@ def test_the_rows_run(tmp_path):
     ]
     only = [f"--only={glob}" for glob in globs]
     results = main(["--size=2MiB", "--repeats=1", f"--chart={tmp_path / 'chart.svg'}", *only])
-    assert in_memory.ROWS.keys() <= results.keys() <= (on_disk.ROWS | in_memory.ROWS).keys()
+    assert in_memory.ROWS.keys() <= results.keys() <= ROWS.keys()
     assert all(result["qtool"]["ratio"] == 1 and len(result) > 1 for result in results.values())
     assert "dequantize int8" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 

@@ -13,6 +13,7 @@ class Cluster:
     def __init__(self, folder):
         self.folder, self.file, self.workers = folder, folder / "scheduler.json", []
         folder.mkdir(exist_ok=True)
+        self.file.unlink(missing_ok=True)
         self.scheduler = self._dask(
             "scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0"
         )

@@ -1,0 +1,80 @@
+"""The rows of the benchmark for very many tensors, and for a cluster."""
+
+import atexit
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+
+from tests.benchmarks.on_disk import ours, process
+from tests.cluster.processes import Cluster
+from tests.helpers import QTOOL
+from tests.robustness.files import shard_name, write_json, write_sparse
+
+
+def many_tensors(data):
+    from safetensors.numpy import save_file
+
+    values = np.random.default_rng(0).standard_normal((100_000, 8, 32), np.float32)
+    values = values if data.width == 4096 else values[:500]
+    tensors = {f"layers.{n // 500}.experts.{n % 500}.weight": x for n, x in enumerate(values)}
+    source = data.made("many.safetensors", lambda path: save_file(tensors, path))
+    script = (
+        "import sys, safetensors.numpy as s; s.save_file(s.load_file(sys.argv[1]), sys.argv[2])"
+    )
+    peer = process(data, sys.executable, "-c", script, source, data.out / "copy")
+    job = ours(data, "quantize", source, data.out / "q.safetensors")
+    return job | {"`safetensors.numpy` loading and saving": peer}
+
+
+def started(data, name, workers):
+    cluster = Cluster(data.folder / name)
+    atexit.register(cluster.__exit__)
+    return "--cluster", cluster.add_workers(workers).address
+
+
+def two_workers(data):
+    """Searching scales for FP8 is bound by the CPU. Each worker has one thread."""
+    if not find_spec("distributed"):
+        return None
+    job = [*QTOOL, "quantize", data.floats(), f"{data.out}/q/", "-q", "--type", "fp8"]
+    job += ["--method", "mse", "--max-shard-size", data.float_bytes() // 40]
+    return {
+        "qtool": process(data, *job, *started(data, "two", 2)),
+        "one worker": process(data, *job, *started(data, "one", 1)),
+    }
+
+
+def write_mixture(folder, shards=160, tensors=90_000):
+    """Zeros that take no disk, in tensors too large to be encoded in stacks."""
+    folder.mkdir()
+    homes = {
+        f"model.layers.{n // 1500}.mlp.experts.{n % 1500}.weight": shard_name(
+            n * shards // tensors + 1, shards
+        )
+        for n in range(tensors)
+    }
+    entries = {shard: {} for shard in homes.values()}
+    for name, shard in homes.items():
+        entries[shard][name] = ("BF16", [72, 256])
+    for shard, own in entries.items():
+        write_sparse(folder / shard, own)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": homes})
+
+
+def planning(data):
+    """The client's whole cost, and how much of that is the plan."""
+    if not find_spec("distributed"):
+        return None
+    job = [*QTOOL, "quantize", data.made("mixture", write_mixture), f"{data.out}/q/", "-q"]
+    return {
+        "qtool": process(data, *job, "--dry-run"),
+        "the client of two workers": process(data, *job, *started(data, "planned", 2)),
+    }
+
+
+ROWS = {
+    "quantize 100,000 small tensors": (3, many_tensors),
+    "cluster, two workers": (0.59, two_workers),
+    "cluster, planning 160 shards of 90,000 tensors": (None, planning),
+}
