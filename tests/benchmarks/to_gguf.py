@@ -5,6 +5,7 @@ import sys
 from importlib.util import find_spec
 
 from tests.benchmarks.on_disk import LLAMA, ours, process
+from tests.hub import download
 from tests.layouts.gguf import llama_cpp
 
 REAL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -22,7 +23,7 @@ def from_folder(mix, data):
     """A real model, whatever `--size` is. It is downloaded: 3.4 GB."""
     if not (shutil.which(LLAMA) and llama_cpp.converter() and find_spec("torch")):
         return None
-    folder, floats, out = llama_cpp.download(REAL), data.out / "f.gguf", data.out / "q.gguf"
+    folder, floats, out = download(REAL), data.out / "f.gguf", data.out / "q.gguf"
     steps = '"$0" "$1" "$2" --outtype bf16 --outfile "$3"'
     steps += f' && {LLAMA} "$3" "$4" {mix} {data.threads}'
     command = "sh", "-c", steps, sys.executable, llama_cpp.converter(), folder, floats, out

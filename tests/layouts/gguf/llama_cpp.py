@@ -71,9 +71,3 @@ def planned_types(model, mix, *options):
     log = program("llama-quantize", "--dry-run", *options, model, mix).stderr
     rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .*?type = +(\w+), size(?:.*\((\w+)\))?", log, re.M)
     return {name: (new or old).upper() for name, old, new in rows}
-
-
-def download(repository):
-    hub = pytest.importorskip("huggingface_hub")
-    wanted = ["*.json", "README.md", "merges.txt", "model.safetensors"]
-    return Path(hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns="*/*"))

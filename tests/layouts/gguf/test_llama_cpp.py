@@ -14,6 +14,7 @@ from qtool.layouts.producers.gguf.mixes import MIXES
 from qtool.models.tokenizers.splitting import PRE_TOKENIZERS
 from tests.formats.files import listed, write_gguf
 from tests.helpers import ROOT, peak_megabytes, read_safetensors, run
+from tests.hub import download
 from tests.layouts.gguf import llama_cpp
 from tests.layouts.gguf.models import MODELS, added, config_of, tensors_of, write_model
 
@@ -74,7 +75,7 @@ def converted(tmp_path_factory, sentencepiece_folder):
         folder = write_model(root / case, config, tensors, generation_config=sampling)
         if is_bpe:
             for name in ("tokenizer.json", "tokenizer_config.json"):
-                shutil.copy(llama_cpp.download(REAL["pythia"]) / name, folder)
+                shutil.copy(download(REAL["pythia"]) / name, folder)
         else:
             shutil.copytree(sentencepiece_folder, folder, dirs_exist_ok=True)
             given = json.loads((folder / "tokenizer_config.json").read_text())
@@ -84,7 +85,7 @@ def converted(tmp_path_factory, sentencepiece_folder):
             (folder / "tokenizer_config.json").write_text(json.dumps(given))
         jobs.append((folder, folder / "theirs.gguf", "bf16"))
     for case, type in (("smollm", "bf16"), ("pythia", "f16")):
-        shutil.copytree(llama_cpp.download(REAL[case]), root / case, copy_function=os.symlink)
+        shutil.copytree(download(REAL[case]), root / case, copy_function=os.symlink)
         jobs.append((root / case, root / case / "theirs.gguf", type))
     for path in (root / case / "config.json" for case in ("gpt_neox", "pythia")):
         # transformers 5 renames a key that the converter needs, unless it cannot tell the model.
@@ -121,7 +122,7 @@ def test_the_file_is_the_converters_and_runs(converted, case, tmp_path):
 
 
 def test_gpt2_converts_as_published_and_runs_whole_and_split(tmp_path):
-    folder = llama_cpp.download(REAL["gpt2"])
+    folder = download(REAL["gpt2"])
     assert "h.0.attn.bias" in read_safetensors(folder)
     assert peak_megabytes("quantize", folder, tmp_path / "one.gguf", "--type", "q5_k_m") < 256
     run("convert", tmp_path / "one.gguf", tmp_path / "many.gguf", "--max-shard-size", "40MB")
@@ -149,14 +150,14 @@ def assert_same_ids(folder):
     ("case", "pre"), [("smollm", "smollm"), ("gpt2", "gpt-2"), ("pythia", "olmo")]
 )
 def test_byte_level_tokenizers_give_the_same_ids(case, pre, tmp_path):
-    folder = with_tokenizer(llama_cpp.download(REAL[case]), tmp_path, 50304)
+    folder = with_tokenizer(download(REAL[case]), tmp_path, 50304)
     assert assert_same_ids(folder)["tokenizer.ggml.pre"] == pre
 
 
 @pytest.mark.parametrize("pre", ["llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_pattern_splits_as_llama_cpp_does(pre, tmp_path):
     (known,) = (row for row in PRE_TOKENIZERS if row.name == pre)
-    folder = with_tokenizer(llama_cpp.download(REAL["gpt2"]), tmp_path, 50304)
+    folder = with_tokenizer(download(REAL["gpt2"]), tmp_path, 50304)
     document = json.loads((folder / "tokenizer.json").read_text())
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     steps = [split | {"pattern": {"Regex": pattern}} for pattern in known.patterns]
@@ -239,7 +240,7 @@ def test_calibration_counts_as_an_imatrix(tmp_path):
 
 def test_kept_codes_run(tmp_path):
     """Symmetric 4-bit groups, as compressed-tensors stores them, are Q4_0 as they stand."""
-    folder, packed = llama_cpp.download(REAL["smollm"]), tmp_path / "packed"
+    folder, packed = download(REAL["smollm"]), tmp_path / "packed"
     options = "--layout", "compressed-tensors", "--type", "int4", "--group-size", 64
     run("quantize", folder, packed, *options)
     run("convert", packed, path := tmp_path / "model.gguf")

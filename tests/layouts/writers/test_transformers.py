@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.helpers import corpus_cases, refused, run
+from tests.hub import download
 from tests.layouts.writers.models import config_of
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -56,12 +57,6 @@ def llama(transformers, tmp_path_factory):
     return saved(transformers, folder, "llama", **SMALL, **extras)
 
 
-def downloaded(name):
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-
-
 def outputs(transformers, folder, auto, **options):
     """What it generates, which comes first as it does for users, and then its logits."""
     import torch
@@ -94,7 +89,7 @@ def quantized(source, tmp_path, layout, *options):
 
 @pytest.mark.parametrize("type", ["int8", "int4", "fp8"])
 def test_smollm2(transformers, tmp_path, type):
-    source = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    source = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert_loads(transformers, quantized(source, tmp_path, CT, "--type", type))
 
 
@@ -208,7 +203,7 @@ def test_stacked_experts_stay_float(transformers, tmp_path):
 
 @pytest.mark.parametrize("layout", [CT, "block-fp8"])
 def test_gpt2_is_refused(tmp_path, layout):
-    source = downloaded("distilbert/distilgpt2")
+    source = download("distilbert/distilgpt2")
     assert "Conv1D" in refused("quantize", source, f"{tmp_path}/out/", "--layout", layout)
 
 
