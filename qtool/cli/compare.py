@@ -8,6 +8,7 @@ import click
 
 from qtool.cli import common, words
 from qtool.cli.output import COLOURS, Cell, Column, Printer, Styled
+from qtool.cli.trace import render_flow
 from qtool.errors import counted
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _KINDS = 9
 
 _NAME = Column("name", wrap=True)
 _SQNR = Column("SQNR", right=True)
+_KL = Column("KL", right=True)
 
 
 @click.command("compare")
@@ -41,9 +43,16 @@ _SQNR = Column("SQNR", right=True)
 )
 @click.option("--allow-missing", is_flag=True, help="Let a tensor be on one side only.")
 @click.option("--html", metavar="FILE", type=click.Path(), help="Write a report as one web page.")
+@click.option(
+    "--calibration",
+    metavar="FILE",
+    type=click.Path(),
+    help="Rank tensors by the KL that these statistics of A predict.",
+)
 @click.option("--all", "list_all", is_flag=True, help="List every tensor in a terminal too.")
 @common.params_option("--params-a", "A")
 @common.params_option("--params-b", "B")
+@common.cluster_option
 @common.everywhere
 def command(list_all: bool, **options: Any) -> int:
     """Measure B's error against the reference A, and name likely causes.
@@ -62,6 +71,8 @@ def command(list_all: bool, **options: Any) -> int:
 
 def render(result: "Result", out: Printer, list_all: bool = False) -> None:
     tensors = result.tensors
+    if result.summary.get("predicted_kl"):
+        tensors = sorted(tensors, key=_cheapness)
     if not out.is_terminal:
         _table(tensors, out, wide=True)
         for tensor in tensors:
@@ -76,6 +87,7 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
         out.line()
     else:
         _digest(result, out)
+    render_flow(result, out)
     for finding in result.findings:
         out.line(Styled(f"{finding.severity}:", COLOURS[finding.severity]), " ", finding.message)
     _verdict(result, out)
@@ -90,7 +102,7 @@ def _digest(result: "Result", out: Printer) -> None:
     leaders = {t["findings"][0]["code"]: t["name"] for t in reversed(notable) if t["findings"]}
     ahead = set(leaders.values())
     worst = sorted(notable, key=lambda t: (t["ok"], t["name"] not in ahead))[:_WORST]
-    if worst and 1 < len(result.kinds) < len(paired):
+    if worst and 1 < len(result.kinds) < len(paired) and "losses" not in result.summary:
         _kinds(result.kinds, out, _KINDS // 2 if leaders else _KINDS)
         out.line()
     if worst:
@@ -111,22 +123,33 @@ def _is_paired(tensor: "Record") -> bool:
     return tensor["type_a"] is not None and tensor["type_b"] is not None
 
 
-def _badness(tensor: "Record") -> tuple[bool, bool, float]:
+def _cheapness(record: "Record") -> float:
+    """Sorts the greatest predicted KL first, and changes no order where there is none."""
+    return -float(record.get("predicted_kl") or 0)
+
+
+def _badness(tensor: "Record") -> tuple[bool, bool, float, float]:
     sqnr = tensor["sqnr_db"]
-    return tensor["ok"], not tensor["findings"], -1000 if sqnr is None else sqnr
+    return tensor["ok"], not tensor["findings"], _cheapness(tensor), -1000 if sqnr is None else sqnr
+
+
+def _cost(record: "Record") -> list[Cell]:
+    return [words.number(record["predicted_kl"], ".2e")] if "predicted_kl" in record else []
 
 
 def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
-    shown = sorted(kinds, key=lambda kind: (not kind["failed"], kind["min_sqnr_db"]))[:most]
+    shown = sorted(kinds, key=lambda k: (not k["failed"], _cheapness(k), k["min_sqnr_db"]))[:most]
     title = "kind of layer" + (f" ({most} worst of {len(kinds):,})" * (len(kinds) > most))
     counts = [Column("tensors", right=True), Column("failed", right=True)]
+    costs = [_KL] * len(_cost(kinds[0]))
     out.table(
-        [Column(title, wrap=True), *counts, _SQNR, Column("lowest", right=True)],
+        [Column(title, wrap=True), *counts, *costs, _SQNR, Column("lowest", right=True)],
         (
             [
                 kind.kind,
                 f"{kind.tensors:,}",
                 Styled(f"{kind.failed:,}", "red") if kind.failed else "-",
+                *_cost(kind),
                 words.decibels(kind.sqnr_db),
                 words.decibels(kind.min_sqnr_db),
             ]
@@ -137,15 +160,18 @@ def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
 
 def _table(tensors: list["Record"], out: Printer, wide: bool, title: str = "name") -> None:
     """Where there is little room, the name needs it more than the lesser metrics do."""
-    columns = [_NAME._replace(title=title), _SQNR, Column("max_error", right=True)]
+    costs = [_KL] * any(map(_cost, tensors))
+    columns = [_NAME._replace(title=title), *costs, _SQNR, Column("max_error", right=True)]
+    has_nodes = not out.is_terminal and any("node" in tensor for tensor in tensors)
     if wide:
         columns += [Column("steps", right=True), Column("at"), Column("cosine", right=True)]
         columns += [Column("type")]
 
     def row(tensor: "Record") -> list[Cell]:
         cells: list[Cell] = [
-            tensor["name"],
-            words.decibels(tensor["sqnr_db"]),
+            words.label(tensor) if out.is_terminal else tensor["name"],
+            *_cost(tensor),
+            "-" if "nonfinite" in _codes(tensor) else words.decibels(tensor["sqnr_db"]),
             words.number(tensor["max_abs_error"], ".3g"),
         ]
         if wide:
@@ -155,10 +181,10 @@ def _table(tensors: list["Record"], out: Printer, wide: bool, title: str = "name
                 words.number(tensor["cosine"], ".6f"),
                 tensor["type_b"] or "-",
             ]
-        return [*cells, _status(tensor, out.is_terminal)]
+        return [*cells, _status(tensor, out.is_terminal), *[tensor.get("node", "")] * has_nodes]
 
     if tensors:
-        out.table([*columns, Column("result")], map(row, tensors))
+        out.table([*columns, Column("result"), *[Column("node")] * has_nodes], map(row, tensors))
 
 
 def _codes(tensor: "Record") -> str:
@@ -204,6 +230,8 @@ def _verdict(result: "Result", out: Printer) -> None:
     overall = (
         f"SQNR {summary.sqnr_db:.1f} dB, max error {words.number(summary.max_abs_error, '.3g')}"
     )
+    if summary.get("predicted_kl") is not None:
+        overall += f", predicted KL {summary.predicted_kl:.3g}"
     if out.is_terminal and len(f"{word.text}: {text}; {overall}") > out.console.width:
         out.line(word, f": {text}")
         out.line(overall)

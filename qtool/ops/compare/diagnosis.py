@@ -1,105 +1,103 @@
-"""Which tensors to diagnose, and which of the causes found are not faults at all."""
+"""The one cause of a suspect pair, from the search for faults and the search for wrong parts."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from qtool.arrays import boxes
+from qtool.arrays.pipeline import Execute, Task
 from qtool.errors import Finding
+from qtool.ops.compare.causes import evidence
+from qtool.ops.compare.causes.faults import CLIP, CROSSED, FACTOR, ZEROS
+from qtool.ops.compare.causes.search import Case, search
+from qtool.ops.compare.causes.trial import Tally, Trial
 from qtool.ops.compare.measure import Measurement
+from qtool.ops.compare.outcome import Method, Outcome
 from qtool.ops.compare.pairing import Pair
+from qtool.ops.compare.parts.damage import Damage, find_damage
 from qtool.ops.compare.steps import has_even_steps
-from qtool.ops.compare.sums import COMPLEX
-from qtool.ops.run import Run
 
-if TYPE_CHECKING:
-    from qtool.ops.compare.causes.search import Case
-
-_FOLDED = (
-    "{} scales the input columns of each weight, and folds the inverse into the norm or the rows "
-    "before it; so these tensors differ from the original's though the model computes the same"
-)
-
-#: A norm that is further than this from its partner was changed, not just rounded.
-_UNCHANGED_DB = 40.0
+#: Lines that were only scaled stay parallel to A's, even if rounding then blurs them.
+_PARALLEL = 0.3
 
 
-def find_causes(
-    run: Run, pairs: list[Pair], measured: Mapping[str, Measurement], folded_by: str
-) -> dict[str, Finding]:
-    """At most one finding for each name. `folded_by` is who folded scales into just one side."""
-    causes = {
-        name: Finding("all_zero", "error", "B is all zeros, and A is not")
-        for name, m in measured.items()
-        if m.sums.aa and not m.sums.bb and m.sums.finite > m.sums.mismatched
-    }
-    suspects = [
-        pair
-        for pair in pairs
-        if pair.name not in causes
-        and (measured[pair.name].suspect if pair.name in measured else _may_be_transposed(pair))
-    ]
-    norms = [name for name, m in measured.items() if folded_by and _is_changed_vector(m)]
-    if suspects:
-        causes |= _diagnosed(run, suspects, measured, folded_by, bool(norms))
-    for name in norms:
-        if name not in causes or causes[name].code in ("wrong_scale", "clipped"):
-            causes[name] = Finding(
-                "folded_scales", "note", f"{folded_by} folds its scales into this tensor"
-            )
-    if any(cause.code == "folded_scales" for cause in causes.values()):
-        run.note("folded_scales", "note", _FOLDED.format(folded_by))
-    return causes
+@dataclass
+class _Suspect:
+    case: Case
+    measurement: Measurement | None
+    outcome: Outcome
+    damage: Damage | None = None
+
+    def seek_damage(self) -> None:
+        if each := self.measurement:
+            self.damage = find_damage(each.a, each.b, each.lines.outliers, self.outcome.sums)
+
+    @property
+    def needs_search(self) -> bool:
+        if self.damage:
+            return self.damage.finding.code != ZEROS.code
+        return self.measurement is None or self.measurement.suspect
 
 
-def _may_be_transposed(pair: Pair) -> bool:
-    _, a, b = pair
-    if not (a and b and a.shape and a.size == b.size > 0):
-        return False
-    return COMPLEX.isdisjoint((a.data.dtype, b.data.dtype))
+def diagnose(
+    pairs: Sequence[tuple[Pair, Measurement | None, Outcome]], method: Method, execute: Execute
+) -> None:
+    """Give a `cause` to each outcome that has one. A pair of two shapes has no measurement."""
+    suspects = []
+    for (_, a, b), each, outcome in pairs:
+        assert a and b
+        if each:
+            case = Case(each.a, each.b, (a, b), outcome.worst or (), outcome.sums)
+        else:
+            case = Case(a.data, b.data, (a, b), tuple(n // 2 for n in a.shape))
+        suspects.append(_Suspect(case, each, outcome))
+    execute(
+        Task(s.seek_damage, None, min(2 * s.case.a.size, 4 * boxes.PIECE), s.case.tensors[1].place)
+        for s in suspects
+    )
+    search([suspect.case for suspect in suspects if suspect.needs_search], execute)
+    for suspect in suspects:
+        _conclude(suspect.case, suspect.damage, suspect.outcome, method.folded_by)
 
 
-def _is_changed_vector(measured: Measurement) -> bool:
-    is_float = all(tensor.real and not tensor.quantized for tensor in measured.tensors)
-    is_alike = measured.sums.ab > 0 and len(measured.a.shape) == 1
-    return is_float and is_alike and measured.sqnr_db < _UNCHANGED_DB
-
-
-def _diagnosed(
-    run: Run,
-    suspects: list[Pair],
-    measured: Mapping[str, Measurement],
-    folded_by: str,
-    has_folded_norms: bool,
-) -> Iterator[tuple[str, Finding]]:
-    from qtool.ops.compare.causes import evidence
-    from qtool.ops.compare.causes.search import Case, diagnose
-
-    cases = {}
-    for name, a, b in suspects:
-        if m := measured.get(name):
-            cases[name] = Case(m.a, m.b, m.tensors, m.worst or (), m.sums)
-        elif a and b:
-            cases[name] = Case(a.data, b.data, (a, b), tuple(n // 2 for n in a.shape))
-    diagnose(run, cases)
-    for name, case in cases.items():
-        if case.verdict is None:
-            continue
+def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: str) -> None:
+    """A fault that can be undone says more than a place does, if it accounts for that place."""
+    if damage and folded_by and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL:
+        damage = None
+    if case.verdict:
+        trial, tally = case.verdict
+        where = ""
+        if damage and abs(tally.faulty_values - damage.values) < damage.values / 4:
+            where = damage.place
         unit = " steps" if has_even_steps(case.tensors[1].scaled) else ""
-        found = evidence.finding(*case.verdict, case.a.shape, case.worst, unit)
-        if folded_by and _is_folding(case, has_folded_norms):
-            outcome = found.message.rpartition("; ")[2]
-            found = Finding(
-                "folded_scales", "note", f"{folded_by} has scaled its channels; {outcome}"
+        outcome.cause = evidence.finding(trial, tally, case.a.shape, case.worst, unit, where)
+        if folded_by and (axis := _scaled_axis(case)) is not None:
+            undone = outcome.cause.message.rpartition("; ")[2]
+            note = Finding(
+                "folded_scales", "note", f"{folded_by} has scaled its channels; {undone}"
             )
-        yield name, found
+            # The producer scales columns. Rows alone could be a fault, unless norms changed too.
+            outcome.cause, outcome.if_folded = note if axis else outcome.cause, note
+        if damage and not outcome.if_folded and _undoes(trial, tally, damage, outcome.sums.dd):
+            return
+    if damage:
+        outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
 
 
-def _is_folding(case: "Case", has_folded_norms: bool) -> bool:
-    """Columns are scaled by the producer. Rows alone could be a fault, unless norms changed too."""
-    from qtool.ops.compare.causes.faults import CROSSED, FACTOR
+def _undoes(trial: Trial, tally: Tally, damage: Damage, error: float) -> bool:
+    """Whether it takes most of the damage away, and leaves error like that of the other lines."""
+    rest = error - damage.error
+    slack = 1e-3 * tally.signal * damage.values / tally.values
+    # A factor for every row and column can bend to a few of them, but does nothing for the rest.
+    limit = rest if trial.fault is CROSSED else min(error - 0.7 * damage.error, 5 * rest + slack)
+    return trial.fault is not CLIP and tally.after < limit
 
+
+def _scaled_axis(case: Case) -> int | None:
+    """0 if each row has a positive factor, and 1 if each column has."""
     if case.verdict is None or len(case.a.shape) != 2:
-        return False
+        return None
     (trial, tally), (rows, columns) = case.verdict, case.a.shape
-    channels = [(rows, 1), (1, columns)] if has_folded_norms else [(rows, 1)]
-    by_channel = trial.fault is FACTOR and trial.block_shape in channels and tally.low > 0
-    return by_channel or trial.fault is CROSSED
+    if trial.fault is FACTOR and tally.low > 0:
+        axes: dict[tuple[int, ...], int] = {(1, columns): 0, (rows, 1): 1}
+        return axes.get(trial.block_shape)
+    return 1 if trial.fault is CROSSED else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from qtool.errors import Finding
 from qtool.models.kinds import kind_of
-from qtool.ops.compare.measure import Measurement
+from qtool.ops.compare.outcome import Outcome
 from qtool.ops.compare.pairing import Pair
 from qtool.ops.result import Record, finite, records, sqnr_db
 
@@ -15,20 +15,22 @@ _ERRORS = ("max_abs_error", "mean_abs_error", "rmse", "sqnr_db", "cosine")
 _UNMEASURED = dict.fromkeys((*_ERRORS, "worst_index", "worst_steps", "max_steps"))
 
 
-def entry(pair: Pair, measured: Measurement | None, findings: list[Finding]) -> Record:
+def entry(pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
     name, a, b = pair
+    node = (a and a.node) or (b and b.node)
     return Record(
         name=name,
         ok=all(finding.severity != "error" for finding in findings),
         type_a=a and a.type,
         type_b=b and b.type,
         shape=list(a.shape if a else b.shape if b else ()),
-        **(_metrics(measured) if measured else _UNMEASURED),
+        **(_metrics(outcome) if outcome.measured else _UNMEASURED),
         findings=records(findings),
+        **({"node": node} if node else {}),
     )
 
 
-def _metrics(measured: Measurement) -> dict[str, Any]:
+def _metrics(measured: Outcome) -> dict[str, Any]:
     count, aa, bb, ab, dd, abs_d, max_d = measured.sums[:7]
     norms = math.sqrt(aa) * math.sqrt(bb)
     cosine = finite(ab / norms) if norms else None
@@ -44,7 +46,7 @@ def _metrics(measured: Measurement) -> dict[str, Any]:
     }
 
 
-def summary(entries: list[Record], measured: Mapping[str, Measurement]) -> dict[str, Any]:
+def summary(entries: list[Record], measured: Mapping[str, Outcome]) -> dict[str, Any]:
     largest = max((m.sums.max_d for m in measured.values()), default=None)
     return {
         "tensors": len(entries),
@@ -57,7 +59,7 @@ def summary(entries: list[Record], measured: Mapping[str, Measurement]) -> dict[
     }
 
 
-def kinds(entries: list[Record], measured: Mapping[str, Measurement]) -> list[Record]:
+def kinds(entries: list[Record], measured: Mapping[str, Outcome]) -> list[Record]:
     """The compared tensors by kind of layer, in order of first appearance."""
     groups = defaultdict(list)
     for entry in entries:
@@ -75,7 +77,19 @@ def kinds(entries: list[Record], measured: Mapping[str, Measurement]) -> list[Re
     ]
 
 
-def _overall(measurements: Collection[Measurement]) -> float:
+def add_costs(result: Record, kls: Mapping[str, float]) -> None:
+    """Give each tensor, each kind and the summary a `predicted_kl`, which is null where unknown."""
+    by_kind = defaultdict(list)
+    for entry in result.tensors:
+        entry["predicted_kl"] = kls.get(entry.name)
+        if entry.name in kls:
+            by_kind[kind_of(entry.name)].append(kls[entry.name])
+    for kind in result.kinds:
+        kind["predicted_kl"] = math.fsum(by_kind[kind.kind]) if kind.kind in by_kind else None
+    result.summary["predicted_kl"] = math.fsum(kls.values()) if kls else None
+
+
+def _overall(measurements: Collection[Outcome]) -> float:
     """One large counter would drown all the weights, so integers count only as a last resort."""
     counted = [m.sums for m in measurements if not m.integers]
     if not any(sums.dd for sums in counted):

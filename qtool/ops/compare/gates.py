@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from qtool.errors import Finding, QtoolError, counted
-from qtool.ops.compare.measure import Measurement
+from qtool.ops.compare.outcome import Outcome
 from qtool.schemes.settings import flag
 
 #: With no gate, a tensor fails when its error has half the energy of its values.
@@ -40,12 +40,17 @@ class Gates:
             return math.inf, 0.0
         return self.atol or 0.0, self.rtol or 0.0
 
-    def decide(self, measured: Measurement) -> bool:
+    def decide(self, measured: Outcome) -> bool:
         """Whether any gate applies to this tensor. If none does, the default rule must."""
         given = self.min_sqnr, self.atol, self.rtol, measured.max_steps
         return self.exact or given != (None, None, None, None)
 
-    def breaches(self, measured: Measurement) -> Iterator[Finding]:
+    def overrule(self, cause: Finding, measured: Outcome) -> bool:
+        """Whether an error is only a warning. Zeros get any scale, so steps cannot judge them."""
+        hides_from_steps = cause.code == "all_zero" and self.max_steps is not None
+        return cause.severity == "error" and self.decide(measured) and not hides_from_steps
+
+    def breaches(self, measured: Outcome) -> Iterator[Finding]:
         sums, sqnr = measured.sums, measured.sqnr_db
         least = self.min_sqnr if self.decide(measured) else LEAST_SQNR
         if least is not None and sqnr < least:
@@ -72,5 +77,5 @@ def _beyond(message: str) -> Finding:
     return Finding("tolerance", "error", message)
 
 
-def _largest(measured: Measurement) -> str:
+def _largest(measured: Outcome) -> str:
     return f"the largest error is {measured.sums.max_d:.4g}, at {list(measured.worst or ())}"

@@ -6,68 +6,48 @@ from math import prod
 from typing import NamedTuple
 
 from qtool import kernels
-from qtool.arrays import Array, Box, Cast, boxes, extent, pieces
+from qtool.arrays import Box, boxes, extent, pieces
 from qtool.arrays.pipeline import Task
 from qtool.errors import QtoolError, located
-from qtool.kernels.operands import Data, ErrorSums, Operand, Piece, Shape
+from qtool.kernels.operands import Data, ErrorSums, LineSums, Operand, Piece, Shape
 from qtool.ops.compare import steps
-from qtool.ops.compare.causes.screen import is_suspect
-from qtool.ops.compare.sums import COMPLEX, NOTHING, WHOLE, added, needs_width, wide_sums
-from qtool.ops.result import sqnr_db
+from qtool.ops.compare.advice import advised
+from qtool.ops.compare.causes.screen import is_suspect, is_unlike
+from qtool.ops.compare.outcome import Method, Outcome, are_integers
+from qtool.ops.compare.parts.lines import Lines
+from qtool.ops.compare.sums import COMPLEX, NOTHING, added, needs_width, wide_sums
 from qtool.schemes.tensor import Tensor
 
 #: NumPy's temporaries take this many times the memory that the kernels do.
 _NUMPY_COST = 4
 
 
-class Method(NamedTuple):
-    """What the options ask of the pass."""
-
-    atol: float
-    rtol: float
-    round_to: str | None
-    count_steps: bool
-
-
 class _Part(NamedTuple):
     box: Box
     sums: ErrorSums
+    lines: LineSums | None
     operands: tuple[Operand, Operand]
     farthest: tuple[int, Shape] | None = None
 
 
 class Measurement:
-    """Two tensors of one shape, and what is known of their difference once `tasks` have run."""
-
-    __slots__ = (
-        "_held", "_method", "a", "b", "farthest", "max_steps", "sums", "suspect", "tensors",
-        "worst", "worst_steps",
-    )  # fmt: skip
+    """Two tensors of one shape. Once `tasks` have run, `outcome` has their metrics."""
 
     def __init__(self, a: Tensor, b: Tensor, method: Method) -> None:
         self.tensors = a, b
-        self.a, self.b = _rounded(a, method.round_to), _rounded(b, method.round_to)
-        self.sums = NOTHING
-        self.worst: Shape | None = None  # where the largest error is, if there is an error
-        self.worst_steps: float | None = None  # that error, in B's steps there
-        has_steps = method.count_steps and (self.integers or steps.counted_codes(b) is not None)
-        self.max_steps: int | None = 0 if has_steps else None  # codes between A and B, at most
-        self.farthest: Shape = ()  # where that is
+        self.a, self.b = method.values(a), method.values(b)
+        max_steps = 0 if method.counts_steps(a, b) else None
+        self.outcome = Outcome(integers=are_integers(a, b), max_steps=max_steps)
+        self.lines = Lines(a.shape)
         self.suspect = False  # whether it is worth looking for a cause
+        self._is_real = COMPLEX.isdisjoint((self.a.dtype, self.b.dtype))
         self._method = method
-        self._held: _Part | None = None
-
-    @property
-    def integers(self) -> bool:
-        return self.a.dtype in WHOLE and self.b.dtype in WHOLE
-
-    @property
-    def sqnr_db(self) -> float:
-        return sqnr_db(self.sums.aa, self.sums.dd)
+        self._held: _Part | None = None  # the piece with the largest error so far
+        self._step: float | None = 1.0 if self.outcome.integers else None  # B's, at that error
 
     def tasks(self) -> Iterator[Task]:
         wide = needs_width(self.a.dtype, self.b.dtype)
-        cost = _NUMPY_COST if wide or self.max_steps is not None else 1
+        cost = _NUMPY_COST if wide or self.outcome.max_steps is not None else 1
         work = self._measure_wide if wide else self._measure
         left = self.a.size
         for box in pieces(self.a.shape, size=boxes.PIECE // cost):
@@ -80,19 +60,19 @@ class Measurement:
         try:
             return (self.b if side else self.a).operand(box)
         except QtoolError as error:
-            raise located(error, self.tensors[side].place) from None
+            raise advised(located(error, self.tensors[side].place), "ab"[side]) from None
 
     def _measure(self, box: Box) -> _Part:
-        a, b = self._operand(0, box), self._operand(1, box)
-        sums = kernels.error_sums(a, b, self._method.atol, self._method.rtol)
-        codes = None if self.max_steps is None else steps.counted_codes(self.tensors[1])
+        a, b, lines = self._operand(0, box), self._operand(1, box), self.lines.blank(box)
+        sums = kernels.error_sums(a, b, self._method.atol, self._method.rtol, lines)
+        codes = None if self.outcome.max_steps is None else steps.counted_codes(self.tensors[1])
         if codes is None or not sums.max_d:
-            return _Part(box, sums, (a, b))
+            return _Part(box, sums, lines, (a, b))
         rounding = steps.rounding_of(self.tensors[1])
         apart = steps.distances(kernels.decode(a)[0], codes, box, rounding)
         at = int(apart.argmax())
         farthest = int(apart.flat[at]), _within(box, _unravel(at, apart.shape))
-        return _Part(box, sums, (a, b), farthest)
+        return _Part(box, sums, lines, (a, b), farthest)
 
     def _measure_wide(self, box: Box) -> _Part:
         def numbers(side: int) -> Data:
@@ -105,42 +85,40 @@ class Measurement:
                 return piece.data
             return kernels.decode(piece)[0]
 
-        a, b = numbers(0), numbers(1)
+        a, b, lines = numbers(0), numbers(1), None
         operands = Piece(a, a.dtype.name), Piece(b, b.dtype.name)
-        return _Part(box, wide_sums(a, b, self._method.atol, self._method.rtol), operands)
+        if self._is_real:  # an error that float32 loses is too slight to single out a line
+            kernels.error_sums(*operands, lines=(lines := self.lines.blank(box)))
+        return _Part(box, wide_sums(a, b, self._method.atol, self._method.rtol), lines, operands)
 
     def _add(self, part: _Part) -> None:
-        if part.sums.max_d > self.sums.max_d:
+        outcome = self.outcome
+        if part.sums.max_d > outcome.sums.max_d:
             self._held = part
-        if part.farthest and part.farthest[0] > (self.max_steps or 0):
-            self.max_steps, self.farthest = part.farthest
-        self.sums = part.sums if self.sums is NOTHING else added(self.sums, part.sums)
+            index = _unravel(part.sums.worst, extent(part.box))
+            outcome.worst = _within(part.box, index)
+            if not outcome.integers:
+                self._step = steps.step_at(part.operands[1], index)
+        if part.farthest and part.farthest[0] > (outcome.max_steps or 0):
+            outcome.max_steps, outcome.farthest = part.farthest
+        outcome.sums = part.sums if outcome.sums is NOTHING else added(outcome.sums, part.sums)
+        if part.lines:
+            self.lines.add(part.box, part.lines, self._step)
 
     def _add_last(self, part: _Part) -> None:
         """The piece with the worst element is still in memory, so it can be looked at for free."""
         self._add(part)
-        held, self._held = self._held, None
+        held, self._held, outcome = self._held, None, self.outcome
         if held is None:
             return
-        index = _unravel(held.sums.worst, extent(held.box))
-        self.worst = _within(held.box, index)
-        if self.integers:
-            self.worst_steps = self.sums.max_d
-            if self.max_steps is not None:
-                self.max_steps, self.farthest = int(self.sums.max_d), self.worst
-        elif step := steps.step_at(held.operands[1], index):
-            self.worst_steps = self.sums.max_d / step
+        sums, index = outcome.sums, _unravel(held.sums.worst, extent(held.box))
+        outcome.worst_steps = self._step and sums.max_d / self._step
+        if outcome.integers and outcome.max_steps is not None:
+            outcome.max_steps, outcome.farthest = int(sums.max_d), outcome.worst or ()
         a, b = held.operands
-        if index and isinstance(a, Piece) and isinstance(b, Piece):
-            is_real = COMPLEX.isdisjoint((a.dtype, b.dtype))
-            self.suspect = is_real and is_suspect(self.sums, self.worst_steps, a, b, index)
-
-
-def _rounded(tensor: Tensor, dtype: str | None) -> Array:
-    """The values to compare. Integers are never rounded."""
-    if dtype is None or not tensor.real:
-        return tensor.data
-    return Cast(tensor.data, dtype, "inf")
+        if index and self._is_real and isinstance(a, Piece) and isinstance(b, Piece):
+            self.suspect = is_suspect(sums, outcome.worst_steps, a, b, index)
+            outcome.is_unlike = is_unlike(sums, outcome.worst_steps, a, b, index)
 
 
 def _unravel(position: int, shape: Shape) -> Shape:

@@ -19,7 +19,7 @@ def counted_codes(tensor: Tensor) -> Scaled | None:
     """The tensor as codes and scales, if it has them. FP8 with no scale has a scale of 1."""
     if tensor.data.dtype in FLOAT8:
         return Scaled(tensor.data, tensor.data.dtype, constant(1), one_block(tensor.shape))
-    return tensor.scaled
+    return tensor.codes
 
 
 def has_even_steps(codes: Scaled | None) -> bool:

@@ -14,6 +14,7 @@ from qtool.schemes.tensor import Tensor
 CAUSES = {
     *("wrong_scale", "wrong_zero_point", "wrong_signedness"),
     *("transposed", "nibble_order", "clipped", "all_zero"),
+    *("rotary_order", "misplaced", "wrong_values", "wrong_tensor"),
 }
 
 

@@ -285,7 +285,12 @@ def test_damage_of_no_known_kind_gets_no_cause():
     a = weights((128, 256))
     random = np.random.default_rng(2)
     spiked = np.where(random.random(a.shape) < 0.01, a + 1, a)
-    for b in (spiked, random.permutation(a), np.abs(a), np.roll(a, 1)):
+    for b in (
+        spiked,
+        random.permutation(a.ravel()).reshape(a.shape),
+        np.abs(a),
+        np.roll(a, 300)[::-1],
+    ):
         assert causes(compared(a, b)) == []
 
 

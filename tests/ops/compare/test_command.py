@@ -1,13 +1,20 @@
 """The command line: exit status, and what a pipe and a terminal are shown."""
 
 import io
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from qtool.arrays.pipeline import run_tasks
 from qtool.cli.compare import render
 from qtool.cli.output import Printer
 from qtool.ops.compare import compare
+from qtool.ops.compare.examine import examine
+from qtool.ops.compare.outcome import Method
+from qtool.ops.compare.pairing import Pair
 from tests.helpers import SAMPLES, peak_megabytes, refused, run, write_safetensors
 from tests.ops.compare.models import causes, checkpoint, quantized, weights
 
@@ -105,3 +112,49 @@ def test_memory_is_bounded_on_a_large_faulty_tensor(fault, tmp_path):
     b = write_safetensors(tmp_path / "b.safetensors", {"w": wrong[0], "w_scale": wrong[1]})
     assert peak_megabytes("compare", a, b, "--threads", 8, status=1) < 256
     assert causes(compare(a, b).tensors[0]) == [fault]
+
+
+@pytest.mark.parametrize("side", "ab")
+@pytest.mark.parametrize(
+    ("parts", "params"),
+    [
+        (None, {}),
+        ({"w": np.ones((4, 4), np.int8), "w_scale": np.ones(4, np.float32)}, {}),
+        ({"w": np.ones((4, 4), np.int8), "w_scale": np.ones(3, np.float32)}, {}),
+        ({"w": np.ones((4, 4), np.int8)}, {"type": "int8", "zero_point": 3}),
+        ({"w": np.full((4, 4), 99, np.int8)}, {"type": "int4", "scale": 1}),
+    ],
+)
+def test_advice_names_only_options_that_compare_has(tmp_path, parts, params, side):
+    good = write_safetensors(tmp_path / "good.safetensors", {"w": weights((4, 4))})
+    bad = write_safetensors(tmp_path / "w.raw", parts or {})
+    if parts is None:
+        bad.write_bytes(bytes(range(16)))
+    else:
+        bad = bad.rename(tmp_path / "bad.safetensors")
+    options = [f"--params-{side}", {"w": params}] if params else []
+    message = refused("compare", *(good, bad)[:: 1 if side == "b" else -1], *options)
+    assert set(re.findall(r"--[a-z-]+", message)) == {f"--params-{side}"}, message
+
+
+def test_outcomes_can_be_sent_between_processes():
+    w = weights((64, 64))
+    a, b = checkpoint({"w": w}).tensors["w"], checkpoint({"w": w[::-1]}).tensors["w"]
+    outcomes = examine(Method(), [Pair("w", a, b), Pair("alone", a, None)], run_tasks)
+    assert outcomes[0].cause.code == "misplaced"
+    assert pickle.loads(sent := pickle.dumps(outcomes)) == outcomes and len(sent) < 1500
+
+
+def test_a_cluster_gives_the_same_result_and_page(tmp_path):
+    a = {f"layers.{n}.w": weights((64, 64), n) for n in range(5)}
+    b = dict(zip(a, [*list(a.values())[:3], a["layers.4.w"], a["layers.3.w"]], strict=True))
+    b["layers.0.w"] = np.concatenate([a["layers.0.w"][:48], a["layers.1.w"][48:]])
+    sides = [write_safetensors(tmp_path / f"{n}.safetensors", t) for n, t in enumerate((a, b))]
+    here = compare(*sides, html=tmp_path / "here.html")
+    with ThreadPoolExecutor(2) as cluster:
+        assert compare(*sides, html=tmp_path / "there.html", cluster=cluster) == here
+    assert [causes(t) for t in here.tensors if not t.ok] == [
+        ["wrong_values"],
+        *[["wrong_tensor"]] * 2,
+    ]
+    assert (tmp_path / "here.html").read_bytes() == (tmp_path / "there.html").read_bytes()

@@ -127,3 +127,23 @@ def test_unrelated_names_get_no_suggestion():
 )
 def test_kinds(name, kind, layer):
     assert (kind_of(name), layer_of(name)) == (kind, layer)
+
+
+def tied(head, config=None):
+    table = weights((40, 16))
+    whole = {"model.embed_tokens.weight": table, "norm": W, "lm_head.weight": head(table)}
+    lacking = checkpoint({name: whole[name] for name in list(whole)[:2]})
+    lacking.config = config or {}
+    return checkpoint(whole), lacking
+
+
+def test_a_tied_head_on_one_side_is_compared_with_the_embedding():
+    sides = tied(lambda table: quantized(table, 4, (1, 0)).tensor)
+    for result in (compare(*sides), compare(*sides[::-1])):
+        assert (result.ok, result.summary.compared) == (True, 3)
+        assert [note.code for note in result.notes] == ["tied"]
+
+
+def test_a_head_that_is_not_tied_is_missing():
+    for sides in (tied(lambda t: t[::-1]), tied(lambda t: t, {"tie_word_embeddings": False})):
+        assert codes(compare(*sides).tensors[-1]) == ["missing"]

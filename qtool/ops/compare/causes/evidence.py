@@ -45,11 +45,18 @@ def hint(fault: Fault, blocks: Blocks, fit: Fit) -> str:
     return ""
 
 
-def finding(trial: Trial, tally: Tally, shape: Shape, worst: Shape, unit: str) -> Finding:
-    """`unit` follows an offset: it is ' steps' where B has them."""
+def undoing(sqnr: float) -> str:
+    return f"undoing it gives {sqnr:.1f} dB" if sqnr < 120 else "undoing it removes the error"
+
+
+def finding(
+    trial: Trial, tally: Tally, shape: Shape, worst: Shape, unit: str, place: str
+) -> Finding:
+    """`unit` follows an offset: it is ' steps' where B has them. `place` is '' if none is known."""
     fault, where = trial.fault, _where(trial.block_shape, tally, shape, worst)
+    where += f", at {place}" if place else ""
     sqnr = sqnr_db(tally.signal, tally.after)
-    outcome = f"undoing it gives {sqnr:.1f} dB" if sqnr < 120 else "undoing it removes the error"
+    outcome = undoing(sqnr)
     if trial.order:
         code, _, message = trial.order
         if fault is faults.CODES_MOVED:

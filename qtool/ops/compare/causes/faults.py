@@ -80,8 +80,17 @@ def _may_be_trained(blocks: Blocks) -> bool:
     return blocks.sample.codes is None and max(shape) == prod(shape)
 
 
+def _are_outliers(blocks: Blocks, fit: Fit) -> bool:
+    """Whether a value or two hold each block's energy. Any value is some multiple of another."""
+    counts = blocks.bb**2 / blocks.sum(blocks.sample.terms[5] ** 2)
+    return bool(np.median(counts[fit.chosen]) < min(2.2, blocks.count.max() / 4))
+
+
 def _is_factor(blocks: Blocks, fit: Fit) -> bool:
     factors = fit.amount[fit.chosen]
+    is_gross = np.median(np.abs(np.log(np.abs(factors)))) > 0.5 or (factors < 0).all()
+    if not is_gross and _are_outliers(blocks, fit):
+        return False
     if _share_left(blocks, fit) < 0.04 or (factors < 0).all():
         return True
     if _may_be_trained(blocks) and np.median(np.abs(factors - 1)) < 0.25:
@@ -141,7 +150,10 @@ def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
         largest = np.abs(blocks.sample.b).max()
         if not (blocks.is_whole and blocks.gap((0,) * blocks.dd.ndim) > largest / 300):
             return False
-    is_steps = 0.7 < offset_in_gaps(blocks, fit) < 2.5 and _is_not_truncation(blocks, fit)
+    # Activations of like tokens err alike, and so by an offset per channel, but of either sign.
+    is_one_way = abs(np.sign(fit.amount[fit.chosen]).mean()) > 0.8
+    is_steps = is_one_way and 0.7 < offset_in_gaps(blocks, fit) < 2.5
+    is_steps = is_steps and _is_not_truncation(blocks, fit)
     return is_steps or is_one_step(blocks, fit)
 
 
@@ -180,6 +192,7 @@ CLIP = Fault("clipped", fits.clip, 0.4, _overshoots, _is_clipping, 0.0)
 #: Of faults that explain an error about equally well, the earlier is the simpler explanation.
 FAULTS = (FACTOR, SLIGHT_FACTOR, OFFSET, WRAP, CROSSED, FACTOR_AND_OFFSET, ZEROS, CLIP)
 
-#: What may remain to be undone once B's values are in the right order.
-MOVED = Fault("", fits.as_it_is, 1.0, _is_whole)
-CODES_MOVED = Fault("", fits.rescaled, 1.0, least_evidence=40.0)
+#: What may remain to be undone once B's values are in the right order. An order that is nearly
+#: right leaves much less error too, so here the limit is a share of A's own variation.
+MOVED = Fault("", fits.as_it_is, 0.05, _is_whole)
+CODES_MOVED = Fault("", fits.rescaled, 0.05, least_evidence=40.0)

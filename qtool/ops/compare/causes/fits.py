@@ -200,8 +200,12 @@ def zeros(blocks: Blocks) -> Fit:
 
 
 def as_it_is(blocks: Blocks) -> Fit:
-    """`b = a`, for a B that has been put in another order."""
-    return _everywhere(blocks, blocks.dd, 0)
+    """`b = a`, for a B that has been put in another order.
+
+    Rounding, however coarse, adds its error to B's energy or takes it away. The rest is misfit.
+    """
+    misfit = (blocks.dd - np.abs(blocks.aa - blocks.bb)) / 2
+    return _everywhere(blocks, blocks.dd, 0)._replace(misfit=misfit)
 
 
 def rescaled(blocks: Blocks) -> Fit:

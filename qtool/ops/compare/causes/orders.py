@@ -1,6 +1,7 @@
 """The wrong orders that values end up in, each as a view of B that would undo it."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import islice, permutations
@@ -24,6 +25,12 @@ _IMAGE_ORDERS: dict[Shape, str] = {
     (0, 3, 1, 2): "NHWC where A is NCHW",
     (0, 2, 3, 1): "NCHW where A is NHWC",
 }
+_ROTARY = (
+    "each head of {} rows is in the other rotary order: {} has interleaved pairs, "
+    "and {} has two halves"
+)
+_QUERY_OR_KEY = re.compile(r"(?<![a-z])(w?[qk]|query|key)(?![a-z])")
+_LARGEST_HEAD = 512
 _MOST_PERMUTATIONS = 24
 _MOST_AXES = 6
 
@@ -32,6 +39,7 @@ def orders(b: Array, shape: Shape, name: str) -> Iterator[Order]:
     """Views of `b`, the tensor `name`, that have A's `shape`."""
     if b.shape == shape:
         yield from _hidden_transpositions(b, name)
+        yield from _rotary_orders(b, name)
         yield from _nibble_orders(b)
     elif b.size == prod(shape):
         yield from islice(_transpositions(b, shape, name), _MOST_PERMUTATIONS)
@@ -83,6 +91,17 @@ def _what(axes: Shape) -> str:
 def _advice(axes: Shape, name: str) -> str:
     params = json.dumps({name or "*": {"permute": axes}}, ensure_ascii=False)
     return f"{_what(axes)}; if that is meant, add --params-b {shlex.quote(params)}"
+
+
+def _rotary_orders(b: Array, name: str) -> Iterator[Order]:
+    """Rotary embeddings pair row `i` of a head with row `i + half`, or else with its neighbour."""
+    smallest = 4 if _QUERY_OR_KEY.search(name) else 16  # a head of 8 is also a packing order
+    for size in range(smallest, _LARGEST_HEAD + 1, 4) if 1 <= len(b.shape) <= 2 else ():
+        if b.shape[0] % size == 0:
+            pairs = np.arange(size).reshape(2, -1).T.ravel()
+            for order, sides in ((pairs, "BA"), (np.argsort(pairs), "AB")):
+                view = Gathered(b, 0, _undoing(tuple(order), b.shape[0]))
+                yield Order("rotary_order", view, _ROTARY.format(size, *sides))
 
 
 def _nibble_orders(b: Array) -> Iterator[Order]:

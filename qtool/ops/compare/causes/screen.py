@@ -38,6 +38,17 @@ def is_suspect(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: 
     return _has_pattern(_values(a, box), _values(b, box))
 
 
+def is_unlike(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: Shape) -> bool:
+    """Whether B may be some other tensor. Vectors are cheap to try, and alike by nature."""
+    if steps is not None and steps <= _HONEST_STEPS:
+        return False
+    if sums.max_d <= max(_half_ulp(a, index), _half_ulp(b, index)):
+        return False
+    # Rounding adds its error to B's energy, or takes it away. Other values leave the energy alone.
+    is_replaced = sums.dd > 2 * abs(sums.aa - sums.bb)
+    return is_replaced or sums.dd > sums.aa / 2 or max(a.data.shape) == a.data.size
+
+
 def _half_ulp(piece: Piece, index: Shape) -> float:
     """The most that rounding to a 16-bit float can have changed one value."""
     if piece.dtype == "bfloat16":

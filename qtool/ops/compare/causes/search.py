@@ -1,6 +1,6 @@
 """Finding the likeliest explanations of an error in a window, and checking them on the whole."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf, prod
@@ -8,15 +8,15 @@ from math import inf, prod
 import numpy as np
 
 from qtool.arrays import Array, Box, extent
-from qtool.arrays.pipeline import Task
-from qtool.kernels.operands import ErrorSums, Shape
+from qtool.arrays.pipeline import Execute, Task
+from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.ops.compare.causes import evidence
 from qtool.ops.compare.causes.blocks import Blocks, Sample
 from qtool.ops.compare.causes.faults import CLIP, CODES_MOVED, FAULTS, MOVED
 from qtool.ops.compare.causes.geometry import granularities, tile_at, tiles
 from qtool.ops.compare.causes.orders import orders
 from qtool.ops.compare.causes.trial import Tally, Trial
-from qtool.ops.run import Run
+from qtool.ops.compare.parts.lines import quantile
 from qtool.schemes.tensor import Tensor
 
 WINDOW = 1 << 15
@@ -47,21 +47,15 @@ class Case:
         return Sample(self.a, self.b, box, self.tensors[1].scaled)
 
 
-def diagnose(run: Run, cases: Mapping[str, Case]) -> None:
+def search(cases: Sequence[Case], execute: Execute) -> None:
     """Give a `verdict` to each case that has a cause."""
-    run.execute(map(_identification, cases.values()), sum(map(_window_bytes, cases.values())))
-    while pending := [case for case in cases.values() if case.untried and not case.verdict]:
-        tasks = (task for case in pending for task in _verification(case))
-        run.execute(tasks, sum(case.a.nbytes for case in pending))
-
-
-def _window_bytes(case: Case) -> int:
-    return min(case.a.size, WINDOW) * case.a.itemsize
+    execute(map(_identification, cases))
+    while pending := [case for case in cases if case.untried and not case.verdict]:
+        execute(task for case in pending for task in _verification(case))
 
 
 def _identification(case: Case) -> Task:
-    size = min(case.a.size, WINDOW) * _COST
-    return Task(partial(_identify, case), None, size, _place(case), _window_bytes(case))
+    return Task(partial(_identify, case), None, min(case.a.size, WINDOW) * _COST, _place(case))
 
 
 def _place(case: Case) -> str:
@@ -77,7 +71,7 @@ def _identify(case: Case) -> None:
     if case.a.shape == case.b.shape:
         sample = case.sample(box)
         found += _in_place(case, [Blocks(sample, shape) for shape in blocks])
-        error, agreement = sample.terms[7].sum(), _agreement(sample)
+        error, agreement = sample.terms[7].sum(), _agreement(_signs(sample.a), _signs(sample.b))
     is_settled = any(tally.after < 0.05 * tally.variation for _, tally in found)
     if agreement < 0.6 and not is_settled:
         found += _reordered(case, box, blocks, error, agreement)
@@ -111,19 +105,27 @@ def _in_place(case: Case, divisions: list[Blocks]) -> Iterator[tuple[Trial, Tall
                 yield trial._replace(hint=evidence.hint(fault, blocks, fit)), tally
 
 
-def _agreement(sample: Sample) -> float:
-    """The correlation of the signs, which differences of scale between blocks do not disturb."""
-    a, b = np.sign(sample.a - np.median(sample.a)), np.sign(sample.b - np.median(sample.b))
+def _signs(values: Data) -> Data:
+    finite = np.where(np.isfinite(values), values, 0)
+    signs: Data = np.sign(finite - quantile(finite.ravel(), 0.5))
+    return signs
+
+
+def _agreement(a: Data, b: Data) -> float:
+    """The correlation of signs, which differences of scale between blocks do not disturb."""
     return float((a * b).sum() / max(1, np.count_nonzero(a * b)))
 
 
 def _reordered(
     case: Case, box: Box, granularity: list[Shape], error: float, agreement: float
 ) -> Iterator[tuple[Trial, Tally]]:
+    a = case.a.values(box)
+    signs = _signs(a)
     for order in orders(case.b, case.a.shape, case.tensors[1].name):
-        sample = case.sample(box, order.view)
-        if sample.d.any() and _agreement(sample) < max(0.3, agreement + 0.15):
+        b = order.view.values(box)
+        if (a != b).any() and _agreement(signs, _signs(b)) < max(0.3, agreement + 0.15):
             continue
+        sample = case.sample(box, order.view)
         for blocks in (Blocks(sample, shape) for shape in granularity):
             for fault in (MOVED, CODES_MOVED) if blocks.is_whole else (CODES_MOVED,):
                 trial = Trial(fault, blocks.block_shape, order)
@@ -154,8 +156,5 @@ def _verification(case: Case) -> Iterator[Task]:
             case.verdict = trial, total
 
     for box in tiles(case.a.shape, TILE):
-        size = prod(extent(box))
-        yield Task(
-            partial(work, box), total.add, size * _COST, _place(case), size * case.a.itemsize
-        )
+        yield Task(partial(work, box), total.add, prod(extent(box)) * _COST, _place(case))
     yield Task(lambda: None, conclude)

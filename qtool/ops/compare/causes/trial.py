@@ -75,7 +75,8 @@ class Trial(NamedTuple):
         if not tally.evidence > self.fault.least_evidence:
             return False
         if self.order:
-            return tally.after <= max(0.0, min(0.45 * tally.variation, 0.35 * error))
+            is_better = tally.after <= max(0.0, min(0.45 * tally.variation, 0.35 * error))
+            return is_better and tally.misfit <= max(0.0, self.fault.limit * tally.variation)
         if not tally.misfit <= self.fault.limit * tally.faulty_before:
             return False
         is_most = tally.faulty_before > 0.7 * tally.before
