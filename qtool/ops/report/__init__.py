@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,22 @@ from qtool.arrays import Array
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, counted
 from qtool.models.kinds import kind_of, layer_of
-from qtool.ops.report.error_map import ErrorMap
-from qtool.ops.report.overview import overview, severity
-from qtool.ops.result import SQNR_LIMIT, Record, Result
+from qtool.ops.report.error_map import COARSE, FINE, Plot, Subject, plotted
+from qtool.ops.report.overview import SHADES, overview
+from qtool.ops.report.ranking import BY_KL, decibels, headline, is_nonfinite, ranking_of, state
+from qtool.ops.result import Record, Result
 from qtool.ops.run import Run
 from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.version import VERSION
 
+#: A and B, given the name of a tensor that was compared.
+Arrays = Callable[[str], tuple[Array, Array]]
+
 _WORST = 6
-_METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine")
+#: These keep the plots within about 4 MB. The worst tensors come first.
+_MOST_PLOTS = 1500
+_FINE_PLOTS = 32
+_METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine", "predicted_kl")
 
 
 def check_destination(run: Run, destination: PathName) -> None:
@@ -35,18 +43,18 @@ def write_report(
     run: Run,
     destination: PathName,
     result: Result,
-    pairs: Mapping[str, tuple[Array, Array]],
+    arrays: Arrays,
     labels: tuple[str, str],
 ) -> None:
-    """`pairs` has A and B for the entries that could be compared. The worst are read again."""
+    """`result.tensors` that differ are read again, through `arrays`, for their plots."""
     import jinja2
 
     check_destination(run, destination)
-    ranked = sorted(result.tensors, key=severity)
-    differing = (e for e in ranked if e.name in pairs and (e.max_abs_error or not e.ok))
-    worst = [entry for entry in differing if pairs[entry.name][0].size][:_WORST]
-    maps = [ErrorMap(*pairs[entry.name], entry.max_abs_error or 0.0) for entry in worst]
-    run.execute((task for each in maps for task in each.tasks()), sum(m.nbytes for m in maps))
+    ranking = ranking_of(result.tensors)
+    ranked = sorted(result.tensors, key=ranking.severity)
+    differing = [entry for entry in ranked if entry.max_abs_error or is_nonfinite(entry)]
+    plots = _plots(run, differing[:_MOST_PLOTS], arrays)
+    worst = (entry for entry in ranked if not entry.ok or entry.name in plots)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
@@ -55,23 +63,42 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, decibels=_decibels, counted=counted)
+    environment.filters.update(
+        number=_number, decibels=decibels, counted=counted, headline=headline, state=state
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    rank_of = {entry.name: at for at, entry in enumerate(ranked)}
     page = environment.get_template("page.html").stream(
         version=VERSION,
         labels=labels,
         result=result,
-        failed=sum(not entry.ok for entry in result.tensors),
+        states=Counter(map(state, result.tensors)),
+        has_nonfinite=any(map(is_nonfinite, differing)),
         lowest=min((e.sqnr_db for e in result.tensors if e.sqnr_db is not None), default=None),
         causes=_causes(result),
         notes=[*result.get("findings", ()), *result.get("notes", ())],
-        overview=overview(result.tensors),
-        worst=list(zip(worst, maps, strict=True)),
-        rows=map(_row, result.tensors),
-        maps=[each.heat() for each in maps],
+        ranking=ranking,
+        by_kl=ranking is BY_KL,
+        overview=overview(ranked, ranking),
+        shades=SHADES,
+        worst=[(entry, rank_of[entry.name]) for entry in islice(worst, _WORST)],
+        plotted=len(plots),
+        differing=len(differing),
+        rows=(_row(entry, rank_of[entry.name], plots.get(entry.name)) for entry in result.tensors),
     )
     with replacing(Path(destination)) as stream:
         page.dump(stream, "utf-8", "backslashreplace")
+
+
+def _plots(run: Run, entries: list[Record], arrays: Arrays) -> dict[str, Plot]:
+    subjects = [
+        Subject(
+            *arrays(entry.name), entry.max_abs_error or 0.0, FINE if at < _FINE_PLOTS else COARSE
+        )
+        for at, entry in enumerate(entries)
+    ]
+    plots = run.spread(plotted, subjects, lambda subject: subject.a.nbytes + subject.b.nbytes)
+    return {entry.name: plot for entry, plot in zip(entries, plots, strict=True)}
 
 
 def _causes(result: Result) -> list[tuple[tuple[str, str], int]]:
@@ -80,18 +107,14 @@ def _causes(result: Result) -> list[tuple[tuple[str, str], int]]:
     return sorted(counts.most_common(), key=lambda item: item[0][0] != "error")
 
 
-def _row(entry: Record) -> list[Any]:
+def _row(entry: Record, rank: int, plot: Plot | None) -> list[Any]:
     """A list, in the order that the script unpacks, is half the size of an object."""
-    metrics = [entry[key] and float(f"{entry[key]:.7g}") for key in _METRICS]
+    place = entry.name, kind_of(entry.name), layer_of(entry.name)
+    metrics = [entry.get(key) and float(f"{entry[key]:.7g}") for key in _METRICS]
     findings = [[f.severity, f.code, f.message] for f in entry.findings]
-    return [entry.name, kind_of(entry.name), layer_of(entry.name), entry.ok, *metrics, findings]
+    about = " \N{MIDDLE DOT} ".join(filter(None, [entry.type_b, entry.get("node")]))
+    return [*place, entry.ok, *metrics, rank, entry.shape, about, findings, plot]
 
 
 def _number(value: float | None, spec: str = ".3g") -> str:
     return "\N{EN DASH}" if value is None else format(value, spec)
-
-
-def _decibels(sqnr_db: float | None) -> str:
-    if sqnr_db is None:
-        return _number(None)
-    return "exact" if sqnr_db == SQNR_LIMIT else f"{sqnr_db:.1f} dB"

@@ -1,21 +1,52 @@
 """Where in a tensor its error lies, and how the error is distributed."""
 
+import base64
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qtool.arrays import Array, Box, extent, pieces
 from qtool.arrays.boxes import flat_start
-from qtool.arrays.pipeline import Task
-from qtool.kernels.operands import Data
+from qtool.arrays.pipeline import Execute, Task
+from qtool.kernels.operands import Data, Shape
 from qtool.ops.scan import numbers, real_array
 from qtool.ops.statistics import bin_counts
 
-_CELLS = (64, 128)
+#: The most cells, in rows and columns, of a map that is looked at first and of any other.
+FINE, COARSE = (64, 128), (32, 48)
+_LEVELS = 254
+_MISMATCH = 255
 _BINS = 61  # odd, so that an error of 0 has the middle bin
+
+
+Plot = dict[str, Any]
+
+
+class Subject(NamedTuple):
+    a: Array
+    b: Array
+    largest: float  # of the errors
+    cells: Shape
+
+
+def plotted(subjects: Sequence[Subject], execute: Execute) -> list[Plot]:
+    """The plot of each. A map is held only while its tensor is read."""
+    plots: list[Plot] = []
+
+    def keep(error_map: ErrorMap, _: None) -> None:
+        plots.append(error_map.plot())
+
+    def tasks() -> Iterator[Task]:
+        for error_map in starmap(ErrorMap, subjects):
+            yield from error_map.tasks()
+            yield Task(lambda: None, partial(keep, error_map))
+
+    execute(tasks())
+    return plots
 
 
 class _Part(NamedTuple):
@@ -30,14 +61,13 @@ class ErrorMap:
     Columns are the last axis, and rows are all the others together.
     """
 
-    def __init__(self, a: Array, b: Array, largest: float) -> None:
+    def __init__(self, a: Array, b: Array, largest: float, cells: Shape = FINE) -> None:
         self.a, self.b = real_array(a), real_array(b)
-        self.shape = a.shape
         self.largest = largest
         self.nbytes = a.nbytes + b.nbytes
         shape = self.a.shape or (1,)
         self.matrix = (math.prod(shape[:-1]), shape[-1])
-        self.cell = [-(-n // most) for n, most in zip(self.matrix, _CELLS, strict=True)]
+        self.cell = [-(-n // most) for n, most in zip(self.matrix, cells, strict=True)]
         #: In units of `largest`, so that none overflows; infinite where NaN or infinity differs.
         self._squares = np.zeros([-(-n // c) for n, c in zip(self.matrix, self.cell, strict=True)])
         self._counts = np.zeros(_BINS, np.int64)
@@ -71,30 +101,19 @@ class ErrorMap:
         self._squares[part.cells] += part.squares
         self._counts += part.counts
 
-    def bars(self) -> list[tuple[int, float]]:
-        """Each bin's count, and its height from 0 to 1 on a logarithmic scale."""
-        top = math.log1p(self._counts.max()) or 1.0
-        return [(count, math.log1p(count) / top) for count in self._counts.tolist()]
-
-    @property
-    def has_mismatches(self) -> bool:
-        return bool(np.isinf(self._squares).any())
-
-    @property
-    def peak(self) -> float:
-        """The highest root mean square error of a cell."""
+    def plot(self) -> Plot:
+        """For the script. Each cell is a byte: its share of the peak, or the mark of a mismatch."""
         errors = self._errors()
-        return float(errors[np.isfinite(errors)].max(initial=0))
-
-    def heat(self) -> dict[str, Any]:
-        """For the script: each cell's error in hundredths of the peak; -1 marks a mismatch."""
-        errors = self._errors()
-        levels = np.where(np.isfinite(errors), np.rint(errors / (self.peak or 1.0) * 100), -1)
+        is_finite = np.isfinite(errors)
+        peak = float(errors[is_finite].max(initial=0))
+        levels = np.where(is_finite, np.rint(errors / (peak or 1.0) * _LEVELS), _MISMATCH)
         return {
+            "largest": self.largest,
+            "counts": self._counts.tolist(),
             "matrix": self.matrix,
             "cell": self.cell,
-            "peak": self.peak,
-            "levels": levels.astype(int).tolist(),
+            "peak": peak,
+            "levels": base64.b64encode(levels.astype(np.uint8).tobytes()).decode(),
         }
 
     def _errors(self) -> Data:

@@ -1,74 +1,108 @@
-"""The report's grid of SQNR by kind of tensor and by layer, of bounded size for any model."""
+"""The report's grid of tensors by kind and by layer, of bounded size for any model."""
 
-import math
-import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from qtool.models.kinds import kind_of, layer_of
-from qtool.ops.result import SQNR_LIMIT, Record
+from qtool.ops.report.ranking import Ranking
+from qtool.ops.result import Record
+
+Key = TypeVar("Key")
 
 _MOST_KINDS = 24
 _MOST_COLUMNS = 96
-_LEAST_SPAN = 12.0  # dB across the colours, so that equally good tensors look alike
+SHADES = 6
+
+#: The colours leave out this share of cells at each end, so that no outlier flattens the rest.
+_TAIL = 0.04
 
 
 class Kind(NamedTuple):
     name: str
     tensors: int
-    median: float | None
+    pooled: float | None
     cells: list[Record | None]  # the worst tensor of each column
 
 
+class Column(NamedTuple):
+    layers: range | None  # None is for tensors outside any layer
+    pooled: float | None
+
+
 class Overview(NamedTuple):
-    columns: list[range | None]  # of layers; None is for tensors outside any layer
+    ranking: Ranking
+    columns: list[Column]
     kinds: list[Kind]
     hidden_kinds: int
-    low: float  # the SQNR of the darkest colour
-    high: float
+    ends: tuple[float, float] | None  # the values of the palest colour and the strongest
+    worst_kind: tuple[str, float] | None
+    worst_layer: tuple[int, float] | None
 
-    def darkness(self, sqnr_db: float) -> float:
-        return round(min(1.0, max(0.0, (self.high - sqnr_db) / (self.high - self.low))), 2)
-
-
-def severity(entry: Record) -> tuple[bool, float]:
-    """Sorts the worst first: failures, and among those the ones that could not be measured."""
-    if entry.sqnr_db is None:
-        return entry.ok, math.inf if entry.ok else -math.inf
-    return entry.ok, entry.sqnr_db
+    def shade(self, value: float) -> int:
+        best, worst = map(self.ranking.harm, self.ends or (value, value))
+        span = worst - best or 1.0
+        return min(SHADES - 1, max(0, int((self.ranking.harm(value) - best) / span * SHADES)))
 
 
-def overview(entries: Sequence[Record]) -> Overview:
-    by_kind: dict[str, list[Record]] = {}
-    for entry in sorted(entries, key=severity):
-        by_kind.setdefault(kind_of(entry.name), []).append(entry)
-    shown = dict(list(by_kind.items())[:_MOST_KINDS])
-    columns, column_of = _columns({layer_of(e.name) for group in shown.values() for e in group})
+def overview(ranked: Sequence[Record], ranking: Ranking) -> Overview:
+    """`ranked` has the worst tensors first."""
+    by_kind: dict[str, list[Record]] = defaultdict(list)
+    by_layer: dict[int | None, list[Record]] = defaultdict(list)
+    for entry in ranked:
+        by_kind[kind_of(entry.name)].append(entry)
+        by_layer[layer_of(entry.name)].append(entry)
+    groups = _columns(by_layer)
+    column_of = {layer: at for at, group in enumerate(groups) for layer in group}
     kinds = []
-    for name in sorted(shown, key=lambda name: (layer_of(shown[name][0].name) is None, name)):
-        group = shown[name]
-        cells: list[Record | None] = [None] * len(columns)
-        for entry in reversed(group):
+    for name in sorted(list(by_kind)[:_MOST_KINDS], key=lambda n: (_is_outside(by_kind[n]), n)):
+        cells: list[Record | None] = [None] * len(groups)
+        for entry in reversed(by_kind[name]):
             cells[column_of[layer_of(entry.name)]] = entry
-        measured = [entry.sqnr_db for entry in group if entry.sqnr_db is not None]
-        median = statistics.median_low(measured) if measured else None
-        kinds.append(Kind(name, len(group), median, cells))
-    passed = [cell.sqnr_db for kind in kinds for cell in kind.cells if cell and cell.ok]
-    lossy = [sqnr_db for sqnr_db in passed if sqnr_db not in (None, SQNR_LIMIT)] or [0.0]
-    margin = max(0.0, _LEAST_SPAN - (max(lossy) - min(lossy))) / 2
+        kinds.append(Kind(name, len(by_kind[name]), ranking.pooled(by_kind[name]), cells))
+    columns = [
+        Column(_span(group), ranking.pooled(e for layer in group for e in by_layer[layer]))
+        for group in groups
+    ]
+    passed = (ranking.value(cell) for kind in kinds for cell in kind.cells if cell and cell.ok)
     return Overview(
-        columns, kinds, len(by_kind) - len(shown), min(lossy) - margin, max(lossy) + margin
+        ranking,
+        columns,
+        kinds,
+        len(by_kind) - len(kinds),
+        _ends([value for value in passed if value is not None], ranking),
+        _worst(by_kind, ranking),
+        _worst({layer: group for layer, group in by_layer.items() if layer is not None}, ranking),
     )
 
 
-def _columns(layers: set[int | None]) -> tuple[list[range | None], dict[int | None, int]]:
-    """Neighbouring layers share a column if there are too many."""
+def _ends(values: list[float], ranking: Ranking) -> tuple[float, float] | None:
+    if not values:
+        return None
+    values, tail = sorted(values, key=ranking.harm), round(_TAIL * len(values))
+    best, worst = values[tail], values[-1 - tail]
+    return best, max(worst, ranking.slightly_worse(best), key=ranking.harm)
+
+
+def _is_outside(entries: list[Record]) -> bool:
+    return layer_of(entries[0].name) is None
+
+
+def _columns(layers: Collection[int | None]) -> list[Sequence[int | None]]:
+    """The layers of each column. Neighbours share one if there are too many."""
     numbers = sorted(layer for layer in layers if layer is not None)
     step = -(-len(numbers) // _MOST_COLUMNS) or 1
     runs = [numbers[start : start + step] for start in range(0, len(numbers), step)]
-    columns: list[range | None] = [range(run[0], run[-1] + 1) for run in runs]
-    column_of: dict[int | None, int] = {layer: at // step for at, layer in enumerate(numbers)}
-    if None in layers:
-        column_of[None] = len(columns)
-        columns.append(None)
-    return columns, column_of
+    return [*runs, *[[None]] * (None in layers)]
+
+
+def _span(layers: Sequence[int | None]) -> range | None:
+    first, last = layers[0], layers[-1]
+    return None if first is None or last is None else range(first, last + 1)
+
+
+def _worst(groups: Mapping[Key, list[Record]], ranking: Ranking) -> tuple[Key, float] | None:
+    """The group with the worst pooled value, if there are several to choose from."""
+    pooled = ((key, ranking.pooled(group)) for key, group in groups.items())
+    lossy = [(key, value) for key, value in pooled if value is not None]
+    return max(lossy, key=lambda item: ranking.harm(item[1])) if len(lossy) > 1 else None

@@ -26,7 +26,7 @@ FLAGS = [
 DRIVER = """<script>{
 const $ = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
-const names = () => all("#tensors td.name").map((cell) => cell.textContent);
+const names = () => all("#tensors .name").map((cell) => cell.textContent);
 const type = (text) => {
   $("#filter").value = text;
   $("#filter").dispatchEvent(new Event("input"));
@@ -65,7 +65,7 @@ def test_sorting_filtering_and_drawing(tmp_path):
         $("[data-code=missing]").click(); seen.missing = names();
         $("#overview td[title^='layers.10.down']").click(); seen.cell = names();
         $("#narrowed").click(); seen.count = $("#count").textContent;
-        seen.drawn = all("canvas").map((canvas) =>
+        seen.drawn = all(".cards canvas").map((canvas) =>
           canvas.getContext("2d").getImageData(0, 0, 16, 8).data.some(Boolean));
         """,
     )
@@ -80,7 +80,7 @@ def test_sorting_filtering_and_drawing(tmp_path):
         "missing": ["layers.7.down.weight"],
         "cell": ["layers.10.down.weight"],
         "count": "Showing 25 of 25",
-        "drawn": [True] * 6,
+        "drawn": [True] * 5,
     }
 
 

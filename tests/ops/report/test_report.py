@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 from html.parser import HTMLParser
@@ -35,9 +36,11 @@ class Page(HTMLParser):
         return [e for e in self.elements if e.items() >= {"tag": tag, **attributes}.items()]
 
 
-def write_report(folder, a, b, status=0):
+def write_report(folder, a, b, status=0, *options):
     sides = [write_safetensors(folder / f"{n}.safetensors", t) for n, t in (("a", a), ("b", b))]
-    result = run("compare", *sides, "--html", folder / "r.html", "--json", status=status).json
+    result = run(
+        "compare", *sides, "--html", folder / "r.html", "--json", *options, status=status
+    ).json
     return folder / "r.html", result
 
 
@@ -54,29 +57,31 @@ def mapped(a, b):
     error = (b.astype(np.float64) - a)[np.isfinite(a) & np.isfinite(b)]
     error_map = ErrorMap(InMemory(a), InMemory(b), float(np.abs(error).max()))
     run_tasks(error_map.tasks())
-    return error_map, error
+    plot = error_map.plot()
+    levels = np.frombuffer(base64.b64decode(plot["levels"]), np.uint8)
+    return plot | {"levels": levels.reshape(-(-plot["matrix"][0] // plot["cell"][0]), -1)}, error
 
 
 @pytest.mark.parametrize("shape", [(130, 300), (7, 19, 45), (1001,), (200, 1), ()])
 def test_the_map_and_histogram_agree_with_numpy(small_pieces, shape):
     a, b = np.asarray(RNG.normal(0, 1, shape), "f4"), np.asarray(RNG.normal(0, 1, shape), "f4")
-    error_map, error = mapped(a, b)
-    largest, heat = np.abs(error).max(), error_map.heat()
+    heat, error = mapped(a, b)
+    largest = np.abs(error).max()
     counts = np.histogram(error, 61, (-largest, largest))[0]
-    assert [count for count, _ in error_map.bars()] == counts.tolist()
+    assert heat["counts"] == counts.tolist()
     matrix, (height, width) = error.reshape(heat["matrix"]), heat["cell"]
     rows, columns = range(0, matrix.shape[0], height), range(0, matrix.shape[1], width)
     cells = [[matrix[r : r + height, c : c + width] for c in columns] for r in rows]
     expected = np.array([[np.sqrt(np.mean(cell**2)) for cell in row] for row in cells])
     assert heat["peak"] == pytest.approx(expected.max())
-    assert np.array(heat["levels"]) == pytest.approx(100 * expected / expected.max(), abs=0.51)
+    assert np.array(heat["levels"]) == pytest.approx(254 * expected / expected.max(), abs=0.51)
 
 
 def test_only_nan_and_infinity_that_differ_are_marked():
     a = np.float32([[np.nan, np.inf, 1, np.inf, 1]])
     b = np.float32([[np.nan, np.inf, np.nan, -np.inf, 3]])
     with np.errstate(invalid="ignore"):
-        assert mapped(a, b)[0].heat()["levels"] == [[0, 0, -1, -1, 100]]
+        assert mapped(a, b)[0]["levels"].tolist() == [[0, 0, 255, 255, 254]]
 
 
 def test_the_page_holds_the_result_and_refers_to_nothing_else(tmp_path):
@@ -110,8 +115,54 @@ def test_tensors_that_cannot_be_measured(tmp_path):
     b = both | {"new": np.ones(1), "shape": np.ones(3), "nan": [np.nan], "flag": np.array(False)}
     page = Page(write_report(tmp_path, a, b, status=1)[0])
     assert {row[0] for row in page.data["rows"]} == a.keys() | b.keys()
-    assert {heading["text"] for heading in page.find("h3")} == {"nan", "flag"}
-    assert Page(write_report(tmp_path, {}, {}, status=1)[0]).data == {"rows": [], "maps": []}
+    assert {heading["text"] for heading in page.find("h3")} == {
+        "nan",
+        "flag",
+        "gone",
+        "new",
+        "shape",
+    }
+    assert "nan: not finite" in [cell["title"] for cell in page.find("td", **{"class": "bad"})]
+    assert Page(write_report(tmp_path, {}, {}, status=1)[0]).data == {"rows": []}
+
+
+def text_of(path):
+    return " ".join(re.sub(r"<[^>]*>", "", path.read_text("utf-8")).split())
+
+
+def test_skipped_tensors_are_neither_exact_nor_passed(tmp_path):
+    a = layers(2)
+    path, _ = write_report(tmp_path, a, dict(list(a.items())[:3]), 0, "--allow-missing")
+    assert "Passed 3 tensors 2 skipped" in text_of(path)
+    classes = [cell.get("class") for cell in Page(path).find("td", tabindex="-1")]
+    assert sorted(classes) == ["exact"] * 3 + ["skipped"] * 2
+
+
+def test_the_grid_names_the_worst_and_keeps_its_colours_for_the_usual(tmp_path):
+    a = {f"layers.{n}.{kind}.weight": np.ones(4) for n in range(20) for kind in ("up", "down")}
+    sqnr = {name: 40 + n // 2 / 10 + 2 * (n % 2) for n, name in enumerate(a)}
+    sqnr["layers.7.up.weight"] = 10
+    b = {name: 1 + np.array([1, -1, 1, -1]) * 10 ** (-db / 20) for name, db in sqnr.items()}
+    path, _ = write_report(tmp_path, a, b)
+    assert "Worst kind: up.weight (median 40.9 dB)" in text_of(path)
+    assert "Worst depth: layer 7 (median 26.4 dB)" in text_of(path)  # of 10 and 42.7
+    assert all(Page(path).find("td", **{"class": f"shade-{shade}"}) for shade in range(6))
+
+
+def test_a_thousand_tensors_all_have_plots_in_a_few_megabytes(tmp_path):
+    a = dict.fromkeys(layers(500, (1,)), RNG.normal(0, 1, (32, 48)).astype(np.float32))
+    path, _ = write_report(tmp_path, a, dict.fromkeys(a, noisy(a)["embed"]))
+    assert all(row[-1] for row in Page(path).data["rows"])
+    assert path.stat().st_size < 3e6
+
+
+def test_with_too_many_tensors_the_worst_have_plots_and_the_page_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("qtool.ops.report._MOST_PLOTS", 4)
+    a = layers(5)
+    path, result = write_report(tmp_path, a, noisy(a))
+    worst = sorted(result["tensors"], key=lambda entry: entry["sqnr_db"])[:4]
+    assert {row[0] for row in Page(path).data["rows"] if row[-1]} == {e["name"] for e in worst}
+    assert "Of the 11 tensors that differ, the worst 4 have plots" in text_of(path)
 
 
 def test_the_overview_stays_small_and_keeps_the_failure(tmp_path):
