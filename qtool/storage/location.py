@@ -138,7 +138,7 @@ def shown(name: "str | os.PathLike[str] | Url") -> str:
         return text
     url, tensor = split_url(text)
     bare = url if url.lower().startswith("hf:") else re.sub("://[^/]*@", "://", url, count=1)
-    bare = re.split("[?#]", bare)[0] if url.lower().startswith("http") else bare
+    bare = re.split("[?#]", bare)[0] if not url.lower().startswith(("hf:", "s3:", "gs:")) else bare
     return bare if tensor is None else f"{bare}::{tensor}"
 
 

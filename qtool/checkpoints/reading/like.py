@@ -51,7 +51,9 @@ def _find(like: Any, open_path: Callable[[str], Checkpoint]) -> Activation | Ten
     if name is None or (names and name not in checkpoint.tensors):
         known = listing([*names, *(t.name for t in checkpoint.tensors.values() if t.quantized)], 5)
         asked = "needs a name, as in SRC::NAME" if name is None else f"finds no '{name}'"
-        raise QtoolError("no_match", f"--like {asked}; there are {known or 'none'}", path)
+        raise QtoolError(
+            "no_match", f"--like {asked}; there are {known or 'none'}", checkpoint.label
+        )
     return only(checkpoint, name).tensors[name]
 
 

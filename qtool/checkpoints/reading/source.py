@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from qtool import formats, layouts
 from qtool.arrays import Array
+from qtool.arrays.foresight import foresee
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading import index
 from qtool.checkpoints.reading import listing as folders
@@ -172,8 +173,8 @@ def _resolve(
     absent = {name: shard for name, shard in weight_map.items() if name not in stored}
     heeds_config = checkpoint.is_folder or layouts.STANDALONE.isdisjoint(checkpoint.metadata)
     config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
-    pool = Pool(files, params, config, folder, absent)
-    pool.wanted = wanted
+    pool = Pool(files, params, config, folder, absent, wanted)
+    foresee(_descriptions(pool))
     with blame(checkpoint.label):
         tensors = layouts.resolve(pool)
     own = {contents.file.label for contents in checkpoint.files}

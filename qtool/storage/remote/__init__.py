@@ -23,6 +23,6 @@ def parse(text: str) -> Url:
     module = optional_package(f"{__name__}.{name}", "remote", "a URL")
     try:
         url: Url = module.parse(f"{scheme}://{rest}")
-    except ValueError:
-        raise QtoolError("usage", "this is not a well-formed URL", shown(text)) from None
+    except ValueError:  # so there is no telling which part of it is secret
+        raise QtoolError("usage", f"a {scheme}:// URL has no valid host or bucket") from None
     return url

@@ -141,7 +141,7 @@ class ObjectStaging:
             self.require_vacant()
             self._commit()
         except BaseException as error:
-            if isinstance(error, QtoolError) and error.code != "io":
+            if self._beside or (isinstance(error, QtoolError) and error.code != "io"):
                 self.finished = {}
             with suppress(QtoolError):
                 self._clear()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import pairwise
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
 from fsspec.asyn import get_loop
@@ -37,7 +37,9 @@ class _Span:
     file: "Ranges"
     start: int
     stop: int
-    group: int = -1  # which of the foreseen groups it begins in
+    extent: int = -1  # which of the foreseen extents it begins in
+    #: Whether a reader that keeps to the plan may be here: at an extent's start, or just behind.
+    is_due: bool = True
     following: "_Span | None" = field(default=None, repr=False)
     was_read: bool = False
     streak: int = 0  # if not foreseen: the bytes read in sequence just before it
@@ -141,13 +143,18 @@ class Ranges:
             near = (c for c in _copies if c.file is self and low < c.stop and c.start < high)
             if not (copy := next(near, None)):
                 _copies.append(copy := _Copy(self, Spool(self.seen.st_size, True), low, low))
-            for at, stop in ((low, copy.start), (copy.stop, high)):
-                while at < stop:
-                    begin, data = self._around(at, stop)
-                    copy.spool.write(at, data[at - begin : stop - begin])
-                    at = begin + data.size
-            copy.start, copy.stop = min(low, copy.start), max(high, copy.stop)
+            self._fill(copy.spool, low, copy.start)
+            copy.start = min(low, copy.start)
+            copy.stop = self._fill(copy.spool, copy.stop, high)
             return copy.spool
+
+    def _fill(self, spool: Spool, at: int, stop: int) -> int:
+        """Copy up to `stop` and on to the end of its span, and tell where that is."""
+        while at < stop:
+            begin, data = self._around(at, stop)
+            spool.write(at, data[at - begin :])
+            at = begin + data.size
+        return at
 
     def copy(self) -> Spool:
         """All of the file, which is from then on read from there."""
@@ -180,18 +187,18 @@ def foresee(groups: Iterable[list[Extent]], keep: bool = False) -> None:
     for file, begin, end in (extent for group in groups for extent in group if keep):
         if end - begin > _RECEIVED * SPAN_BYTES:
             file.kept.append((begin, end))
-    for number, file, begin, end in _cut(groups):
-        passed = 0
+    for part in _cut(groups):
+        passed, file, begin, end = 0, part.file, part.start, part.stop
         for span in reversed(spans[-32:]):
             low, high = min(span.start, begin), max(span.stop, end)
             if span.file is file and high - low <= min(span.size + end - begin + _GAP, SPAN_BYTES):
                 span.start, span.stop = low, high
                 break
             if (passed := passed + span.size) > _RECEIVED * SPAN_BYTES:
-                spans.append(_Span(file, begin, end, number))
+                spans.append(part)
                 break
         else:
-            spans.append(_Span(file, begin, end, number))
+            spans.append(part)
     with _lock:
         for span, following in pairwise(spans):
             span.following = following
@@ -201,10 +208,10 @@ def foresee(groups: Iterable[list[Extent]], keep: bool = False) -> None:
             span.file.foreseen.append(span)
 
 
-def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[tuple[int, Ranges, int, int]]:
-    """Each extent once, in parts no larger than a span, ordered by how far into it they lie."""
+def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
+    """Each extent once, in equal parts, ordered within its group by how far into it they lie."""
     known: set[Extent] = set()
-    for number, group in enumerate(groups):
+    for group in groups:
         parts = []
         for extent in group:
             file, begin, end = extent
@@ -212,9 +219,9 @@ def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[tuple[int, Ranges, int,
                 known.add(extent)
                 step = -((begin - end) // -((begin - end) // SPAN_BYTES))
                 for at in range(begin, end, step):
-                    parts.append(((at - begin) / (end - begin), file, at, min(at + step, end)))
-        for _, file, begin, end in sorted(parts, key=lambda part: (part[0], part[2])):
-            yield number, file, begin, end
+                    span = _Span(file, at, min(at + step, end), len(known), at == begin)
+                    parts.append(((at - begin) / (end - begin), at, span))
+        yield from (span for *_, span in sorted(parts, key=itemgetter(0, 1)))
 
 
 def _use(span: _Span) -> _Transfer:
@@ -225,9 +232,12 @@ def _use(span: _Span) -> _Transfer:
         transfer.admit()
         transfer.is_used = span.was_read = True
         later = span.following
-        while is_again and later and later.group == span.group:  # another pass over its tensor
+        while is_again and later and later.extent == span.extent:  # another pass over its tensor
             later.was_read, later = False, later.following
-        _look_ahead(span)
+        if span.following:
+            span.following.is_due = True
+        if span.is_due:
+            _look_ahead(span)
         _evict()
     return transfer
 

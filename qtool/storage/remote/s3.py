@@ -1,5 +1,6 @@
 """`s3://`, and what speaks its protocol at `AWS_ENDPOINT_URL`."""
 
+import io
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -89,7 +90,8 @@ class S3(Bucket):
             with self._translating():
                 client = self._client(slowness)
                 more = client.s3_additional_kwargs, client.req_kw
-                return await client._call_s3(method, *more, Bucket=self.name, **arguments)
+                body = {"Body": io.BytesIO(arguments["Body"])} if "Body" in arguments else {}
+                return await client._call_s3(method, *more, Bucket=self.name, **arguments | body)
 
         return await self.request(key, attempt)
 
@@ -150,7 +152,7 @@ class _Multipart:
 
     def __init__(self, bucket: S3, key: str, part_bytes: int) -> None:
         self._bucket, self._key, self._part_bytes = bucket, key, part_bytes
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._upload: dict[str, Any] = {}
         self._sending: deque[Future[Any]] = deque()
         self._sent: list[dict[str, Any]] = []
@@ -160,18 +162,20 @@ class _Multipart:
 
     def write(self, data: memoryview) -> None:
         while len(data):
-            if len(self._buffer) == self._part_bytes:
+            if self._buffer.tell() == self._part_bytes:
                 self._send()
-            room = self._part_bytes - len(self._buffer)
-            self._buffer += data[:room]
+            room = self._part_bytes - self._buffer.tell()
+            self._buffer.write(data[:room])
             data = data[room:]
 
     def _send(self) -> None:
         if not self._upload:
             self._upload = {"UploadId": finish(self._call("create_multipart_upload"))["UploadId"]}
         number = len(self._sent) + len(self._sending) + 1
-        self._sending.append(start(self._call("upload_part", PartNumber=number, Body=self._buffer)))
-        self._buffer = bytearray()
+        self._sending.append(
+            start(self._call("upload_part", PartNumber=number, Body=self._buffer.getvalue()))
+        )
+        self._buffer = io.BytesIO()
         self._await(_UPLOADING_BYTES // self._part_bytes - 1)
 
     def _await(self, left: int) -> None:
@@ -182,7 +186,7 @@ class _Multipart:
 
     def complete(self) -> None:
         if not self._upload:
-            finish(self._call("put_object", Body=self._buffer))
+            finish(self._call("put_object", Body=self._buffer.getvalue()))
             return
         self._send()
         self._await(0)
