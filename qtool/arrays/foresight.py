@@ -33,7 +33,7 @@ class _Finder(pickle.Pickler):
 def foresee(groups: Iterable[object], keep: bool = False) -> None:
     """Each group, an array or anything that holds some, will be read through, in this order.
 
-    With `keep`, more than once. It costs nothing unless some file is remote.
+    With `keep`, more than once, so it is fetched now. It costs nothing unless some file is remote.
     """
     if DataFile.any_remote:
         from qtool.storage.remote import ranges

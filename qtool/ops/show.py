@@ -45,10 +45,10 @@ def show(
     with Run(threads) as run:
         tensor = _chosen(run.open(src, params), include, exclude)
         require_readable([tensor])
-        foresee([tensor.data], keep=True)
         with blame(tensor.place):
             shape = real_array(tensor.data).shape
             selection = slices.corner(shape) if slice is None else slices.parse_slice(slice, shape)
+            foresee([tensor.data], keep=True)
             part = _part(tensor, selection)
         statistics = _outcome(run, statistics_scan(tensor))
         histogram = _histogram(run, tensor, statistics)

@@ -86,16 +86,14 @@ class Ranges:
         #: A fault that outlasted its retries. It ends all later reads, at once.
         self.failure: QtoolError | None = None
         self.foreseen: list[_Span] = []  # by offset
-        self.kept: list[tuple[int, int]] = []  # large extents that are read more than once
-        self._whole: Spool | None = None
+        self._kept: list[_Copy] = []  # until the file is closed
 
     def read_runs(self, offsets: Iterable[int], out: Data) -> None:
         """Columns of a large matrix are read from a copy, or each would fetch all of it again."""
-        starts, spool = list(offsets), self._whole
+        starts = list(offsets)
         low, limit = min(starts, default=0), max(starts, default=0) + out.shape[1]
-        if kept := [begin for begin, end in self.kept if begin <= low < limit <= end]:
-            spool = self._copied(kept[0], limit)
-        elif not spool and len(starts) > 1 and limit - low > _RECEIVED * SPAN_BYTES:
+        spool = self.kept(low, limit)
+        if not spool and len(starts) > 1 and limit - low > _RECEIVED * SPAN_BYTES:
             spool = self._copied(low, limit)
         if spool:
             spool.read_runs(starts, out)
@@ -153,15 +151,27 @@ class Ranges:
         while at < stop:
             begin, data = self._around(at, stop)
             spool.write(at, data[at - begin :])
+            with _lock:  # it would only push out what is still needed
+                for span in [s for s in _transfers if s.file is self and s.start == begin == at]:
+                    if span.stop <= stop and _transfers[span].is_used:
+                        del _transfers[span]
             at = begin + data.size
         return at
 
+    def kept(self, low: int, high: int) -> Spool | None:
+        return next((c.spool for c in self._kept if c.start <= low and high <= c.stop), None)
+
+    def keep(self, low: int, high: int) -> Spool:
+        """Copy these bytes to scratch space now, and from then on read them from there."""
+        if not (spool := self.kept(low, high)):
+            spool = Spool(self.seen.st_size, True)
+            self._kept.append(_Copy(self, spool, low, self._fill(spool, low, high)))
+        return spool
+
     def copy(self) -> Spool:
-        """All of the file, which is from then on read from there."""
-        if not self._whole:
-            foresee([[(self, 0, self.seen.st_size)]])
-            self._whole = self._copied(0, self.seen.st_size)
-        return self._whole
+        """`keep` all of the file."""
+        foresee([[(self, 0, self.seen.st_size)]])
+        return self.keep(0, self.seen.st_size)
 
     def verify(self) -> Future[None]:
         if self.failure:
@@ -170,7 +180,7 @@ class Ranges:
 
     def close(self) -> None:
         with _lock:
-            self.foreseen, self.kept, self._whole = [], [], None
+            self.foreseen, self._kept = [], []
             for span in [span for span in _transfers if span.file is self]:
                 _transfers.pop(span).data.cancel()
             for copy in [copy for copy in _copies if copy.file is self]:
@@ -182,11 +192,13 @@ Extent = tuple[Ranges, int, int]
 
 def foresee(groups: Iterable[list[Extent]], keep: bool = False) -> None:
     """What will be read, in order; the extents of one group are read alongside each other."""
+    if keep:
+        extents = [extent for group in groups for extent in group if extent[1] < extent[2]]
+        foresee([extent] for extent in extents)
+        for file, begin, end in extents:
+            file.keep(begin, end)
+        return
     spans: list[_Span] = []
-    groups = list(groups)
-    for file, begin, end in (extent for group in groups for extent in group if keep):
-        if end - begin > _RECEIVED * SPAN_BYTES:
-            file.kept.append((begin, end))
     for part in _cut(groups):
         passed, file, begin, end = 0, part.file, part.start, part.stop
         for span in reversed(spans[-32:]):
@@ -215,7 +227,7 @@ def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
         parts = []
         for extent in group:
             file, begin, end = extent
-            if extent not in known and begin < end:
+            if extent not in known and begin < end and not file.kept(begin, end):
                 known.add(extent)
                 step = -((begin - end) // -((begin - end) // SPAN_BYTES))
                 for at in range(begin, end, step):

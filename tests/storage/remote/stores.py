@@ -6,9 +6,34 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from tests.robustness.files import snapshot
+
 KEY, SECRET = "test-key", "test-secret"
+
+
+class Place(NamedTuple):
+    """A prefix in a bucket, and ways to reach it that do not go through qtool."""
+
+    url: str
+    put: Any
+    contents: Any
+    client: Any = None
+
+    def upload(self, folder, name):
+        for key, data in files_of(folder).items():
+            self.put(f"{name}/{key}", data)
+        return f"{self.url}/{name}"
+
+    def under(self, name):
+        pairs = self.contents().items()
+        return {k.removeprefix(f"{name}/"): v for k, v in pairs if k.startswith(f"{name}/")}
+
+
+def files_of(folder):
+    return {name: data for name, data in snapshot(folder).items() if data is not None}
 
 
 @contextmanager
@@ -30,7 +55,8 @@ def seaweed(program, folder):
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     command = [
-        *(program, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-s3.port.iceberg=0"),
+        *(program, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+        *("-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
         *(f"-s3.config={folder}/s3.json", "-master.telemetry=false", "-master.peers=none"),
         *("-volume.max=500", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
         *(f"-{service}={port}" for service, port in zip(services, ports, strict=True)),

@@ -1,92 +1,16 @@
 """Object stores as sources and destinations. S3 needs SeaweedFS's `weed` on the PATH."""
 
-import itertools
-import multiprocessing
-import shutil
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, NamedTuple
-
 import numpy as np
 import pytest
 
 import qtool
 from qtool.checkpoints.writing.shard import Shard
 from tests.helpers import SAMPLES, refused, run, write_safetensors
-from tests.layouts.gguf.models import config_of, write_model
-from tests.robustness.files import INDEX, float_model, fp8_model, shard_name, snapshot
-from tests.storage.remote.stores import KEY, SECRET, Google, seaweed
-
-PREFIXES = (f"case{number}" for number in itertools.count())
+from tests.robustness.files import INDEX, float_model, fp8_model, shard_name
+from tests.storage.remote.stores import KEY, files_of
 
 
-class Place(NamedTuple):
-    """A prefix in a bucket, and ways to reach it that do not go through qtool."""
-
-    url: str
-    put: Any
-    contents: Any
-    client: Any = None
-
-    def upload(self, folder, name):
-        for key, data in files_of(folder).items():
-            self.put(f"{name}/{key}", data)
-        return f"{self.url}/{name}"
-
-    def under(self, name):
-        pairs = self.contents().items()
-        return {k.removeprefix(f"{name}/"): v for k, v in pairs if k.startswith(f"{name}/")}
-
-
-def files_of(folder):
-    return {name: data for name, data in snapshot(folder).items() if data is not None}
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    pytest.importorskip("s3fs")
-    program = shutil.which("weed") or pytest.skip("SeaweedFS's weed is not installed")
-    with seaweed(program, tmp_path_factory.mktemp("seaweed")) as address:
-        yield address
-
-
-@pytest.fixture
-def s3(endpoint, monkeypatch):
-    import botocore.session
-
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-    client = botocore.session.get_session().create_client(
-        "s3", endpoint_url=endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET
-    )
-    if not client.list_buckets()["Buckets"]:
-        client.create_bucket(Bucket="models")
-        client.create_bucket(Bucket="public")
-    prefix = next(PREFIXES)
-
-    def put(key, data):
-        client.put_object(Bucket="models", Key=f"{prefix}/{key}", Body=data)
-
-    def contents():
-        items = client.list_objects_v2(Bucket="models", Prefix=f"{prefix}/").get("Contents", [])
-        bodies = {i["Key"]: client.get_object(Bucket="models", Key=i["Key"])["Body"] for i in items}
-        return {key.partition("/")[2]: body.read() for key, body in bodies.items()}
-
-    yield Place(f"s3://models/{prefix}", put, contents, client)
-    client.close()
-
-
-@pytest.fixture
-def gs(server, served, monkeypatch):
-    pytest.importorskip("gcsfs")
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
-    google = server.intercept = Google(served)
-    return Place(
-        "gs://models/p",
-        lambda key, data: google.put("models", f"p/{key}", data),
-        lambda: files_of(served / "models" / "p"),
-    )
-
-
-@pytest.fixture(params=["s3", "gs"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gs"])
 def place(request):
     return request.getfixturevalue(request.param)
 
@@ -185,20 +109,7 @@ def test_an_object_that_is_replaced_is_noticed(place, tmp_path):
         tensors["w0"]
 
 
-@pytest.mark.parametrize("name", ["q/", "q.gguf"])
-@pytest.mark.parametrize("workers", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
-def test_workers_write_a_local_runs_bytes(s3, tmp_path, out, name, workers):
-    pytest.importorskip("gguf")
-    write_model(model := tmp_path / "model", config_of("llama"))
-    options = {"max_shard_size": "60kB"} | ({"layout": "qtool"} if name == "q/" else {})
-    spawn = multiprocessing.get_context("spawn")
-    with ThreadPoolExecutor(2) if workers == "threads" else ProcessPoolExecutor(2, spawn) as pool:
-        source = s3.upload(model, "model")
-        qtool.files.quantize(source, f"{s3.url}/out/{name}", cluster=pool, **options)
-    qtool.files.quantize(model, f"{out}/{name}", **options)
-    assert len(files_of(out)) > 1 and s3.under("out") == files_of(out)
-
-
+@pytest.mark.slow
 def test_wrong_credentials_are_explained_and_a_public_bucket_needs_none(s3, monkeypatch):
     source = SAMPLES / "int8.safetensors"
     run("convert", source, "s3://public/x.safetensors")

@@ -200,9 +200,10 @@ def test_a_web_server_is_no_destination(server):
 
 
 def test_a_local_job_imports_nothing_remote_and_a_url_names_the_extra(out):
+    job = ["dequantize", str(SAMPLES / "int8.safetensors"), f"{out}/x/"]
     script = (
-        "import sys; sys.modules.update(fsspec=None, aiohttp=None); from qtool.cli.app import invoke;"
-        f"assert not invoke(['dequantize', {str(SAMPLES / 'int8.safetensors')!r}, {f'{out}/x/'!r}]);"
+        "import sys; sys.modules.update(fsspec=None, aiohttp=None);"
+        f"from qtool.cli.app import invoke; assert not invoke({job});"
         "assert not [name for name in sys.modules if 'remote' in name or name == 'asyncio'];"
         "sys.exit(invoke(['inspect', 'http://127.0.0.1:9/x.gguf']))"
     )
