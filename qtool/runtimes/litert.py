@@ -104,7 +104,9 @@ def _refusal(words: str, job: Job, is_loaded: bool) -> QtoolError:
         name = lacking[1] or lacking[2]
         message = f"the model needs the operator '{name}', which {version()} lacks"
         return QtoolError("unsupported", f"{message} among its reference kernels")
-    return refusal(version(), words, job, is_loaded)
+    # Its complaints run together, and it repeats one for every tensor that has the fault.
+    first = words[:again] if (again := words.find(words[:30], 1)) > 0 else words
+    return refusal(version(), re.sub(r"\.(?=[A-Z][a-z])", ". ", first), job, is_loaded)
 
 
 def _value(interpreter: Any, key: str) -> Iterator[Computed]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from qtool.arrays import Array, InMemory, Stored
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.errors import QtoolError, blame, listing, reason_of
+from qtool.errors import QtoolError, blame, listing, reason_of, suggest
 from qtool.formats.base import Contents
 from qtool.formats.graphs import Constant
 from qtool.kernels.dtypes import integer_bits
@@ -39,18 +39,24 @@ def trace(
 ) -> Result:
     """Run a TFLite or ONNX `model` on `input`; write its inputs and each operator's output.
 
-    Quantized tensors keep their codes and parameters. `params` describes `input`.
+    Quantized tensors keep their codes and parameters. `params` describes `input`. A `model` that
+    ends in `::NAME` gives only that tensor.
     """
     with Run(threads) as run, ExitStack() as stack:
         destination = parse_destination(dst)
         if destination.format.holds == "model":
             message = "a trace is not a model; write .safetensors, .npz or .h"
             raise QtoolError("usage", message, destination.label)
-        opened = _open(run, model)
+        path, only = split_source(model)
+        opened = _open(run, path)
         runtime, contents = graphs.runtime_for(opened), opened.files[0]
         with blame(opened.label):
             program = runtime.program(contents, {each.name: each for each in opened.activations})
-        kept = {name: program.kept[name] for name in select(program.kept, include, exclude)}
+            if only is not None and only not in program.kept:
+                message = f"it computes no tensor '{only}'{suggest(only, program.kept)}"
+                raise QtoolError("no_match", message)
+        names = select(program.kept if only is None else [only], include, exclude)
+        kept = {name: program.kept[name] for name in names}
         feeds = feeds_for(run, program.ports, run.open(input, params), run.params(params))
 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-")))
