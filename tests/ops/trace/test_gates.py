@@ -26,7 +26,7 @@ def traced(tmp_path, tensors, operators, inputs):
 
 
 def test_a_multiplier_and_a_shift_are_within_a_code_of_the_float_formulas(tmp_path):
-    """All pairs of codes, with results that about fit. `pytest -s` prints the shares that differ."""
+    """All pairs of codes, with results that about fit. `pytest -s` prints how many differ."""
     random = np.random.default_rng(0)
     tensors, operators, inputs, expected = [], [], {}, {"add": {}, "sub": {}, "mul": {}}
     for number in range(SETS):
@@ -49,7 +49,7 @@ def test_a_multiplier_and_a_shift_are_within_a_code_of_the_float_formulas(tmp_pa
         steps = np.abs([np.int32(actual[name]) - codes for name, codes in results.items()])
         shares = steps.mean((1, 2))
         print(f"{op}: {shares.mean():.4%} on average, {shares.max():.4%} at worst")
-        assert steps.max() <= 1 and shares.max() < 0.02
+        assert steps.max() <= 1 and shares.max() < 0.015
 
 
 def rounded_twice(sums, factor):
