@@ -17,6 +17,7 @@ from pathlib import Path
 
 from tests.benchmarks import budget_chart
 from tests.helpers import QTOOL, ROOT, measured
+from tests.hub import download
 
 CORPUS = Path(os.environ.get("QTOOL_CORPUS") or ROOT.parent / "shared" / "conformance")
 TEXTS = CORPUS.parent / "text"
@@ -192,8 +193,6 @@ PARTS = {
 
 
 def main():
-    from huggingface_hub import snapshot_download
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="one for each model")
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
@@ -204,15 +203,7 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--chart", type=Path, help="draw size against KL as an SVG")
     options = parser.parse_intermixed_args()
-    model = Path(options.model)
-    if not model.is_dir():
-        model = Path(
-            snapshot_download(
-                options.model,
-                allow_patterns=["*.json", "*.txt", "model.safetensors"],
-                ignore_patterns="*/*",
-            )
-        )
+    model = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     bench = Bench(options.folder.resolve(), model.resolve(), options.threads, options.windows)
     print("| | qtool / peer, prose | qtool / peer, code | Target |\n|---|---|---|---|")
     for name in options.parts or PARTS:

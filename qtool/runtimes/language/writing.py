@@ -2,7 +2,7 @@
 
 import math
 import os
-import resource
+import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,10 @@ def require_memory(model: Model) -> None:
 def _memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0])
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     with suppress(OSError, ValueError):  # a container's limit
