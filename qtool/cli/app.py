@@ -84,16 +84,17 @@ def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> 
 )
 @click.pass_context
 def app(ctx: click.Context) -> None:
-    """Inspect, convert and check quantized tensor files.
+    """Make, inspect, convert and check quantized tensor files.
 
-    A source is a safetensors, npz, npy, GGUF, ONNX or TFLite file, a model folder, a folder of
-    dumps, or - for standard input. SRC::NAME selects one tensor.
+    A source is a safetensors, GGUF, PyTorch, ONNX, TFLite, npz or npy file, a model folder or a
+    folder of dumps, by path or by URL; or - for standard input. SRC::NAME selects one tensor.
 
-    Exit status: 0 success; 1 compare or check found a problem; 2 anything else went wrong.
+    Exit status: 0 success; 1 compare, check or evaluate found a problem; 2 anything else.
 
     \b
     Examples:
       qtool dequantize model-gptq/ model-float/
+      qtool quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --type Q4_K_M
       qtool compare original.safetensors int8.safetensors --min-sqnr 30
     """
     if ctx.invoked_subcommand is None:

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from qtool import files
+from tests.cluster.jobs import assert_calibrated_as_local, calibrated_jobs
 from tests.cluster.processes import Cluster
 from tests.helpers import ROOT, refused, run
 from tests.robustness.files import float_model, snapshot, write_sparse
@@ -59,6 +60,11 @@ def test_bytes_and_reports_are_those_of_a_local_run(shared, tmp_path, monkeypatc
     with shared.client() as client:
         assert files.check("quantize", cluster=client) == report
         assert client.status == "running"
+
+
+@calibrated_jobs
+def test_calibration_and_budgets(shared, tmp_path, name, options):
+    assert_calibrated_as_local(shared.address, tmp_path, name, options)
 
 
 def test_a_killed_worker_leaves_the_right_output(empty, tmp_path):

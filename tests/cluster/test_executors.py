@@ -11,6 +11,7 @@ import pytest
 
 import qtool
 from qtool import files
+from tests.cluster.jobs import assert_calibrated_as_local, calibrated_jobs
 from tests.helpers import ROOT, SAMPLES, corpus_cases, refused, write_safetensors
 from tests.robustness.files import float_model, shard_name, snapshot
 
@@ -54,6 +55,13 @@ def test_only_descriptions_travel_and_a_shard_may_be_written_twice_at_once(tmp_p
         assert files.check(tmp_path / "q", cluster=workers) == files.check(tmp_path / "q")
     assert snapshot(tmp_path / "q") == snapshot(tmp_path / "local")
     assert len(workers.sizes) > 3 and max(workers.sizes) < 5000
+
+
+@calibrated_jobs
+def test_statistics_stay_in_their_file(tmp_path, name, options):
+    with Recording() as workers:
+        assert_calibrated_as_local(workers, tmp_path, name, options)
+    assert max(workers.sizes) < 30_000
 
 
 def test_a_description_does_not_grow_with_the_model(tmp_path):

@@ -9,10 +9,12 @@ import subprocess
 
 import pytest
 
+from qtool.cli.app import app
 from tests.helpers import QTOOL, ROOT, SAMPLES, run
 from tests.project import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {".tflite": "tflite", ".gguf": "gguf", ".onnx": "onnx", "qtool trace": "ai_edge_litert"}
 
 
 def pages_with(text):
@@ -31,13 +33,17 @@ def words(text):
     return " ".join(text.split())
 
 
+def require_packages(commands):
+    for sign, module in NEEDS.items():
+        if sign in commands:
+            pytest.importorskip(module)
+
+
 @pages_with("```console")
 def test_console_examples(page, checkout):
     """A command that is meant to fail ends in `# exits 1`; `...` stands for output left out."""
     text = page.read_text()
-    for module in ("tflite", "gguf", "onnx"):
-        if re.search(rf"^\$ .*\.{module}\b", text, re.M):
-            pytest.importorskip(module)
+    require_packages("\n".join(re.findall(r"^\$ .*", text, re.M)))
     prelude = f'set -o pipefail; qtool() {{ {shlex.join(QTOOL)} "$@"; }}\n'
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     for block in re.findall(r"```console\n(.*?)```", text, re.S):
@@ -66,10 +72,17 @@ def test_python_examples(page, checkout):
 
 @pytest.mark.parametrize("name", reference.COMMANDS)
 def test_examples_in_help(name, checkout):
-    examples = re.findall(r"^ +qtool (.*)$", run(name, "--help").out.replace("\\\n", ""), re.M)
+    """Those after a `$` need a model of the user's, so are only parsed."""
+    text = run(name, "--help").out.replace("\\\n", "")
+    examples = re.findall(r"^ +(\$ )?qtool (.*)$", text, re.M)
     assert examples
-    for example in examples:
-        run(*shlex.split(example))
+    require_packages(text[text.index("Example") :])
+    for prompt, example in examples:
+        command, *arguments = shlex.split(example)
+        if prompt:
+            app.get_command(None, command).make_context(command, arguments)
+        else:
+            run(command, *arguments)
 
 
 def test_the_reference_is_current():

@@ -1,21 +1,23 @@
-"""The public names, arguments, flags and JSON keys. Scripts depend on each line of surface.txt.
+"""The public names, arguments, flags and JSON keys. Scripts depend on each line of surface*.txt.
 
-Nothing may leave that file. To add to it on purpose: python -m tests.project.test_surface
+Nothing may leave those files. To add to them on purpose: python -m tests.project.test_surface
 """
 
 import inspect
 import tempfile
 from pathlib import Path
 
+import pytest
+
 import qtool
 from qtool.layouts import WRITERS
 from qtool.ops.elementwise import OPERATIONS
 from qtool.schemes.settings import OUTPUT_KEYS, SOURCE_KEYS
 from qtool.schemes.types import PLAIN_TYPES, TYPES
+from tests.calibration.models import llama, write_statistics
 from tests.helpers import SAMPLES, run
 from tests.project import reference
-
-PINNED = Path(__file__).with_name("surface.txt")
+from tests.runtimes import language_models
 
 
 def python_names():
@@ -46,7 +48,7 @@ def words():
 
 
 def key_paths(value, path):
-    if isinstance(value, dict) and not path.endswith(".types"):
+    if isinstance(value, dict) and not path.endswith((".types", ".rules", ".metadata")):
         for key, inner in value.items():
             yield f"{path}.{key}"
             yield from key_paths(inner, f"{path}.{key}")
@@ -55,34 +57,60 @@ def key_paths(value, path):
             yield from key_paths(inner, f"{path}[]")
 
 
-def json_keys(folder):
+def json_keys(runs):
+    for command, *arguments in runs:
+        result = run(command, *arguments, "--json", status=None).json
+        yield from key_paths(result, f"json {command} ")
+
+
+def surface(folder):
     floats, int8, broken = (SAMPLES / f"{n}.safetensors" for n in ("float", "int8", "broken"))
-    out = folder / "out.safetensors"
-    for command, *arguments in [
+    out, model = folder / "out.safetensors", folder / "model"
+    calibrated = "--calibration", write_statistics(folder / "stats.safetensors", llama(model))
+    runs = [
         ("inspect", int8, "--stats"),
         ("inspect", folder / "absent"),
         ("show", f"{int8}::embed.weight"),
         ("dequantize", floats, out),
         ("quantize", floats, out),
+        ("quantize", model, out, "--max-bits", 6, *calibrated),
+        ("compare", model, out, *calibrated),
         ("elementwise", "add", int8, 1, out),
         ("compare", floats, broken, "--max-steps", 1),
         ("check", SAMPLES / "codes.npy"),
         ("convert", int8, out),
-    ]:
-        yield from key_paths(
-            run(command, *arguments, "--json", status=None).json, f"json {command} "
-        )
+    ]
+    return {*python_names(), *words(), *json_keys(runs)}
 
 
-def surface(folder):
-    return sorted({*python_names(), *words(), *json_keys(folder)})
+def surface_with_runtimes(folder):
+    """What only the commands that run a model can show."""
+    pytest.importorskip("transformers")
+    model, text = language_models.make(folder / "language"), folder / "text"
+    text.write_text(language_models.PASSAGE, encoding="utf-8")
+    device, golden = SAMPLES / "device", folder / "golden.safetensors"
+    runs = [
+        ("trace", device / "model.tflite", device / "input.npy", golden),
+        ("compare", golden, device / "dumps", "--allow-missing"),
+        ("evaluate", model, model, "--text", text, "--tokens", 256),
+        ("calibrate", model, folder / "measured.safetensors", "--text", text, "--tokens", 256),
+    ]
+    return set(json_keys(runs)) - surface(folder)
 
 
-def test_the_surface_is_as_pinned(tmp_path):
-    assert surface(tmp_path) == PINNED.read_text().splitlines()
+PINNED = {surface: "surface.txt", surface_with_runtimes: "surface-with-runtimes.txt"}
+
+
+@pytest.mark.parametrize(
+    "find", [surface, pytest.param(surface_with_runtimes, marks=pytest.mark.peers)]
+)
+def test_the_surface_is_as_pinned(find, tmp_path):
+    assert sorted(find(tmp_path)) == Path(__file__).with_name(PINNED[find]).read_text().splitlines()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        pinned = PINNED.read_text().splitlines() if PINNED.exists() else []
-        PINNED.write_text("\n".join(sorted({*pinned, *surface(Path(scratch))})) + "\n")
+    for find, name in PINNED.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(__file__).with_name(name)
+            lines = {*path.read_text().splitlines(), *find(Path(scratch))}
+            path.write_text("\n".join(sorted(lines)) + "\n")
