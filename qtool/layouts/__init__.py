@@ -13,6 +13,8 @@ from qtool.layouts.writer import Model, Writer
 from qtool.schemes.settings import choice
 from qtool.schemes.tensor import Tensor
 
+OWN = "qtool"
+
 
 class Layout(NamedTuple):
     """A convention: the module of `producers` with its `claim(pool)`, and what else is its own."""
@@ -35,7 +37,7 @@ class Layout(NamedTuple):
 #: In the order in which they may claim arrays.
 LAYOUTS = (
     Layout("pytorch", containers=("pytorch",)),
-    Layout("qtool", ("qtool",), metadata=("qtool",), standalone=True, written="qtool"),
+    Layout(OWN, (OWN,), metadata=(OWN,), standalone=True, written=OWN),
     Layout("trace"),
     Layout(
         "comfyui",

@@ -71,7 +71,7 @@ class Output:
         tally = self.plan.tallies[tensor.name] = Tally()
         if moments := self.moments.get(tensor.name):
             recipe = replace(recipe, moments=moments)
-        scaled = self._encoder.encode(tensor.data, recipe, tally, measure)
+        scaled = self._encoder.encode(tensor.data, recipe, tally, measure, tensor.file)
         dtype, type = tensor.original_dtype or self.float_dtype, recipe.qtype.name
         made = Tensor(tensor.name, scaled, type, scaled.block_shape, dtype=dtype, file=tensor.file)
         if not self._holds_one_array:

@@ -10,6 +10,7 @@ from qtool import kernels
 from qtool.arrays import Array, Box
 from qtool.errors import Finding
 from qtool.kernels.operands import Data
+from qtool.layouts import OWN
 from qtool.ops.check import codes
 from qtool.ops.scan import Scan, numbers
 from qtool.schemes.scaled import codes_of
@@ -75,7 +76,9 @@ def findings(tensor: Tensor, health: Health) -> Iterator[Finding]:
         return f"{count:,} of its {tensor.size:,} values {'is' if count == 1 else 'are'}"
 
     if scaled := codes_of(tensor.data):
-        yield from codes.findings(scaled, tensor.block_shape or (), health.usage)
+        # A bias inherits its scale, but one that qtool has fitted is meant to reach the limits.
+        usage = health.usage._replace(clipped=0) if tensor.layout == OWN else health.usage
+        yield from codes.findings(scaled, tensor.block_shape or (), usage)
     if health.nans:
         where = f", the first at {health.first_nan}" if health.first_nan else ""
         yield Finding("nan", "error", f"{these(health.nans)} NaN{where}")

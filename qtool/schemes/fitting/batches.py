@@ -34,7 +34,10 @@ class Encoder:
         self._tensors = self._values = 0
         self._patterns: dict[object, Scaled | None] = {}
 
-    def encode(self, source: Array, recipe: Recipe, tally: Tally, measure: bool) -> Scaled | Blocks:
+    def encode(
+        self, source: Array, recipe: Recipe, tally: Tally, measure: bool, file: str = ""
+    ) -> Scaled | Blocks:
+        """A stack keeps to one source `file`, so that a worker reads no other shard's."""
         size, key = source.size, (source.shape, source.dtype, recipe)
         if key not in self._patterns:
             if len(self._patterns) == _MOST_TENSORS:
@@ -46,7 +49,7 @@ class Encoder:
             return encode(source, recipe, tally, measure)
         part: Callable[[int, Array], Array]
         if measure and not recipe.lenient and source.shape and 0 < size <= boxes.PIECE // 64:
-            batch = self._batch(key, recipe, size)
+            batch = self._batch((key, file), recipe, size)
             part = partial(_Stacked, batch, batch.add(source, tally))
         else:
             part = partial(_Deferred, _Waiting(source, recipe, tally, measure))
