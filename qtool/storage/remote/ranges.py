@@ -21,7 +21,7 @@ from fsspec.asyn import get_loop
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
 from qtool.storage.location import Entry, Url
-from qtool.storage.remote.store import HEAD_BYTES, SIDE_BY_SIDE, start
+from qtool.storage.remote.store import HEAD_BYTES, SIDE_BY_SIDE, Parts, start
 from qtool.storage.spool import Spool
 
 SPAN_BYTES = 8 << 20
@@ -99,25 +99,29 @@ class Ranges:
             spool.read_runs(starts, out)
             return
         at, data = 0, np.empty(0, np.uint8)
+        parts: Parts = []
         for offset, row in zip(starts, out, strict=True):
             while row.size:
                 if not at <= offset < at + data.size:
-                    at, data = self._around(offset, limit)
+                    if not (parts and parts[0][0] <= offset < _end(parts)):
+                        parts = self._around(offset, limit)
+                    at, found = parts[bisect_right(parts, offset, key=itemgetter(0)) - 1]
+                    data = np.frombuffer(found, np.uint8)
                 part = data[offset - at : offset - at + row.size]
                 row[: part.size] = part
                 offset, row = offset + part.size, row[part.size :]
 
-    def _around(self, offset: int, limit: int) -> tuple[int, Data]:
-        """A start, and bytes from there that include `offset`. All up to `limit` are wanted."""
+    def _around(self, offset: int, limit: int) -> Parts:
+        """Bytes that include `offset`. All up to `limit` are wanted."""
         if self.failure:
             raise self.failure
         if offset < len(head := self.url.store.heads.get(self.url.key, b"")):
-            return 0, np.frombuffer(head, np.uint8)
+            return [(0, head)]
         with _lock:
             span = self._span_at(offset, limit)
             transfer = _use(span)
         try:
-            return span.start, transfer.data.result()
+            return transfer.data.result()
         except QtoolError as error:
             self.failure = error
             raise
@@ -149,13 +153,14 @@ class Ranges:
     def _fill(self, spool: Spool, at: int, stop: int) -> int:
         """Copy up to `stop` and on to the end of its span, and tell where that is."""
         while at < stop:
-            begin, data = self._around(at, stop)
-            spool.write(at, data[at - begin :])
+            parts = self._around(at, stop)
+            for offset, data in parts:
+                spool.write(offset, np.frombuffer(data, np.uint8))
             with _lock:  # it would only push out what is still needed
-                for span in [s for s in _transfers if s.file is self and s.start == begin == at]:
+                for span in [s for s in _transfers if s.file is self and s.start == at]:
                     if span.stop <= stop and _transfers[span].is_used:
                         del _transfers[span]
-            at = begin + data.size
+            at = _end(parts)
         return at
 
     def kept(self, low: int, high: int) -> Spool | None:
@@ -185,6 +190,10 @@ class Ranges:
                 _transfers.pop(span).data.cancel()
             for copy in [copy for copy in _copies if copy.file is self]:
                 _copies.remove(copy)
+
+
+def _end(parts: Parts) -> int:
+    return parts[-1][0] + len(parts[-1][1])
 
 
 Extent = tuple[Ranges, int, int]

@@ -7,11 +7,9 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from fsspec.asyn import get_loop
 
 from qtool.errors import QtoolError
-from qtool.kernels.operands import Data
 from qtool.storage.datafile import changed
 from qtool.storage.location import Entry, Url
 from qtool.storage.remote.faults import Passing, Status, retrying
@@ -30,6 +28,8 @@ FILE_ENDINGS = (
 
 #: A folder's files, each with its entry if listing gives that, and its folders.
 Children = tuple[dict[str, Entry | None], set[str]]
+#: Consecutive bytes as they arrived, each with its offset. Joining them would be one more copy.
+Parts = list[tuple[int, bytes]]
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -244,23 +244,25 @@ class Store:
 
     async def fetch(
         self, key: str, seen: Entry, start: int, stop: int, room: Callable[[], Awaitable[object]]
-    ) -> Data:
+    ) -> Parts:
         """Exactly these bytes of the version `seen`. The body waits until there is `room`."""
-        out: Data | None = None
+        parts: Parts = []
         at = start
 
         async def attempt() -> None:
-            nonlocal out, at
+            nonlocal at
             async with self.get(key, at, stop) as answer:
                 self._require_same(key, seen, answer.size, answer.version)
                 self._require_ranges(key, answer, seen.st_size)
                 if (skip := at - answer.start) < 0:
                     raise Passing("the server sent other bytes than were asked for")
                 await room()
-                out = np.empty(stop - start, np.uint8) if out is None else out
                 async for data in answer.body:
-                    part = memoryview(data)[skip : skip + stop - at]
-                    out.data[at - start : at - start + len(part)] = part
+                    part = data[skip : skip + stop - at]
+                    if parts and len(parts[-1][1]) + len(part) < HEAD_BYTES:
+                        parts[-1] = parts[-1][0], parts[-1][1] + part
+                    elif part:
+                        parts.append((at, part))
                     at, skip = at + len(part), max(0, skip - len(data))
                     if at == stop:
                         break
@@ -279,8 +281,7 @@ class Store:
                     raise Passing("the server sent fewer bytes than were asked for")
 
         await self.request(key, until_whole)
-        assert out is not None
-        return out
+        return parts
 
     async def verify(self, key: str, seen: Entry) -> None:
         if not self.is_immutable:

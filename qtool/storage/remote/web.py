@@ -9,8 +9,10 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies
 
 import aiohttp
+from aiohttp.helpers import netrc_from_env
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
@@ -45,9 +47,9 @@ def parse(text: str) -> Url:
 
 
 @cache
-def _filesystem(process: int) -> HTTPFileSystem:
-    """`trust_env` brings in proxies and ~/.netrc."""
-    return HTTPFileSystem(client_kwargs={"trust_env": True, "auto_decompress": False})
+def _filesystem(process: int, trust_env: bool) -> HTTPFileSystem:
+    options = {"trust_env": trust_env, "auto_decompress": False, "read_bufsize": 1 << 20}
+    return HTTPFileSystem(client_kwargs=options)
 
 
 class Web(Store):
@@ -56,6 +58,8 @@ class Web(Store):
     def __init__(self, root: str, *arguments: object) -> None:
         super().__init__(root, *arguments)
         self._redirects: dict[str, URL] = {}
+        # aiohttp looks for these anew at each request, on another thread, which is slow.
+        self._trust_env = bool(getproxies() or netrc_from_env())
 
     def address(self, key: str) -> str:
         raise NotImplementedError
@@ -74,7 +78,7 @@ class Web(Store):
     async def asking(
         self, url: URL, headers: dict[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        session = await _filesystem(os.getpid()).set_session()
+        session = await _filesystem(os.getpid(), self._trust_env).set_session()
         seconds = self.patience()
         limits = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
         headers = headers | {"Accept-Encoding": "identity"}
@@ -114,7 +118,8 @@ class Web(Store):
                     raise Status(404, {})  # a folder
                 if answer.history and answer.url.origin() != own.origin():
                     self._redirects[key] = answer.url
-                yield reply(answer.headers, self.version(answer.headers), answer.content.iter_any())
+                body = (data async for data, _ in answer.content.iter_chunks())
+                yield reply(answer.headers, self.version(answer.headers), body)
         except Status as status:
             self._redirects.pop(key, None)
             if url != own and status.number in (400, 401, 403, 404, 410):
