@@ -22,7 +22,6 @@ SETTINGS = {
     "STORAGE_EMULATOR_HOST": NOWHERE,
     "NO_GCE_CHECK": "true",
     "NETRC": os.devnull,
-    "no_proxy": "127.0.0.1",
 }
 
 
@@ -30,8 +29,9 @@ SETTINGS = {
 def isolated(monkeypatch):
     config = pytest.importorskip("fsspec.config")
     pytest.importorskip("aiohttp")
-    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
     for name, value in SETTINGS.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(config.conf, "gs", {"token": "anon"})

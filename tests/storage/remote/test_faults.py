@@ -219,3 +219,18 @@ def test_credentials_are_sent_and_never_printed(server, url, out):
         outcome = run(*arguments, *more, status=2 if arguments in failing else 0)
         assert "SECRET" not in outcome.out + outcome.err, arguments
     assert not any(b"SECRET" in path.read_bytes() for path in out.iterdir())
+
+
+def test_a_password_comes_from_netrc(server, url, tmp_path, monkeypatch):
+    server.intercept = lambda h: h.headers["Authorization"] != "Basic bWU6cHc=" and h.answer(401)
+    assert "401" in refused("inspect", url)
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password pw")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    run("inspect", url)
+
+
+def test_a_proxy_is_used(server, served, url, monkeypatch):
+    with Server(served) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        run("inspect", url)
+    assert proxy.requests[0][0] == url and not server.requests
