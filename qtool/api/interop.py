@@ -9,7 +9,7 @@ from qtool.arrays import Array, InMemory
 from qtool.arrays.boxes import checked_shape
 from qtool.arrays.filling import materialize
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS, integer_bits
+from qtool.kernels.dtypes import CARRIERS, integer_bits, name_of
 from qtool.kernels.operands import Data
 
 
@@ -22,7 +22,7 @@ def as_array(value: Any) -> InMemory:
         data = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise QtoolError("usage", f"expected an array of numbers: {error}") from None
-    name = data.dtype.name
+    name = name_of(data.dtype)
     if name not in CARRIERS:
         found = (
             f"an array of {data.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
@@ -52,7 +52,7 @@ def _from_torch(torch: Any, tensor: Any) -> InMemory:
 def as_numpy(array: Array, threads: int | None = None) -> Data:
     """A lazy array's elements as callers see them: bfloat16 and FP8 in ml_dtypes' types."""
     data = materialize(array, threads)
-    if data.dtype.name == array.dtype:
+    if name_of(data.dtype) == array.dtype:
         return data
     import ml_dtypes
 
@@ -71,8 +71,8 @@ class Out(NamedTuple):
         out, carrier = self.array, CARRIERS[result.dtype]
         if not isinstance(out, np.ndarray) or not out.flags.writeable:
             raise QtoolError("usage", "out must be a NumPy array that can be written")
-        names = (result.dtype, carrier.name) if carrier.itemsize == 1 else (result.dtype,)
-        if out.shape != result.shape or out.dtype.name not in names or not out.dtype.isnative:
+        names = (result.dtype, name_of(carrier)) if carrier.itemsize == 1 else (result.dtype,)
+        if out.shape != result.shape or name_of(out.dtype) not in names or not out.dtype.isnative:
             wanted, found = f"{names[-1]} {list(result.shape)}", f"{out.dtype} {list(out.shape)}"
             raise QtoolError("usage", f"out must be {wanted}, not {found}")
         data = np.asarray(out).view(carrier)

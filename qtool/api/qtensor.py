@@ -13,7 +13,7 @@ from qtool.api.slicing import preview, sliced
 from qtool.arrays import Array, Cast, InMemory
 from qtool.arrays.filling import materialize
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS, INTEGERS, integer_range
+from qtool.kernels.dtypes import CARRIERS, INTEGERS, integer_range, name_of
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.given import with_parameters
 from qtool.schemes.scaled import Scaled, code_dtype
@@ -153,7 +153,7 @@ def parameter_options(options: dict[str, Any]) -> dict[str, Any]:
     for key in ("scale", "zero_point"):
         if hasattr(options.get(key), "dtype"):
             array = as_array(options[key])
-            native = CARRIERS[array.dtype].name == array.dtype
+            native = name_of(CARRIERS[array.dtype]) == array.dtype
             options[key] = array.data if native else materialize(Cast(array))
     if isinstance(options.get("like"), QTensor):
         options["like"] = as_tensor(options["like"])

@@ -9,7 +9,7 @@ from qtool import kernels
 from qtool.arrays.boxes import Box, pieces, whole
 from qtool.arrays.pipeline import Task
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS
+from qtool.kernels.dtypes import CARRIERS, name_of
 from qtool.kernels.operands import Data, Operand, Overflow, Piece, Shape
 
 
@@ -86,6 +86,11 @@ class Array:
         """How many values are in memory, in the making, for each element that is read."""
         return 1
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether C takes its values where they lie in memory, so that no box is too large."""
+        return False
+
 
 class View(Array):
     """An array computed from another."""
@@ -115,11 +120,15 @@ class InMemory(Array):
     __slots__ = ("data",)
 
     def __init__(self, data: Data, dtype: str | None = None) -> None:
-        super().__init__(data.shape, dtype or data.dtype.name)
+        super().__init__(data.shape, dtype or name_of(data.dtype))
         self.data = data
 
     def read(self, box: Box) -> Data:
         return self.data[box] if box else self.data
+
+    @property
+    def is_direct(self) -> bool:
+        return (self.itemsize <= 2 or self.dtype == "float32") and self.data.flags.c_contiguous
 
 
 class Unreadable(Array):

@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from qtool.arrays import Array, Box, boxes, extent
+from qtool.arrays import Array, Box, InMemory, boxes, extent
 from qtool.arrays.foresight import foresee
-from qtool.arrays.pipeline import Task, run_tasks
+from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Data
 
@@ -17,6 +17,9 @@ from qtool.kernels.operands import Data
 def materialize(array: Array, threads: int | None = None, out: Data | None = None) -> Data:
     """The whole array, in new memory or a contiguous `out`, by the tasks that would write it."""
     data = np.empty(array.shape, CARRIERS[array.dtype]) if out is None else out
+    if isinstance(array, InMemory) and array.size <= boxes.PIECE:
+        data[...] = array.data
+        return data
     # Threads that fault in the same huge page each clear one, so each takes a longer stretch.
     together = min(4, 1 + array.size // (8 * boxes.PIECE))
 
@@ -27,6 +30,12 @@ def materialize(array: Array, threads: int | None = None, out: Data | None = Non
     def tasks() -> Iterator[Task]:
         foresee([array])
         yield from array.prepare()
+        if array.is_direct and backend() == "native":
+            # Nothing is held meanwhile, and Python's part of each call would rival the kernel's.
+            size = min(max(array.size // thread_count(threads), boxes.PIECE), 16 * boxes.PIECE)
+            for box in boxes.pieces(array.shape, size=size):
+                yield Task(partial(fill, [box]), size=min(prod(extent(box)), boxes.PIECE))
+            return
         pieces = array.pieces()
         while run := list(islice(pieces, together)):
             size = prod(extent(run[0])) * array.values_per_element

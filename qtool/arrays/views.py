@@ -217,3 +217,7 @@ class Cast(View):
 
     def fill(self, box: Box, out: Data) -> None:
         self.read(box, out)
+
+    @property
+    def is_direct(self) -> bool:
+        return self.source.is_direct

@@ -4,7 +4,7 @@ NumPy lacks bfloat16 and the small floats, and `ml_dtypes` is slow to import, so
 those as unsigned integers and passes the format's name beside the array.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ CARRIERS: dict[str, np.dtype[Any]] = {
     **dict.fromkeys((*FLOAT8, FLOAT4, E8M0, NF4), np.dtype("uint8")),
     "bfloat16": np.dtype("uint16"),
 }
+
+
+@lru_cache(64)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a dtype's name out anew each time, which takes longer than a small kernel."""
+    return dtype.name
 
 
 @cache

@@ -12,7 +12,9 @@ from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.groups import Feedback, GroupFit, GroupSearch, Levels
+from qtool.kernels.linear import formula_for
 from qtool.kernels.operands import (
+    Binary,
     Blocking,
     Data,
     LineSums,
@@ -87,6 +89,24 @@ def _encoder(dtype: str, rounding: Rounding, saturate: bool) -> tuple[Any, ...]:
 
 
 def encode(
+    source: Operand,
+    dtype: str,
+    scaling: Scaling,
+    rounding: Rounding,
+    saturate: bool,
+    measure: bool,
+    out: Data,
+) -> tuple[Any, ...]:
+    if isinstance(source, Binary) and not measure:
+        _, a, b = source
+        if formula := formula_for(source, Piece(out, dtype, scaling), rounding, _encode):
+            operands = a.dtype.startswith("i"), _contiguous(a.data), _contiguous(b.data)
+            _run("linear", out.size, *operands, formula, *integer_range(dtype), out)
+            return 0, 0.0, 0.0
+    return _encode(source, dtype, scaling, rounding, saturate, measure, out)
+
+
+def _encode(
     source: Operand,
     dtype: str,
     scaling: Scaling,

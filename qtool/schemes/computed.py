@@ -27,6 +27,10 @@ class Computed(Array):
     def read(self, box: Box) -> Data:
         return kernels.decode(self.operand(box))[0]
 
+    @property
+    def is_direct(self) -> bool:
+        return all(side.is_direct or not side.shape for side in self.sides)
+
 
 def _broadcast_shape(a: Shape, b: Shape) -> Shape:
     pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))

@@ -20,7 +20,7 @@ from qtool.arrays import (
 )
 from qtool.arrays.boxes import PIECE, touched, whole
 from qtool.errors import QtoolError
-from qtool.kernels.dtypes import CARRIERS, E8M0, INTEGERS, integer_bits, integer_range
+from qtool.kernels.dtypes import CARRIERS, E8M0, INTEGERS, integer_bits, integer_range, name_of
 from qtool.kernels.operands import Data, Overflow, Piece, Scaling, Shape
 from qtool.schemes.types import QType, element_bits
 
@@ -104,6 +104,10 @@ class Scaled(Array):
     def read(self, box: Box) -> Data:
         return kernels.decode(self.operand(box))[0]
 
+    @property
+    def is_direct(self) -> bool:
+        return self.codes.is_direct and self.scale.size <= PIECE
+
     def decode(
         self, box: Box, dtype: str, overflow: Overflow, out: Data | None = None
     ) -> tuple[Data, int]:
@@ -184,7 +188,9 @@ def checked_zero_point(zero_point: Data, element: str) -> Data | None:
             raise QtoolError("bad_zero_point", f"{element} has no zero point other than 0")
         return None
     lowest, highest = integer_range(element)
-    if zero_point.size and zero_point.dtype.name != element:
+    if zero_point.size == 1 and (one := zero_point.item()) % 1 == 0 and lowest <= one <= highest:
+        return zero_point.astype(np.int32)
+    if zero_point.size and name_of(zero_point.dtype) != element:
         if zero_point.dtype.kind == "f" and (fractions := zero_point != np.rint(zero_point)).any():
             found = zero_point[fractions].flat[0]
             raise QtoolError("bad_zero_point", f"zero point {found:g} is not a whole number")

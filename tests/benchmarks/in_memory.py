@@ -13,6 +13,7 @@ import numpy as np
 import qtool
 
 SCALE, ZERO_POINT = np.float32(0.05), np.uint8(128)
+OTHER, SUM = (np.float32(0.0437), np.uint8(121)), (np.float32(0.0619), np.uint8(133))
 
 
 def timed(call):
@@ -60,7 +61,8 @@ def contenders(name, data):
         return None
     x = np.random.default_rng(0).standard_normal(min(32 << 20, data.size), np.float32)
     given = {"type": "uint8", "scale": SCALE, "zero_point": ZERO_POINT, "threads": data.threads}
-    a, b = qtool.quantize(x, **given), qtool.quantize(x[::-1], **given)
+    other, total = (given | {"scale": scale, "zero_point": zero} for scale, zero in (OTHER, SUM))
+    a, b = qtool.quantize(x, **given), qtool.quantize(x[::-1], **other)
     p = [SCALE, ZERO_POINT]
     ours, inputs, output_type = {
         "DequantizeLinear": (
@@ -70,8 +72,8 @@ def contenders(name, data):
         ),
         "QuantizeLinear": (partial(qtool.quantize, x, **given), [x, *p], "u1"),
         "QLinearAdd": (
-            partial(qtool.elementwise, "add", a, b, **given),
-            [a.codes, *p, b.codes, *p, *p],
+            partial(qtool.elementwise, "add", a, b, **total),
+            [a.codes, *p, b.codes, *OTHER, *SUM],
             "u1",
         ),
     }[name]

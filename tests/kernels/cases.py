@@ -2,13 +2,14 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from qtool import kernels
 from qtool.arrays import InMemory, whole
-from qtool.kernels import Binary, Blocking, Piece, Scaling
+from qtool.kernels import Binary, Blocking, Piece, Scaling, linear
 from qtool.kernels.anatomy import ANATOMIES
 from qtool.kernels.dtypes import (
     CARRIERS,
@@ -139,6 +140,25 @@ def quantized_operator(rng):
     source = Binary(pick(rng, ["add", "sub", "mul"]), a, b)
     target = pick(rng, ["int8", "uint8", "int4"])
     return partial(kernels.encode, source, target, scaling(), pick(rng, ROUNDINGS))
+
+
+def proved_operator(rng):
+    """The same, once its parameters have served so many values that C gets a formula for them."""
+    return mock.patch.object(linear, "WORTH_PROVING", 0)(quantized_operator(rng))
+
+
+def one_scale(rng):
+    """Between float32 and 8-bit codes with one scale, for which C has paths of its own."""
+    size, dtype = pick(rng, [511, 512, 1500, 4096]), pick(rng, ["int8", "uint8", "int4"])
+    scale = np.array([pick(rng, [0.25, rng.random(), -0.1, floats(rng, ())])], np.float32)
+    scaling = Scaling(Blocking((size,), (0,)), scale, np.array([rng.integers(-140, 270)], np.int32))
+    if rng.integers(2):
+        codes = misplaced(rng, stored(rng, dtype, (size,)))
+        return partial(kernels.decode, Piece(codes, dtype, scaling))
+    values = (rng.integers(-400, 400, size) / pick(rng, [8, 7.3])).astype(np.float32)
+    values[rng.integers(size)] = pick(rng, [0, 0, 0, np.nan, np.inf, -1e30])
+    source = Piece(misplaced(rng, values), "float32")
+    return partial(kernels.encode, source, dtype, scaling, pick(rng, ROUNDINGS))
 
 
 def round_scale(rng):
@@ -281,7 +301,8 @@ def unpack_rows(rng):
 def pick_entries(rng):
     rows, entries, columns = (pick(rng, [1, 3, 48, 131]) for _ in range(3))
     tables = stored(rng, pick(rng, ["int16", "int32"]), (rows, entries))
-    starts = rng.choice([0, 1, entries // 2, entries, 2**32 - 1], columns).astype(np.uint32)
+    choices = [0, 1, max(entries - 16, 0), max(entries - 15, 0), entries, 2**32 - 1]
+    starts = rng.choice(choices[: pick(rng, [3, 3, 4, 6])], columns).astype(np.uint32)
     codes = stored(rng, "uint8", (rows, columns)) >> pick(rng, [0, 4])
     return partial(kernels.pick, *(misplaced(rng, array) for array in (tables, starts, codes)))
 
@@ -322,6 +343,8 @@ KERNELS = [
     decode_ggml,
     encode,
     quantized_operator,
+    proved_operator,
+    one_scale,
     ranges,
     error_sums,
     round_scale,

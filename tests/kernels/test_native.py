@@ -2,8 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 
+from qtool import kernels
+from qtool.kernels import linear
+from qtool.kernels.operands import Binary, Blocking, Piece, Scaling
 from tests.kernels import cases
 
 native = pytest.importorskip("qtool.kernels.native", exc_type=ImportError)
@@ -29,3 +33,23 @@ def test_every_length_around_a_vector_and_a_strip(kernel, monkeypatch):
 
 def test_every_float16_both_ways():
     cases.assert_backends_agree(cases.every_float16, [0])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_formula_is_proved_once_it_pays_and_gives_every_pairs_code(dtype, monkeypatch):
+    def scaling(scale, zero_point):
+        return Scaling(Blocking((1 << 16,), (0,)), np.float32([scale]), np.int32([zero_point]))
+
+    a, b = np.indices((256, 256), np.uint8).reshape(2, -1).view(dtype)
+    source = Binary("sub", Piece(a, dtype, scaling(0.031, 7)), Piece(b, dtype, scaling(0.0173, 99)))
+    call = partial(kernels.encode, source, dtype, scaling(0.04021, 60))
+    with kernels.using("numpy"):
+        expected = call()
+    names, run = [], native._run
+    monkeypatch.setattr(native, "_run", lambda *given: names.append(given[0]) or run(*given))
+    monkeypatch.setattr(linear, "WORTH_PROVING", 2 << 16)
+    linear._cases.cache_clear()
+    with kernels.using("native"):
+        for _ in range(3):
+            cases.assert_same(call(), expected)
+    assert names == ["encode", "encode", "linear", "linear"]  # the second is the proof's

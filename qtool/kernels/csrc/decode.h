@@ -94,13 +94,40 @@ static void write_floats(Output *output, const Loose *values, size_t count) {
     output->data += count * OUTPUTS[output->format].size;
 }
 
+INLINE void dequantize_as(Format format, const uint8_t *from, Affine affine, size_t count,
+                          uint8_t *to) {
+    for (size_t i = 0; i < count; i += 16) {
+        expect(from + i), expect(to + 4 * i);
+#pragma GCC unroll 4
+        for (size_t at = i; at < i + 16; at += LANES)
+            store_floats(to + 4 * at,
+                         to_floats(load_integers(format, from, at) - affine.zero_point) *
+                             affine.scale);
+    }
+}
+
+/* 8-bit codes under one scale go straight to float32. Returns how many values that was. */
+static size_t decode_fused(Source *source, Output *output) {
+    Piece *piece = &source->pieces[0];
+    Format format = piece->coding.format;
+    Affine affine;
+    if (source->operation != NO_OPERATION || output->format != FLOAT32 ||
+        (format != INT8 && format != UINT8) || !single_affine(&piece->scaling, &affine))
+        return 0;
+    size_t count = source->count - source->count % STRIP;
+    if (format == INT8) dequantize_as(INT8, piece->data, affine, count, output->data);
+    else dequantize_as(UINT8, piece->data, affine, count, output->data);
+    piece->data += count, output->data += 4 * count;
+    return count;
+}
+
 /* (source, format, overflow, out) -> overflows */
 static void decode(Call *call) {
     Source source;
     take_source(call, &source);
     Output output = take_float_output(call, source.count);
     if (!ready(call)) return;
-    for (size_t done = 0; done < source.count; done += STRIP) {
+    for (size_t done = decode_fused(&source, &output); done < source.count; done += STRIP) {
         size_t count = MIN(STRIP, source.count - done);
         write_floats(&output, read_source(&source, count), count);
     }

@@ -1,4 +1,4 @@
-/* Addition, subtraction and multiplication of 8-bit codes with one scale each, in a single pass.
+/* Quantizing to 8 bits, and arithmetic on such codes, with one scale each, in a single pass.
  *
  * The arithmetic is that of the general path. Quantized operators are mostly of this kind, and
  * with so little work per value, passing through strips would take most of the time.
@@ -7,20 +7,6 @@
 
 #include "codes.h"
 #include "source.h"
-
-typedef struct {
-    float scale;
-    int32_t zero_point;
-} Affine;
-
-/* False unless one ordinary scale and zero point cover every value. */
-static bool single_affine(const Scaling *scaling, Affine *affine) {
-    const uint8_t *scale = scaling->arrays[SCALE], *zero_point = scaling->arrays[ZERO_POINT];
-    if (!scale || scaling->grid.entries != 1 || scaling->arrays[BIAS]) return false;
-    *affine = (Affine){load_float(scale), zero_point ? load_int(zero_point) : 0};
-    return affine->zero_point >= -256 && affine->zero_point <= 256 &&
-           fabsf(affine->scale) < 0x1p40f;
-}
 
 INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *source,
                      const Affine affines[3], const Encoder *encoder, size_t count, uint8_t *to) {
@@ -43,11 +29,49 @@ INLINE void fused_as(Format format, bool multiply, Rule rule, const Source *sour
     }
 }
 
+/* Gives up, with 0, on a NaN or huge quotient. Memory serves several streams faster than one. */
+INLINE size_t quantize_as(Rule rule, const uint8_t *from, Affine result, const Encoder *encoder,
+                          size_t count, uint8_t *to) {
+    int32_t low = encoder->low, span = encoder->high - low;
+    for (size_t start = 0, quarter = count / 4; start < quarter; start += 4 * LANES) {
+        Ints peak = {0};
+        for (size_t i = start; i < count; i += quarter) {
+            Ints codes[4];
+            for (size_t k = 0; k < 4 * LANES; k += 16) expect(from + 4 * (i + k));
+#pragma GCC unroll 4
+            for (size_t k = 0; k < 4; k++) {
+                Floats quotient = load_floats(from + 4 * (i + k * LANES)) / result.scale;
+                peak = raise_peak(peak, quotient);
+                codes[k] =
+                    (Ints)((Bits)rounded(rule, quotient) + (uint32_t)(result.zero_point - low));
+            }
+            store_bytes(to + i, to_bytes(codes, (uint8_t)span) + (uint8_t)low);
+        }
+        if (exceeds(peak, QUOTIENT_LIMIT)) return 0;
+    }
+    return count;
+}
+
+static size_t quantize_fused(Piece *piece, const Encoder *encoder, const Scaling *scaling,
+                             uint8_t *to) {
+    Affine result;
+    if (piece->coding.format != FLOAT32 || piece->scaling.arrays[SCALE] ||
+        encoder->rule > HALF_AWAY || !single_affine(scaling, &result))
+        return 0;
+    size_t count = piece->count - piece->count % STRIP;
+    count = encoder->rule == HALF_EVEN
+                ? quantize_as(HALF_EVEN, piece->data, result, encoder, count, to)
+                : quantize_as(HALF_AWAY, piece->data, result, encoder, count, to);
+    piece->data += 4 * count;
+    return count;
+}
+
 /* Encode the whole strips of a source that qualifies, and say how many values that was. */
 static size_t encode_fused(Source *source, const Encoder *encoder, const Scaling *scaling,
                            uint8_t *to) {
     Piece *a = &source->pieces[0], *b = &source->pieces[1];
     Affine affines[3];
+    if (source->operation == NO_OPERATION) return quantize_fused(a, encoder, scaling, to);
     if (source->operation > MUL || encoder->rule > HALF_AWAY || a->count != b->count) return 0;
     Format format = a->coding.format;
     if (format != b->coding.format || (format != INT8 && format != UINT8)) return 0;

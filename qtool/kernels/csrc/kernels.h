@@ -10,6 +10,7 @@
 #include "feedback.h"
 #include "ggml.h"
 #include "groups.h"
+#include "linear.h"
 #include "palette.h"
 #include "ranges.h"
 #include "scales.h"
@@ -25,6 +26,7 @@ static void run_kernel(Call *call) {
         {"decode", decode},
         {"decode_ggml", decode_ggml},
         {"encode", encode},
+        {"linear", linear},
         {"ranges", ranges},
         {"error_sums", error_sums},
         {"search", search},

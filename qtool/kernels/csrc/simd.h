@@ -12,6 +12,7 @@
  *   highest                                the greatest lane
  *   one_of_eight(table, index)             table[index % 8], for each lane
  *   one_of_sixteen(table, index)           the same for 16 bytes, with indices below 16
+ *   gather_at(table, offset)               the four bytes at table + offset, for each lane
  *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]; optional
  */
 #pragma once
@@ -95,6 +96,14 @@ INLINE Floats with_sign(Floats positive, Floats sign) {
 #include "simd_neon.h"
 #else
 #include "simd_portable.h"
+#endif
+
+#ifndef USE_AVX2
+INLINE Ints gather_at(const uint8_t *table, Ints offset) {
+    Ints found;
+    for (int i = 0; i < LANES; i++) found[i] = load_int(table + offset[i]);
+    return found;
+}
 #endif
 
 /* NaN gives `low`. */

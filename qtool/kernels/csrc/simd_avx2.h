@@ -68,6 +68,10 @@ INLINE Sixteen one_of_sixteen(Sixteen table, Sixteen index) {
     return (Sixteen)_mm_shuffle_epi8((__m128i)table, (__m128i)index);
 }
 
+INLINE Ints gather_at(const uint8_t *table, Ints offset) {
+    return (Ints)_mm256_i32gather_epi32((const void *)table, (__m256i)offset, 1);
+}
+
 #define HAVE_LOOK_UP 1
 INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     /* Unpacking works within each half of a register, so the indices are ordered to suit. */

@@ -80,6 +80,20 @@ static void take_scaling(Call *call, Scaling *scaling, size_t count) {
         scaling->far_zero_point = any_far(scaling->arrays[ZERO_POINT], scaling->grid.entries);
 }
 
+typedef struct {
+    float scale;
+    int32_t zero_point;
+} Affine;
+
+/* False unless one ordinary scale and zero point cover every value. */
+static bool single_affine(const Scaling *scaling, Affine *affine) {
+    const uint8_t *scale = scaling->arrays[SCALE], *zero_point = scaling->arrays[ZERO_POINT];
+    if (!scale || scaling->grid.entries != 1 || scaling->arrays[BIAS]) return false;
+    *affine = (Affine){load_float(scale), zero_point ? load_int(zero_point) : 0};
+    return affine->zero_point >= -256 && affine->zero_point <= 256 &&
+           fabsf(affine->scale) < 0x1p40f;
+}
+
 /* A parameter for each value of the current strip, or NULL. */
 INLINE const float *parameter(const Scaling *scaling, int which) {
     return scaling->arrays[which] ? scaling->strips[which].at : NULL;

@@ -1,13 +1,15 @@
 """Groups of columns that share a scale, side by side or scattered by a `g_idx` (act-order)."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from qtool import kernels
-from qtool.arrays import Array, Box, Cast, Gathered
-from qtool.arrays.boxes import extent, replace_axis
+from qtool.arrays import Array, Box, Cast, Gathered, boxes
+from qtool.arrays.boxes import extent, whole
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_range
-from qtool.kernels.operands import Data, Overflow, Piece, Scaling
+from qtool.kernels.operands import Blocking, Data, Overflow, Piece, Scaling
 from qtool.layouts.pool import Decoded
 from qtool.schemes.scaled import Scaled, is_harmless
 
@@ -62,11 +64,9 @@ class _Scattered(Scaled):
         lowest, highest = integer_range(self.element)
         count = highest - lowest + 1
         if groups * count <= extent(box)[1] and out is None and dtype in OUTPUT_FLOATS:
-            blocking, scale, zero_point, _ = self.plain.scaling(
-                replace_axis(box, 1, 0, self.shape[1])
-            )
+            scale, zero_point = self._parameters(box[0])
             every = np.arange(lowest, highest + 1, dtype=self.codes.dtype)
-            scaling = Scaling(blocking._replace(block_shape=(1, count)), scale, zero_point)
+            scaling = Scaling(Blocking((1, count), (0, 0)), scale, zero_point)
             codes = np.broadcast_to(np.tile(every, groups), (rows, groups * count))
             tables, overflows = kernels.decode(
                 Piece(codes, self.codes.dtype, scaling), dtype, overflow
@@ -78,3 +78,15 @@ class _Scattered(Scaled):
                     tables, starts, found + np.uint8(-lowest) if lowest else found
                 ), 0
         return super().decode(box, dtype, overflow, out)
+
+    def _parameters(self, rows: slice) -> tuple[Data, Data | None]:
+        """They are stored transposed, so one piece's take nearly as long to read as all."""
+        if self.plain.scale.size > boxes.PIECE:
+            return self.plain.scaling((rows, slice(0, self.shape[1])))[1:3]
+        _, scale, zero_point, _ = _whole_scaling(self.plain)
+        return scale[rows], None if zero_point is None else zero_point[rows]
+
+
+@lru_cache(2)
+def _whole_scaling(plain: Scaled) -> Scaling:
+    return plain.scaling(whole(plain.shape))

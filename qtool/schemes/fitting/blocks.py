@@ -57,7 +57,7 @@ class EncodedBlocks(Array):
         values = self.source.values(wanted)
         _refuse_unfit(values, self.block.name)
         if values.ndim == 1:
-            blocks = self._encoded(values[None], wanted[-1], ())[0]
+            blocks: Data = self._encoded(values[None], wanted[-1], ())[0]
         else:
             own = [self._encoded(values[at], wanted[-1], index) for at, index in stacked(wanted)]
             blocks = (np.stack(own) if own[1:] else own[0]).reshape(extent(self._bytes_of(wanted)))

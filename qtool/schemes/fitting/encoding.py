@@ -70,6 +70,11 @@ class _Encoded(Array):
         return self.fitter.weight if self.fitter and self.fitter.in_passing else 1
 
     @property
+    def is_direct(self) -> bool:
+        scale = self.recipe.scale
+        return bool(scale and scale.size == 1 and not self.recipe.moments and self.source.is_direct)
+
+    @property
     def late(self) -> bool:
         return bool(self.fitter and self.fitter.is_small and self.fitter.has_first_pass)
 

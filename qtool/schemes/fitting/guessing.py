@@ -26,12 +26,11 @@ def guessed_weights(source: Array, index: Shape) -> Data:
     if rows < _RUNS * _RUN_ROWS or run < 8:
         return ones
     stack = [slice(at, at + 1) for at in index]
-    sample = np.empty((_RUNS, run, columns), np.float32)
-    for number, part in enumerate(sample):
+    sample = np.empty((_RUNS * run, columns), np.float32)
+    for number, part in enumerate(np.split(sample, _RUNS)):
         start = (2 * number + 1) * rows // (2 * _RUNS) - run // 2
         values = source.values((*stack, slice(start, start + run), slice(0, columns)))
         part[...] = values.reshape(run, columns)
-    sample = sample.reshape(-1, columns)
     with np.errstate(all="ignore"):
         sizes = np.sqrt(np.square(sample).sum(1, keepdims=True))
         means = sample.mean(0)
