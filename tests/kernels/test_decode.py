@@ -8,7 +8,9 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, OUTPUT_FLOATS
+from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import blocks_touched
+from qtool.schemes.ggml import grid_of
 from tests.kernels import cases, model
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -149,6 +151,7 @@ def test_operations_on_every_pair_of_awkward_values(operation):
         model.assert_equal_floats(decoded(Binary(operation, row, single)), expected[:, i])
 
 
-def test_ggml_types_without_a_kernel_are_declined(backend):
-    assert kernels.decode_ggml(np.zeros(84, np.uint8), "Q2_K") is None
-    assert (kernels.decode_ggml(np.zeros(34, np.uint8), "Q8_0") is None) == (backend == "numpy")
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_c_has_a_kernel_for_every_ggml_type_and_numpy_declines(block, backend):
+    found = kernels.decode_ggml(np.zeros(block.nbytes, np.uint8), block, grid_of(block.name))
+    assert found is None if backend == "numpy" else found[0].shape == (block.values,)
