@@ -29,9 +29,9 @@ def parse_object(
     """
 
     def unique(pairs: list[tuple[str, Any]]) -> Any:
-        found: Json = {}
-        for key, value in pairs:
-            if found.setdefault(key, value) is not value and found[key] != value:
+        found = dict(pairs)
+        for key, value in pairs if len(found) < len(pairs) else ():
+            if found[key] is not value and found[key] != value:
                 raise QtoolError(code, f"{what} gives the key '{key}' twice")
         return condense(found)
 

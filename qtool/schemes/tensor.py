@@ -58,7 +58,7 @@ class Tensor:
 
     @classmethod
     def plain(cls, name: str, data: Array, file: str = "") -> "Tensor":
-        return cls(name, data, data.dtype, stored=_Alone(name, data), file=file)
+        return cls(name, data, data.dtype, None, None, _Alone(name, data), None, file)
 
     @property
     def shape(self) -> Shape:

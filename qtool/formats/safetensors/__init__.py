@@ -70,13 +70,17 @@ def _header(text: bytes) -> dict[str, Any]:
 
 
 def _as_entry(found: Json) -> Json | _Entry:
-    match found.get("dtype"), found.get("shape"), found.get("data_offsets"):
-        case str(spelling), list(shape), [int(begin), int(end)]:
-            try:
-                return _Entry(*_kind(spelling, *shape), begin, end)
-            except (TypeError, KeyError, QtoolError):  # to be explained once its name is known
-                return _Entry(spelling, tuple(shape), -1, begin, end)
-    return found
+    """This runs for every tensor, so it spares itself a `match` and `_Entry`'s constructor."""
+    spelling, shape, offsets = found.get("dtype"), found.get("shape"), found.get("data_offsets")
+    if not (type(spelling) is str and type(shape) is type(offsets) is list and len(offsets) == 2):
+        return found
+    begin, end = offsets
+    if not (isinstance(begin, int) and isinstance(end, int)):
+        return found
+    try:
+        return tuple.__new__(_Entry, (*_kind(spelling, *shape), begin, end))
+    except (TypeError, KeyError, QtoolError):  # to be explained once its name is known
+        return _Entry(spelling, tuple(shape), -1, begin, end)
 
 
 @lru_cache(1024, typed=True)

@@ -8,7 +8,7 @@ from qtool.arrays import Unreadable
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT4, FLOAT8, FLOATS
 from qtool.layouts.pool import Pool
-from qtool.layouts.shared.scale_names import SCALE_NAME
+from qtool.layouts.shared.scale_names import SCALE_ENDINGS, SCALE_NAME
 from qtool.schemes.tensor import Tensor
 
 #: How the names of packed codes end, in layouts that qtool reads and in some that it does not.
@@ -49,7 +49,8 @@ def refuse_foreign(pool: Pool) -> None:
 
 def refuse_unexplained(pool: Pool) -> None:
     """Packed codes that nobody claimed, and FP8 weights whose scales have gone missing."""
-    strays = dict.fromkeys(n for n in (*pool.arrays, *pool.absent) if _is_stray_scale(pool, n))
+    scales = [name for name in (*pool.arrays, *pool.absent) if name.endswith(SCALE_ENDINGS)]
+    strays = dict.fromkeys(name for name in scales if _is_stray_scale(pool, name))
     stray_of = {_module(name): name for name in strays}
     declarer = pool.declarer if pool.quantization else ""
     for name, array in list(pool.arrays.items()):

@@ -3,7 +3,8 @@
 import re
 
 #: How the names of scales end, in any layout.
-SCALE_NAME = re.compile(r"(^|[._/])(scales?|scale_inv|scale_weight|scale_2|absmax|SCB)$")
+SCALE_ENDINGS = ("scale", "scales", "scale_inv", "scale_weight", "scale_2", "absmax", "SCB")
+SCALE_NAME = re.compile(rf"(^|[._/])({'|'.join(SCALE_ENDINGS)})$")
 #: Names that only quantization gives. `norm.scale` and `logit_scale` are real parameters.
 ONLY_QUANTIZATION = re.compile(
     r"(^|[._/])(weight[._/](global_)?(scales?(_inv|_2)?|zero_point|absmax)|scale_(weight|inv)"

@@ -31,8 +31,8 @@ class QtoolWriter(Writer):
         self._added: set[str] = set()
         #: The names that a reader of hand-made files would find a scale or zero point for.
         self._accompanied = {owner for name in model.tensors for owner in owners_of(name)}
-        #: For each tensor, the text that its description begins with and the roles of its arrays.
-        self._descriptions: dict[str, tuple[str, tuple[str, ...]]] = {}
+        #: For each tensor, its description with gaps for its name and those of its arrays.
+        self._descriptions: dict[str, str] = {}
 
     def choices(self) -> tuple[str, ...]:
         return tuple(f"int{bits}" for bits in range(2, 9))
@@ -75,7 +75,7 @@ class QtoolWriter(Writer):
                 stored[self._free(f"{name}_{role}")] = array
         if tensor_scale:
             self._accompanied.add(f"{name}_tensor")
-        self._descriptions[name] = _opening(qtype.name, scaled.shape, blocks, tensor.dtype, *parts)
+        self._descriptions[name] = _form(qtype.name, scaled.shape, blocks, tensor.dtype, *parts)
         return stored
 
     def _free(self, name: str) -> str:
@@ -93,9 +93,8 @@ class QtoolWriter(Writer):
         text, comma = io.StringIO(), f'{{"version":{VERSION},"tensors":{{'
         for tensor in part.tensors:
             if tensor.name in self._descriptions:
-                opening, roles = self._descriptions[tensor.name]
-                names = [f',"{r}":{quoted(n)}' for r, n in zip(roles, tensor.stored, strict=True)]
-                text.write(f"{comma}{quoted(tensor.name)}:{opening}{''.join(names)}}}")
+                form = self._descriptions[tensor.name]
+                text.write(comma + form % (quoted(tensor.name), *map(quoted, tensor.stored)))
                 comma = ","
         if text.tell():
             text.write("}}")
@@ -119,11 +118,10 @@ def _reads_plainly(type: str, shape: Shape, blocks: Shape, container: str) -> bo
 
 
 @lru_cache(256)
-def _opening(
-    type: str, shape: Shape, blocks: Shape, dtype: str | None, *roles: str
-) -> tuple[str, tuple[str, ...]]:
+def _form(type: str, shape: Shape, blocks: Shape, dtype: str | None, *roles: str) -> str:
     facts = {"type": type, "shape": shape, "block_shape": blocks, "dtype": dtype}
-    return json.dumps(facts, separators=(",", ":"))[:-1], roles
+    gaps = "".join(f',"{role}":%s' for role in roles)
+    return f"%s:{json.dumps(facts, separators=(',', ':'))[:-1]}{gaps}}}"
 
 
 WRITER = QtoolWriter
