@@ -72,13 +72,14 @@ def test_its_own_writing_follows_the_seed(text, tmp_path):
     assert files[0] == files[1] and files[0][-999:] != files[2][-999:]
 
 
-def test_it_writes_what_the_model_would(text, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", models.KINDS)
+def test_it_writes_what_the_model_would(kind, text, tmp_path, monkeypatch):
     """With the likeliest token in place of a sampled one, a whole window predicts the same."""
     import torch
 
     from qtool.runtimes.language import writing
 
-    model, written, write = models.make(tmp_path / "model"), [], writing.write
+    model, written, write = models.make(tmp_path / "model", kind), [], writing.write
     monkeypatch.setattr(writing, "quick_dtype", lambda device: torch.float32)
     monkeypatch.setattr(writing, "sample", lambda logits, random: logits.argmax(-1))
     monkeypatch.setattr(writing, "write", lambda *a: written.append(write(*a)) or written[0])

@@ -4,14 +4,12 @@ import math
 import os
 import sys
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.nn import functional
+import transformers
 
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
@@ -66,12 +64,7 @@ def write(model: Model, tokenizer: Any, windows: int, length: int, random: torch
     elif starts := [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]:
         tokens[::_FRESH, 0] = min(starts[0], words - 1)
     dtype = quick_dtype(model.context.device)
-    attend = partial(_attend, functional.scaled_dot_product_attention)
-    with (
-        model.whole(dtype),
-        patch.object(functional, "scaled_dot_product_attention", attend),
-        refusals("write a text (--text gives it one)", model.label),
-    ):
+    with model.whole(dtype), refusals("write a text (--text gives it one)", model.label):
         for batch in tokens.tensor_split(-(-windows // _side_by_side(model, length, dtype))):
             _continue(model, batch, random)
     return np.asarray(tokens)
@@ -87,24 +80,22 @@ def _side_by_side(model: Model, length: int, dtype: torch.dtype) -> int:
 
 def _continue(model: Model, tokens: torch.Tensor, random: torch.Generator) -> None:
     """Fill in the tokens that are negative."""
-    cache, device = None, model.context.device
-    for at in range(1, tokens.shape[1]):
-        last = tokens[:, at - 1 : at].to(device)
-        output = model.network(input_ids=last, past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        drawn = sample(output.logits[:, -1], random).cpu()
-        tokens[:, at] = torch.where(tokens[:, at] < 0, drawn, tokens[:, at])
+    network = model.network
+
+    def choose(written: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        column = tokens[:, written.shape[1]]
+        column.copy_(torch.where(column < 0, sample(logits, random).cpu(), column))
         model.context.advance(len(tokens))
+        return logits.zero_().scatter_(1, column[:, None].to(logits.device), 1)
 
-
-def _attend(usual: Any, query: Any, keys: Any, values: Any, *more: Any, **options: Any) -> Any:
-    """On a CPU, two products attend from one token up to six times as fast as torch's kernel."""
-    is_plain = not more and options.get("attn_mask") is None and not options.get("is_causal")
-    if not (is_plain and query.is_cpu and query.ndim == 4 and query.shape[2] == 1):
-        return usual(query, keys, values, *more, **options)
-    scaled = query * (options.get("scale") or query.shape[-1] ** -0.5)
-    grouped = scaled.reshape(*keys.shape[:2], -1, query.shape[-1])
-    return ((grouped @ keys.mT).softmax(-1) @ values).reshape(*query.shape[:3], -1)
+    network.generation_config = transformers.GenerationConfig(
+        max_length=tokens.shape[1],
+        # A cache that grows with each token leaves gigabytes of holes in the heap.
+        cache_implementation="static" if network._can_compile_fullgraph else None,
+        disable_compile=True,
+        use_cache=True,
+    )
+    network.generate(tokens[:, :1].to(model.context.device), logits_processor=[choose])
 
 
 def sample(logits: torch.Tensor, random: torch.Generator) -> torch.Tensor:
