@@ -38,6 +38,7 @@ class _Span:
     start: int
     stop: int
     extent: int = -1  # which of the foreseen extents it begins in
+    depth: int = 0  # how far into that
     #: Whether a reader that keeps to the plan may be here: at an extent's start, or just behind.
     is_due: bool = True
     following: "_Span | None" = field(default=None, repr=False)
@@ -47,6 +48,12 @@ class _Span:
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    def is_sampled_by(self, nbytes: int) -> bool:
+        """Whether a read is small, and comes so early that the span could not be held till due."""
+        is_far = not self.is_due and self.depth > _RECEIVED * SPAN_BYTES
+        is_coming = self in _transfers and _transfers[self].has_room
+        return is_far and not is_coming and nbytes <= SPAN_BYTES // 8
 
 
 class _Transfer:
@@ -128,14 +135,20 @@ class Ranges:
 
     def _span_at(self, offset: int, limit: int) -> _Span:
         place = bisect_right(self.foreseen, offset, key=attrgetter("start"))
-        if place and offset < self.foreseen[place - 1].stop:
-            return self.foreseen[place - 1]
+        foreseen = self.foreseen[place - 1] if place else None
+        foreseen = foreseen if foreseen and offset < foreseen.stop else None
+        if foreseen and not foreseen.is_sampled_by(limit - offset):
+            return foreseen
         streak = 0
         for span in _transfers:
-            if span.file is self and span.start <= offset < span.stop:
+            if span.file is not self or (foreseen and span.extent >= 0):
+                continue
+            if span.start <= offset < span.stop:
                 return span
-            if span.file is self and 0 <= offset - span.stop < _GAP:
+            if 0 <= offset - span.stop < _GAP:
                 streak = span.streak + span.size
+        if foreseen and streak:
+            return foreseen
         # A reader that keeps going is given more each time, and overshoots by half at most.
         size = min(max(limit - offset, streak // 2, HEAD_BYTES), SPAN_BYTES)
         return _Span(self, offset, min(offset + size, self.seen.st_size), streak=streak)
@@ -240,7 +253,8 @@ def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
                 known.add(extent)
                 step = -((begin - end) // -((begin - end) // SPAN_BYTES))
                 for at in range(begin, end, step):
-                    span = _Span(file, at, min(at + step, end), len(known), at == begin)
+                    span = _Span(file, at, min(at + step, end), len(known), at - begin)
+                    span.is_due = at == begin
                     parts.append(((at - begin) / (end - begin), at, span))
         yield from (span for *_, span in sorted(parts, key=itemgetter(0, 1)))
 

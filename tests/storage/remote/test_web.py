@@ -24,6 +24,7 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
+from tests.layouts.gguf.models import config_of, write_model
 from tests.robustness.files import (
     INDEX,
     float_model,
@@ -130,6 +131,15 @@ def test_a_job_reads_each_byte_once_in_large_requests(server, served, out, kind,
     run(command, server.url, *more, "--threads", 2)
     assert 0.99 < server.bytes_sent / size < 1.1, server.sent
     assert len(server.sent) < size / (64 << 10)
+
+
+@pytest.mark.usefixtures("small_spans")
+def test_a_sample_of_a_large_tensor_is_fetched_by_itself(server, served, out):
+    pytest.importorskip("gguf")
+    config = config_of("llama", width=256, layers=1, vocabulary=8192)
+    size = (write_model(served, config) / "model.safetensors").stat().st_size
+    run("quantize", server.url, out / "x.gguf", "--type", "Q4_K", "--pure", "--threads", 2)
+    assert 0.99 < server.bytes_sent / size < 1.1, server.sent
 
 
 @settings(max_examples=25)
