@@ -3,6 +3,10 @@
 
 #include "decode.h"
 
+/* From one block to its values. Only IQ1 to IQ3 have a grid. */
+#define DECODER(type) \
+    static void type(const uint8_t *block, __attribute__((unused)) const uint8_t *grid, float *to)
+
 /* Reads a whole vector, so at least 16 bytes of the block must start at `from`. */
 INLINE float half_at(const uint8_t *from, int index) { return load_f16(from)[index]; }
 
@@ -37,12 +41,10 @@ INLINE void bit_pairs(const uint8_t *from, int8_t lowest, int8_t *to) {
 }
 
 /* A float16 scale and 32 signed bytes. */
-static void q8_0(const uint8_t *block, const uint8_t *grid, float *to) {
-    scale_codes((const int8_t *)block + 2, 32, half_at(block, 0), 0, to);
-}
+DECODER(q8_0) { scale_codes((const int8_t *)block + 2, 32, half_at(block, 0), 0, to); }
 
 /* A float16 scale and 16 bytes, whose low nibbles come first. */
-static void q4_0(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q4_0) {
     float scale = half_at(block, 0);
     for (size_t i = 0; i < 16; i += LANES) {
         Ints pair = load_u8(block + 2 + i);
@@ -64,19 +66,19 @@ INLINE void short_codes(const uint8_t *nibbles, const uint8_t *fifth, int8_t low
     }
 }
 
-static void q4_1(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q4_1) {
     int8_t codes[32];
     short_codes(block + 4, NULL, 0, codes);
     scale_codes(codes, 32, half_at(block, 0), -half_at(block, 1), to);
 }
 
-static void q5_0(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q5_0) {
     int8_t codes[32];
     short_codes(block + 6, block + 2, -16, codes);
     scale_codes(codes, 32, half_at(block, 0), 0, to);
 }
 
-static void q5_1(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q5_1) {
     int8_t codes[32];
     short_codes(block + 8, block + 4, 0, codes);
     scale_codes(codes, 32, half_at(block, 0), -half_at(block, 1), to);
@@ -108,15 +110,11 @@ INLINE void k_groups(const uint8_t *block, const uint8_t *fifth_bits, const uint
     }
 }
 
-static void q4_k(const uint8_t *block, const uint8_t *grid, float *to) {
-    k_groups(block, NULL, block + 16, to);
-}
-static void q5_k(const uint8_t *block, const uint8_t *grid, float *to) {
-    k_groups(block, block + 16, block + 48, to);
-}
+DECODER(q4_k) { k_groups(block, NULL, block + 16, to); }
+DECODER(q5_k) { k_groups(block, block + 16, block + 48, to); }
 
 /* 128 bytes of nibbles, 64 of high bit pairs, 16 signed scales and a float16 factor. */
-static void q6_k(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q6_k) {
     int8_t codes[256];
     float scales[16];
     for (size_t half = 0; half < 2; half++) {
@@ -134,7 +132,7 @@ static void q6_k(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 16 pairs of a 4-bit scale and minimum, 64 bytes of bit pairs, and two float16 factors. */
-static void q2_k(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q2_k) {
     int8_t codes[256], factors[32];
     float scales[32];
     store_sixteen(factors, load_sixteen(block) & 15);
@@ -147,7 +145,7 @@ static void q2_k(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 32 bytes of third bits, 64 of bit pairs, 16 scales of 4 + 2 bits, and a float16 factor. */
-static void q3_k(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q3_k) {
     int8_t codes[256], factors[16];
     float scales[16];
     for (size_t i = 0; i < 4; i++) {
@@ -174,7 +172,7 @@ INLINE void trits(const uint8_t *from, size_t run, size_t digits, int8_t *to) {
         }
 }
 
-static void tq1_0(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(tq1_0) {
     int8_t codes[256];
     trits(block, 32, 5, codes);
     trits(block + 32, 16, 5, codes + 160);
@@ -182,14 +180,14 @@ static void tq1_0(const uint8_t *block, const uint8_t *grid, float *to) {
     scale_codes(codes, 256, half_before(block + 54), 0, to);
 }
 
-static void tq2_0(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(tq2_0) {
     int8_t codes[256];
     bit_pairs(block, -1, codes);
     scale_codes(codes, 256, half_before(block + 66), 0, to);
 }
 
 /* A float16 magnitude, then a bit for each value: 1 for plus. */
-static void q1_0(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(q1_0) {
     int8_t codes[128];
     for (size_t i = 0; i < 16; i++) store_long(codes + 8 * i, ~BIT_MASKS[block[2 + i]] | ONES);
     scale_codes(codes, 128, half_at(block, 0), 0, to);
@@ -203,7 +201,5 @@ INLINE void q2_0_of(size_t count, const uint8_t *block, float *to) {
     scale_codes(codes, count, half_at(block, 0), 0, to);
 }
 
-static void q2_0(const uint8_t *block, const uint8_t *grid, float *to) { q2_0_of(64, block, to); }
-static void q2_0_long(const uint8_t *block, const uint8_t *grid, float *to) {
-    q2_0_of(128, block, to);
-}
+DECODER(q2_0) { q2_0_of(64, block, to); }
+DECODER(q2_0_long) { q2_0_of(128, block, to); }

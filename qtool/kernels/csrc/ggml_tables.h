@@ -15,14 +15,14 @@ INLINE void nibble_levels(const int8_t *table, const uint8_t *from, int8_t *to) 
 
 INLINE float from_bits(uint32_t bits) { return load_float(&bits); }
 
-static void iq4_nl(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq4_nl) {
     int8_t levels[32];
     nibble_levels(IQ4_LEVELS, block + 2, levels);
     scale_codes(levels, 32, half_at(block, 0), 0, to);
 }
 
 /* A float16 factor, and 8 scales of 2 + 4 bits. */
-static void iq4_xs(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq4_xs) {
     uint32_t high = load_word(block + 2), low = (uint32_t)load_int(block + 4);
     float factor = half_at(block, 0);
     for (size_t group = 0; group < 8; group++, high >>= 2, low >>= 4) {
@@ -34,7 +34,7 @@ static void iq4_xs(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* An E8M0 scale, in which 255 is no NaN. */
-static void mxfp4(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(mxfp4) {
     int8_t levels[32];
     nibble_levels(TWICE_FLOAT4, block + 1, levels);
     uint32_t half_scale = block[0] < 2 ? 0x200000u << block[0] : (block[0] - 1u) << 23;
@@ -42,7 +42,7 @@ static void mxfp4(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* Four unsigned E4M3 scales, whose NaN counts as 0, each for 8 bytes with low nibbles first. */
-static void nvfp4(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(nvfp4) {
     int8_t levels[64];
     nibble_levels(TWICE_FLOAT4, block + 4, levels);
     nibble_levels(TWICE_FLOAT4, block + 20, levels + 32);
@@ -73,7 +73,7 @@ INLINE uint64_t two_points(const uint8_t *grid, size_t first, size_t second) {
 INLINE float odd_times(float factor, uint32_t scale) { return factor * (float)(2 * scale + 1); }
 
 /* For each 32 values, 4 indices, then a word of 4 times 7 signs and a scale. */
-static void iq2_xxs(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq2_xxs) {
     float factor = half_at(block, 0) * 0.125f;
     for (const uint8_t *group = block + 2; group < block + 66; group += 8) {
         uint32_t word = (uint32_t)load_int(group + 4);
@@ -84,7 +84,7 @@ static void iq2_xxs(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 32 words of a 9-bit index and 7 signs, then a 4-bit scale for each 16 values. */
-static void iq2_xs(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq2_xs) {
     float factor = half_at(block, 0) * 0.125f;
     uint64_t scales = load_long(block + 66);
     for (size_t group = 0; group < 16; group++, scales >>= 4) {
@@ -97,7 +97,7 @@ static void iq2_xs(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 32 low bytes of indices, 32 bytes of signs, the indices' high bit pairs, and 16 scales. */
-static void iq2_s(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq2_s) {
     float factor = half_at(block, 0) * 0.125f;
     uint64_t high = load_long(block + 66), scales = load_long(block + 74);
     for (size_t group = 0; group < 16; group++, scales >>= 4) {
@@ -110,7 +110,7 @@ static void iq2_s(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 64 indices of 4 values each, then words as in IQ2_XXS. */
-static void iq3_xxs(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq3_xxs) {
     float factor = half_at(block, 0) * 0.25f;
     const uint8_t *index = block + 2;
     for (size_t group = 0; group < 8; group++) {
@@ -123,7 +123,7 @@ static void iq3_xxs(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 64 low bytes of indices, their ninth bits, 32 bytes of signs, and 8 scales. */
-static void iq3_s(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq3_s) {
     float factor = half_at(block, 0);
     uint32_t scales = (uint32_t)load_int(block + 106);
     for (size_t group = 0; group < 8; group++, scales >>= 4) {
@@ -138,7 +138,7 @@ static void iq3_s(const uint8_t *block, const uint8_t *grid, float *to) {
 }
 
 /* 32 low bytes of indices, then words of 4 times 3 more bits, a scale, and the grid's half. */
-static void iq1_s(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq1_s) {
     float factor = half_at(block, 0) * 0.125f;
     for (size_t group = 0; group < 8; group++) {
         uint32_t word = load_word(block + 34 + 2 * group);
@@ -152,7 +152,7 @@ static void iq1_s(const uint8_t *block, const uint8_t *grid, float *to) {
 
 /* 32 low bytes and 32 high nibbles of indices, then 4 words of 4 scales and a part of the factor.
  */
-static void iq1_m(const uint8_t *block, const uint8_t *grid, float *to) {
+DECODER(iq1_m) {
     uint64_t words = load_long(block + 48);
     uint16_t half =
         (words >> 12 & 15) | (words >> 24 & 0xF0) | (words >> 36 & 0xF00) | (words >> 48 & 0xF000);
