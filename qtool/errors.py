@@ -1,5 +1,8 @@
 """The one exception that qtool raises, and the findings that it reports without raising."""
 
+import errno
+import os
+import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Self
 
@@ -73,7 +76,15 @@ class blame:
 def from_os_error(error: OSError, place: str = "") -> QtoolError:
     """What the system refused, as an expected failure."""
     code = {FileNotFoundError: "not_found", BrokenPipeError: "closed_pipe"}.get(type(error), "io")
-    return QtoolError(code, error.strerror or str(error), place or str(error.filename or ""))
+    words = error.strerror or str(error)
+    if code == "not_found" and getattr(error, "winerror", None):  # which has several ways to say it
+        words = os.strerror(errno.ENOENT)
+    return QtoolError(code, words, place or str(error.filename or ""))
+
+
+def reader_has_gone(error: OSError) -> bool:
+    """Whether a write failed because a pipe is closed, which Windows calls an invalid argument."""
+    return error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -9,9 +9,7 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypeVar
 
-import click
-
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, reader_has_gone
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -144,17 +142,18 @@ class Printer:
         self._write("}\n")
 
     def message(self, severity: str, text: str) -> None:
-        label = f"{severity}:"
-        if self.is_terminal and not os.environ.get("NO_COLOR"):
-            label = click.style(label, fg=COLOURS[severity], bold=True)
-        self._write(f"qtool: {label} {printable(text)}\n")
+        label, style = f"{severity}:", f"bold {COLOURS[severity]}"
+        plain = os.environ.get("NO_COLOR")
+        self.line("qtool: ", label if plain else Styled(label, style), f" {text}")
 
     def _write(self, text: str) -> None:
         try:
             self.stream.write(text)
             self.stream.flush()
-        except BrokenPipeError:  # the reader has seen enough, as `head` has
-            silence(self.stream)
+        except OSError as error:
+            if not reader_has_gone(error):
+                raise
+            silence(self.stream)  # it has seen enough, as `head` has
 
 
 def silence(stream: TextIO) -> None:

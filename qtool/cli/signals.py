@@ -1,5 +1,6 @@
 """Ending on Ctrl-C and its kin: at once, unless there may be unfinished output to remove."""
 
+import os
 import signal
 import sys
 import threading
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-_STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_STOPPING = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
+_STATUS_CONTROL_C_EXIT = 0xC000013A - (1 << 32)
 
 
 class Stopped(BaseException):
@@ -56,5 +58,7 @@ def unwinding() -> Iterator[None]:
 
 def die_of(number: int) -> None:
     """Dying of the signal, and not exiting, is what makes a shell loop stop at Ctrl-C."""
+    if sys.platform == "win32":  # where a raised signal gives status 3, which means nothing
+        os._exit(_STATUS_CONTROL_C_EXIT)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)

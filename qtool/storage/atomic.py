@@ -6,6 +6,7 @@ import re
 import shutil
 import stat
 import sys
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -21,6 +22,7 @@ from qtool.storage.location import Location, Url
 _SYNC_BYTES = 64 << 20
 _RESERVE_BYTES = 128 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
 
 
 class Slot(NamedTuple):
@@ -82,6 +84,33 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
+def _let_go(file: IO[bytes]) -> None:
+    """Windows neither renames nor deletes an open file. Elsewhere it stays open, for its lock."""
+    if sys.platform == "win32":
+        file.close()
+
+
+def rename(origin: Path, target: Path) -> None:
+    """`os.replace`, which on Windows waits out a virus scanner's look at a new file."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return os.replace(origin, target)
+        time.sleep(pause)
+    return os.replace(origin, target)
+
+
+def require_replaceable(path: Location) -> None:
+    """Windows replaces no file that is open or read-only, which is best learnt before the work."""
+    if sys.platform == "win32" and isinstance(path, Path) and path.is_file():
+        if not os.access(path, os.W_OK):
+            raise QtoolError("io", "the file is read-only (permission denied)", str(path))
+        try:
+            rename(path, path)
+        except PermissionError:
+            message = "the file is in use; close the program that has it open, or name another"
+            raise QtoolError("io", message, str(path)) from None
+
+
 def hidden_name(path: Path) -> str:
     """A name for work on `path` that stays within the usual limit of 255 bytes."""
     name = path.name
@@ -135,6 +164,7 @@ def replacing(path: Location, size: int = 0) -> AbstractContextManager[IO[bytes]
     if isinstance(path, Url):
         return creating(path, str(path), size)
     target = Path(os.path.realpath(path))
+    require_replaceable(target)
     for partial in _abandoned(target):
         with suppress(OSError):
             partial.unlink()
@@ -169,9 +199,8 @@ def _renaming(
                 stream.flush()
                 if raw.durable or target.exists():
                     os.fsync(raw.fileno())
-                if sys.platform == "win32":  # where an open file cannot be renamed
-                    raw.close()
-                os.replace(partial, target)
+                _let_go(raw)
+                rename(partial, target)
                 return
     except OSError as error:
         raise from_os_error(error, label) from error
@@ -188,4 +217,5 @@ def _abandoned(target: Path) -> Iterator[Path]:
         for name in filter(pattern.fullmatch, os.listdir(target.parent)):
             with suppress(OSError), target.with_name(name).open("r+b") as file:
                 if try_lock(file.fileno()):
+                    _let_go(file)
                     yield target.with_name(name)

@@ -126,7 +126,7 @@ class DataFile:
                 for file in idle[: max(0, len(_open) + 1 - _MAX_OPEN)]:
                     file._release()
                 assert isinstance(self.path, Path)
-                self._handle = io.FileIO(self.path)
+                self._handle = io.FileIO(os.dup(self._spool.fileno()) if self._spool else self.path)
                 _open[self] = None
             self._readers += 1
             return self._handle
@@ -135,6 +135,7 @@ class DataFile:
         """Refuse to go on if the file is not the one whose header was read."""
         if self.remote:
             self.remote.verify().result()
+        if self.remote or self._spool:
             return
         try:
             now = self.path.stat()
@@ -207,7 +208,10 @@ def identity(path: Location, seen: os.stat_result | Entry | None = None) -> list
 
 
 def _version(seen: os.stat_result | Entry) -> tuple[object, ...]:
-    """A copy can be given any modification time, but nothing sets the time of a status change."""
+    """A copy can be given any modification time, but nothing sets the time of a status change.
+
+    On Windows `st_ctime` is the time of creation, which tells nothing of a file rewritten in place.
+    """
     return seen if isinstance(seen, Entry) else (seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns)
 
 

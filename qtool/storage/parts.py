@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qtool.errors import QtoolError
+from qtool.storage.atomic import rename
 from qtool.storage.staging import Staging
 
 
@@ -40,7 +41,7 @@ class Parts(Staging):
         try:
             for origin, place in moves:
                 begun += 1
-                origin.replace(place)
+                rename(origin, place)
         except BaseException:
             for origin, place in reversed(moves[:begun]):
                 if not os.path.lexists(origin):

@@ -1,14 +1,15 @@
 """Pipes and devices, which cannot be read twice or written whole."""
 
+import errno
 import io
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from qtool.errors import QtoolError, from_os_error
+from qtool.errors import QtoolError, from_os_error, reader_has_gone
 from qtool.storage.datafile import DataFile
 
 
@@ -22,7 +23,7 @@ def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFi
     if name == "-" and sys.stdin is None:
         raise QtoolError("usage", "standard input is closed")
     with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
-        if stream.isatty():
+        if is_terminal(stream):
             raise QtoolError("usage", "this is a terminal; pipe a file in, or name one", label)
         spool = tempfile.TemporaryFile()  # noqa: SIM115 - owned by the DataFile
         try:
@@ -39,7 +40,7 @@ def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFi
             getattr(spool, "raw", spool).close()
             raise
         path = spool.name if isinstance(spool.name, str) else f"/dev/fd/{spool.fileno()}"
-        file = DataFile(Path(path), label, spool)
+        file = DataFile(Path(path), label, spool, os.fstat(spool.fileno()))
         with suppress(OSError):
             file.origin = os.fstat(stream.fileno())
         return file
@@ -53,13 +54,25 @@ def streaming(name: str) -> Iterator[IO[bytes]]:
         if is_stdout:
             sys.stdout.flush()
         with io.FileIO(sys.stdout.fileno() if is_stdout else name, "w", not is_stdout) as raw:
-            if raw.isatty():
+            if is_terminal(raw):
                 raise terminal_error(name)
             stream = io.BufferedWriter(raw)
             yield stream
             stream.flush()
     except OSError as error:
-        raise from_os_error(error, "stdout" if is_stdout else name) from error
+        cause = OSError(errno.EPIPE, os.strerror(errno.EPIPE)) if reader_has_gone(error) else error
+        raise from_os_error(cause, "stdout" if is_stdout else name) from error
+
+
+def is_terminal(stream: IO[Any]) -> bool:
+    """On Windows `isatty` holds for any device, NUL included, but only a console has a mode."""
+    if sys.platform == "win32" and stream.isatty():
+        import ctypes
+        import msvcrt
+
+        handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())), ctypes.c_ulong()
+        return bool(ctypes.WinDLL("kernel32").GetConsoleMode(handle, ctypes.byref(mode)))
+    return stream.isatty()
 
 
 def terminal_error(label: str) -> QtoolError:

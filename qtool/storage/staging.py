@@ -6,11 +6,11 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from qtool.errors import QtoolError, counted, from_os_error
 from qtool.jsontext import Json, read_object
-from qtool.storage.atomic import Slot, hidden_name, require_room, try_lock
+from qtool.storage.atomic import Slot, hidden_name, rename, require_room, try_lock
 from qtool.storage.checksum import checksum_of
 
 _ADVICE = "repeat the command to resume, or delete that folder"
@@ -120,6 +120,8 @@ class Staging:
 
     def path_for(self, name: str) -> Slot:
         """A writer that outlives its job leaves its litter outside `files`."""
+        if PurePath(name).anchor or ".." in PurePath(name).parts:  # a remote file's, on Windows
+            raise QtoolError("outside_folder", f"'{name}' lies outside this folder", self._label)
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
         return Slot(self.files / name, self.root)
 
@@ -145,14 +147,14 @@ class Staging:
             shutil.copymode(self.target, self.files)
             if sys.platform == "win32":  # elsewhere, renaming replaces an empty folder
                 self.target.rmdir()
-        self.files.rename(self.target)
+        rename(self.files, self.target)
 
     def _move_up(self) -> None:
         # Loaders start from the JSON files, so those appear last.
         paths = sorted(self.files.iterdir(), key=lambda path: path.suffix == ".json")
         try:
             for path in paths:
-                path.rename(self.target / path.name)
+                rename(path, self.target / path.name)
         except BaseException:
             for path in paths:
                 if not path.exists():

@@ -12,7 +12,13 @@ from qtool.arrays.pipeline import Execute, Job
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan, as_text
 from qtool.errors import Finding, counted
-from qtool.storage.atomic import creating, refuse_sources, replacing, require_room
+from qtool.storage.atomic import (
+    creating,
+    refuse_sources,
+    replacing,
+    require_replaceable,
+    require_room,
+)
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Url
 from qtool.storage.pipes import streaming
@@ -85,7 +91,8 @@ def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
     fingerprint = command.fingerprint(shard.sink.header for shard in shards.values())
     staging = _staging(destination, fingerprint)
     for name in shards if destination.kind == "parts" else ():
-        refuse_sources(destination.path.with_name(name), command.files)
+        refuse_sources(part := destination.path.with_name(name), command.files)
+        require_replaceable(part)
     staging.require_room(plan.total_bytes)
     if dry_run:
         return

@@ -11,7 +11,7 @@ from qtool.checkpoints.writing.side_files import WEIGHT_SUFFIXES
 from qtool.errors import QtoolError
 from qtool.formats import FORMATS, Format
 from qtool.storage.location import Location, Url, locate, shown
-from qtool.storage.pipes import terminal_error
+from qtool.storage.pipes import is_terminal, terminal_error
 
 #: A folder's name may have a dot, as in `Qwen2.5` or `model.int4`, but not these endings.
 _OTHER_FILES = (
@@ -64,7 +64,7 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
     if is_stdout(label):
         if sys.__stdout__ is None:
             raise QtoolError("usage", "standard output is closed")
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             raise terminal_error("stdout")
         return Destination("-", "stream")
     path = locate(label)
