@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -53,6 +54,15 @@ def deliverable_signals():
     yield
     for number in ignored:
         signal.signal(number, signal.SIG_IGN)
+
+
+@pytest.fixture(autouse=sys.platform == "win32")
+def skipping_at_posix_calls(monkeypatch):
+    """Windows lacks these, or for a symbolic link asks for a privilege."""
+    from tests.helpers import needs_posix
+
+    for name in ("mkfifo", "openpty", "symlink"):
+        monkeypatch.setattr(os, name, lambda *_, name=name, **__: needs_posix(name), raising=False)
 
 
 @pytest.fixture

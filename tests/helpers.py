@@ -8,6 +8,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import SkipTest
 
 import ml_dtypes
 import numpy as np
@@ -62,11 +63,18 @@ def refused(*arguments):
     return run(*arguments, status=2).err
 
 
+def needs_posix(what):
+    """On Windows, skip the rest of the test. `tmp_path` shrugs this off when it tries a link."""
+    if sys.platform == "win32":
+        raise SkipTest(f"needs POSIX: {what}")
+
+
 def measured(command, status=0):
     """A command's seconds and peak resident megabytes.
 
     It is started by a small process, since a child's peak begins at its parent's size.
     """
+    needs_posix("getrusage")
     probe = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
         "status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode;"

@@ -3,13 +3,12 @@
 import io
 import json
 import math
-import os
 import zipfile
 
 import ml_dtypes
 import numpy as np
 
-from tests.helpers import write_safetensors
+from tests.helpers import needs_posix, write_safetensors
 
 INDEX = "model.safetensors.index.json"
 FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [4, 4]}
@@ -73,6 +72,7 @@ def write_sparse(path, entries, patches=()):
         width = {"F32": 4, "I32": 4, "F16": 2, "BF16": 2}.get(dtype, 1)
         span = [end, end := end + width * math.prod(shape)]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": span}
+    needs_posix("sparse files")  # Windows would write every zero
     head = safetensors_bytes(header)
     with open(path, "wb") as file:
         file.write(head)
@@ -105,6 +105,6 @@ def zip_bytes(members, compression=zipfile.ZIP_STORED):
 def snapshot(folder):
     """Everything under a folder, hidden or not: the bytes of files, and None for folders."""
     return {
-        os.path.relpath(path, folder): path.read_bytes() if path.is_file() else None
+        path.relative_to(folder).as_posix(): path.read_bytes() if path.is_file() else None
         for path in sorted(folder.rglob("*"))
     }

@@ -7,18 +7,16 @@ import sys
 import time
 import warnings
 
-import pytest
-
 from qtool.cli import main
-from tests.helpers import QTOOL, ROOT
-
-resource = pytest.importorskip("resource", reason="needs POSIX processes")
+from tests.helpers import QTOOL, ROOT, needs_posix
 
 #: Generous, for a busy machine: it only tells a hang from an answer.
 PATIENCE = 60
 
 
 def start(*arguments, env=None, **options):
+    if "preexec_fn" in options:
+        needs_posix("preexec_fn")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     env.pop("PYTHONUNBUFFERED", None)
@@ -45,6 +43,9 @@ def call(*arguments, input=None, **options):
 
 def limited(kind, amount):
     """A `preexec_fn` that sets a resource limit, such as 'FSIZE'."""
+    needs_posix("resource limits")
+    import resource
+
     return lambda: resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (amount, amount))
 
 
@@ -68,6 +69,7 @@ def forked(arguments, on_event, log):
     `on_event(name, arguments)` is called just before each file is opened, renamed, removed and so
     on, so that a fault can strike at an exact point. Output goes to the file `log`.
     """
+    needs_posix("fork")
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import SAMPLES, read_safetensors, refused, run, write_safetensors
+from tests.helpers import SAMPLES, needs_posix, read_safetensors, refused, run, write_safetensors
 from tests.robustness.files import (
     INDEX,
     fp8_model,
@@ -209,6 +209,8 @@ def test_paths_that_lead_nowhere(tmp_path, path):
 
 @pytest.mark.parametrize("text", ["", "a\0b", "\ud800"])
 def test_text_that_cannot_be_a_path(text):
+    if text == "\ud800":
+        needs_posix("a name that cannot be encoded")
     with pytest.raises(qtool.QtoolError, match="must be a path"):
         qtool.files.convert(GOOD, text)
     assert "must be a path" in refused(

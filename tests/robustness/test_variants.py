@@ -51,7 +51,7 @@ def test_later_versions_of_npy(tmp_path, version):
     assert (tmp_path / "w.raw").read_bytes() == VALUES.tobytes()
 
 
-@pytest.mark.parametrize("name", ["my model [v2] *", "модель", "a::b", os.fsdecode(b"caf\xe9")])
+@pytest.mark.parametrize("name", ["my model [v2] *", "модель", "a::b", "caf\udce9"])
 def test_awkward_paths(tmp_path, name):
     folder = tmp_path / name
     try:

@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 
-from tests.helpers import SAMPLES, read_safetensors, refused, run, write_safetensors
+from tests.helpers import SAMPLES, needs_posix, read_safetensors, refused, run, write_safetensors
 from tests.robustness.files import float_model, shard_name, snapshot, write_sparse
 from tests.robustness.processes import (
     PATIENCE,
@@ -26,7 +26,8 @@ from tests.robustness.processes import (
 )
 
 SOURCE = SAMPLES / "int8.safetensors"
-SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+SIGHUP, SIGKILL = 1, 9  # which Windows has no names for
+SIGNALS = [signal.SIGINT, signal.SIGTERM, SIGKILL]
 FILE_EVENTS = ("open", "os.", "shutil.", "fcntl.")
 
 
@@ -51,7 +52,7 @@ def on_rename(name, action):
     return lambda event, paths: event == "os.rename" and str(paths[1]).endswith(name) and action()
 
 
-def stop_before(shard, arguments, log, number=signal.SIGKILL):
+def stop_before(shard, arguments, log, number=SIGKILL):
     hook = on_rename(shard, lambda: os.kill(os.getpid(), number))
     assert forked(arguments, hook, log) == -number
 
@@ -78,11 +79,11 @@ def test_a_file_is_old_or_new_wherever_a_signal_lands(tmp_path, out, number, suf
         if status == 0:
             break
         assert status == -number
-        assert number == signal.SIGKILL or os.listdir(out) == [target.name]
+        assert number == SIGKILL or os.listdir(out) == [target.name]
     assert point > 5 and snapshot(out) == {target.name: new}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, SIGKILL])
 def test_a_folder_resumes_to_the_same_bytes_wherever_a_signal_lands(tmp_path, out, number):
     arguments = ["quantize", float_model(tmp_path / "model", 2), out / "q", "--json"]
     whole, expected, resumed = run(*arguments).json, snapshot(out / "q"), 0
@@ -95,10 +96,10 @@ def test_a_folder_resumes_to_the_same_bytes_wherever_a_signal_lands(tmp_path, ou
             litter = os.listdir(out)
             again = run(*arguments).json
             assert again | {"notes": []} == whole and os.listdir(out) == ["q"]
-            assert number == signal.SIGKILL or bool(litter) == bool(again["notes"])
+            assert number == SIGKILL or bool(litter) == bool(again["notes"])
             resumed += bool(again["notes"])
         assert snapshot(out / "q") == expected
-        assert number == signal.SIGKILL or os.listdir(out) == ["q"]
+        assert number == SIGKILL or os.listdir(out) == ["q"]
         if status == 0:
             break
     assert resumed > 5
@@ -175,8 +176,9 @@ def test_long_names_with_one_beginning_are_staged_apart(tmp_path, out):
     assert "resumed" in run("quantize", source, out / f"{stem}a").err
 
 
-@pytest.mark.parametrize("number", [*SIGNALS, signal.SIGHUP])
+@pytest.mark.parametrize("number", [*SIGNALS, SIGHUP])
 def test_a_signal_stops_the_threads_in_mid_tensor(tmp_path, out, number):
+    needs_posix("signals")
     target = out / "x.safetensors"
     target.write_bytes(b"old")
     process = start("quantize", endless(tmp_path), target, "--threads", 4)
@@ -184,13 +186,14 @@ def test_a_signal_stops_the_threads_in_mid_tensor(tmp_path, out, number):
     process.send_signal(number)
     assert finish(process) == (-number, b"", "")
     assert target.read_bytes() == b"old"
-    if number == signal.SIGKILL:
+    if number == SIGKILL:
         run("dequantize", SOURCE, target)  # which clears away what was abandoned
     assert os.listdir(out) == [target.name]
 
 
 @pytest.mark.parametrize("module", ["click", "numpy", "qtool.storage"])
 def test_ctrl_c_amid_the_imports_prints_nothing(module):
+    needs_posix("signals")
     script = (
         "import os, runpy, sys\n"
         f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {module!r} "
@@ -213,6 +216,7 @@ def test_a_signal_that_lands_in_a_finalizer_is_not_lost(tmp_path, out):
 
 
 def test_ctrl_c_ends_a_run_that_waits_on_a_full_pipe(tmp_path):
+    needs_posix("signals")
     with start("quantize", endless(tmp_path), "-", "--threads", 4) as process:
         process.stdout.read(3 << 20)
         assert select.select([process.stdout], [], [], PATIENCE)[0]
@@ -332,12 +336,12 @@ def test_a_second_run_at_one_folder_is_refused_and_does_no_harm(tmp_path, out):
     assert snapshot(out / "q") == snapshot(tmp_path / "alone") and os.listdir(out) == ["q"]
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link, None])
+@pytest.mark.parametrize("link", ["symlink", "link", None])
 def test_a_source_is_never_the_destination(tmp_path, link):
     model = float_model(tmp_path / "model")
     source = target = model / shard_name(2, 3)
     if link:
-        link(source, target := tmp_path / "alias.safetensors")
+        getattr(os, link)(source, target := tmp_path / "alias.safetensors")
     before = snapshot(tmp_path)
     for arguments in (
         ["quantize", source],
@@ -366,6 +370,7 @@ def test_a_link_is_written_through(tmp_path, out):
 
 
 def test_the_umask_is_honoured(tmp_path, out):
+    needs_posix("a umask")
     source = float_model(tmp_path / "model")
     (source / "vocab.txt").touch(0o400)
     before = os.umask(0o027)

@@ -5,16 +5,26 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from tests.helpers import QTOOL, ROOT, SAMPLES, assert_same, read_safetensors, refused, run
+from tests.helpers import (
+    QTOOL,
+    ROOT,
+    SAMPLES,
+    assert_same,
+    needs_posix,
+    read_safetensors,
+    refused,
+    run,
+)
 from tests.robustness.files import npy_bytes, write_sparse, zip_bytes
 from tests.robustness.processes import call, finish, start
 
 SOURCE = SAMPLES / "int8.safetensors"
-needs_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+needs_full = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +44,8 @@ def terminal():
 
 @pytest.mark.parametrize(("src", "dst"), [("-", "-"), ("/dev/stdin", "/dev/stdout")])
 def test_stdout_carries_only_the_data(expected, src, dst):
+    if src != "-":
+        needs_posix(src)
     status, out, err = call("dequantize", src, dst, input=SOURCE.read_bytes())
     assert (status, out) == (0, expected) and "Wrote stdout" in err
 
@@ -55,6 +67,7 @@ def test_fifos_at_both_ends(tmp_path, expected):
 
 
 def test_process_substitution():
+    needs_posix("/dev/fd")
     qtool, source = shlex.join(QTOOL), shlex.quote(str(SOURCE))
     script = (
         f"{qtool} compare <(cat {source}) <({qtool} dequantize {source} - -q --dtype f32) --exact "
@@ -78,6 +91,7 @@ def test_content_decides_what_a_pipe_holds(tmp_path, container):
 def test_devices():
     assert "Wrote" in run("quantize", SOURCE, os.devnull).out
     assert "empty" in refused("inspect", os.devnull)
+    needs_posix("/dev/zero")
     assert "only zeros" in refused("inspect", "/dev/zero")
     assert "over the limit" in refused("inspect", SOURCE, "--params", "/dev/zero")
 
