@@ -8,12 +8,13 @@ import pytest
 from qtool.checkpoints.writing.shard import Shard
 from qtool.errors import QtoolError
 from qtool.storage.datafile import DataFile
-from tests.helpers import refused, run, write_safetensors
+from tests.helpers import needs_posix, refused, run, write_safetensors
 from tests.robustness.files import float_model, shard_name, snapshot
 
 
 def overwrite(path):
     """The last value, in place. A status change has a coarse clock, so wait for it to move."""
+    needs_posix("the time of a status change")
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         with path.open("r+b") as file:
