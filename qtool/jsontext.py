@@ -41,6 +41,8 @@ def parse_object(
     if brackets > MAX_BRACKETS:
         raise QtoolError("limit", f"{what} is over the limit of {MAX_BRACKETS:,} lists and objects")
     try:
+        if isinstance(text, bytes):  # as `loads` would, but letting the bytes go
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
         value = json.loads(text, object_pairs_hook=unique)
         too_deep = _is_too_deep(value)
     except RecursionError:

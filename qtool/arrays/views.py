@@ -185,7 +185,7 @@ class Mapped(View):
     ) -> None:
         super().__init__(source, source.shape, dtype)
         self.function = function
-        self.others = [broadcast(other, source.shape) for other in others]
+        self.others = tuple(broadcast(other, source.shape) for other in others)
 
     def read(self, box: Box) -> Data:
         operands = [array.read(box) for array in (self.source, *self.others)]

@@ -1,5 +1,6 @@
 """What container modules have in common: what reading returns, and how writing goes."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,6 +13,9 @@ from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
 
 MAX_TENSORS = 1_000_000
+
+#: The header entries to write. A long one may come in pieces, which can be read once.
+Metadata = Mapping[str, str | Iterator[str]]
 
 
 @dataclass

@@ -6,7 +6,6 @@ this module's own: it lists the members whose dtype NumPy lacks, so that reading
 
 import json
 import zipfile
-from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any
 
@@ -15,7 +14,7 @@ import numpy as np
 from qtool.arrays import Array, Mapped, Stored, reinterpret
 from qtool.errors import QtoolError, blame, place_of
 from qtool.formats import FORMATS, npy, zips
-from qtool.formats.base import Contents, Sink, stored_arrays
+from qtool.formats.base import Contents, Metadata, Sink, stored_arrays
 from qtool.jsontext import MAX_JSON_BYTES, parse_object
 from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8
 from qtool.kernels.operands import Data
@@ -93,7 +92,7 @@ class _NpzSink(Sink):
 
     has_members = True
 
-    def __init__(self, tensors: list[Tensor], metadata: Mapping[str, str]) -> None:
+    def __init__(self, tensors: list[Tensor], metadata: Metadata) -> None:
         arrays = stored_arrays(tensors)
         for name in arrays:
             if (
@@ -104,7 +103,8 @@ class _NpzSink(Sink):
                 raise QtoolError("unsupported", f"no member of an npz file can be named {name!r}")
         super().__init__(b"", {name: npy.portable(array) for name, array in arrays.items()})
         lost = {n: a.dtype for n, a in arrays.items() if a.dtype != self.arrays[n].dtype}
-        entries = dict(metadata) | ({_DTYPES: json.dumps(lost)} if lost else {})
+        entries = {key: "".join(value) for key, value in metadata.items()}
+        entries |= {_DTYPES: json.dumps(lost)} if lost else {}
         self._metadata = np.array(json.dumps(entries))
         text = self._metadata
         headers = [npy.header_for(a.shape, CARRIERS[a.dtype]) for a in self.arrays.values()]

@@ -1,12 +1,16 @@
 """What a command says of each tensor."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.kernels.operands import Shape
 from qtool.ops.result import Record, bits_per_value
 from qtool.schemes.tensor import Tensor
+
+Outcome = TypeVar("Outcome")
 
 
 class Facts(NamedTuple):
@@ -46,3 +50,16 @@ def facts_of(tensor: Tensor) -> Facts:
 def describe(tensor: Tensor, **more: Any) -> Record:
     node = {"node": tensor.node} if tensor.node else {}
     return facts_of(tensor).record(tensor.name, **node, **more)
+
+
+def drained(
+    checkpoint: Checkpoint, tensors: list[Tensor], outcomes: list[Outcome]
+) -> Iterator[tuple[Tensor, Outcome]]:
+    """Each with its outcome. This empties all three, so that rows take the tensors' memory."""
+    checkpoint.tensors.clear()
+    for contents in checkpoint.files:
+        contents.arrays.clear()
+    tensors.reverse()
+    outcomes.reverse()
+    while tensors:
+        yield tensors.pop(), outcomes.pop()

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.layouts import without_layout
-from qtool.ops.entry import describe
+from qtool.ops.entry import describe, drained
 from qtool.ops.result import Record, Result, bits_per_value, finite, records
 from qtool.ops.run import Globs, Run, select
-from qtool.ops.scan import complete
+from qtool.ops.scan import Scan, scanned
 from qtool.ops.statistics import Statistics, statistics_scan
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Activation, Tensor
@@ -37,10 +38,13 @@ def inspect(
         run.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
         run.relay(checkpoint.findings)
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]
-        entries = _measured(run, tensors) if stats else [_entry(t, t.problem) for t in tensors]
+        summary = _summary(tensors) | {"files": len(checkpoint.files)}
+        outcomes: list[Any] = [None] * len(tensors)
+        if stats:
+            outcomes = scanned(run, tensors, statistics_scan, _outcome)
         return run.result(
-            _summary(tensors) | {"files": len(checkpoint.files)},
-            entries,
+            summary,
+            starmap(_entry, drained(checkpoint, tensors, outcomes)),
             container=checkpoint.container,
             metadata=without_layout(checkpoint.metadata)
             | {key: value for part in checkpoint.files for key, value in part.keys.items()},
@@ -48,19 +52,17 @@ def inspect(
         )
 
 
-def _entry(tensor: Tensor, problem: QtoolError | None, **more: Any) -> Record:
+def _outcome(scan: Scan[Statistics]) -> Statistics | QtoolError:
+    return scan.problem or scan.summary
+
+
+def _entry(tensor: Tensor, outcome: Statistics | QtoolError | None) -> Record:
+    more: dict[str, Any] = outcome.record() if isinstance(outcome, Statistics) else {}
+    problem = tensor.problem
+    if isinstance(outcome, QtoolError):
+        more, problem = dict.fromkeys(Statistics().record()), outcome
     findings = [Finding(problem.code, "warning", reason_of(problem))] if problem else []
     return describe(tensor, **more, findings=records(findings))
-
-
-def _measured(run: Run, tensors: list[Tensor]) -> list[Record]:
-    scans = [statistics_scan(tensor) for tensor in tensors]
-    complete(run, scans)
-    unknown = dict.fromkeys(Statistics().record())
-    return [
-        _entry(scan.tensor, scan.problem, **(unknown if scan.problem else scan.summary.record()))
-        for scan in scans
-    ]
 
 
 def _summary(tensors: list[Tensor]) -> dict[str, Any]:

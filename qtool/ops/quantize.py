@@ -242,7 +242,7 @@ def _measured(outputs: Outputs, entries: list[Record], dry_run: bool) -> dict[st
     """Warn of the quantized tensors that are poor, and total them all."""
     is_encoded = (name in output.plan.tallies for output in outputs for name in output.written)
     entries = list(compress(entries, is_encoded))
-    totals = [tally.totals() for output in outputs for tally in output.plan.tallies.values()]
+    tallies = [tally for output in outputs for tally in output.plan.tallies.values()]
     floors = {type: _poor_below(TYPES[type].bits) for type in {e["type"] for e in entries}}
     poor = [e for e in entries if not dry_run and e["sqnr_db"] < floors[e["type"]]]
     if poor:
@@ -253,7 +253,7 @@ def _measured(outputs: Outputs, entries: list[Record], dry_run: bool) -> dict[st
             f"poor SQNR, down to {poor[0].sqnr_db:.1f} dB, for {listing(e.name for e in poor)}; "
             "outliers or an unsuitable --scale do this: try a smaller --group-size, or more bits",
         )
-    signal, noise = (math.fsum(total[part] for total in totals) for part in (0, 1))
+    signal, noise = (math.fsum(tally.totals()[part] for tally in tallies) for part in (0, 1))
     values = sum(math.prod(entry["shape"]) for entry in entries)
     return {
         "quantized": len(entries),

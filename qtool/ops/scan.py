@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from qtool.arrays import Array, Box, extent, reinterpret, reshape
 from qtool.arrays.pipeline import Execute, Task
@@ -14,7 +14,9 @@ from qtool.ops.run import Run
 from qtool.schemes.tensor import Tensor
 
 Summary = TypeVar("Summary")
+Outcome = TypeVar("Outcome")
 
+_AT_ONCE = 2000  # tensors whose scans are in memory
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
@@ -76,14 +78,24 @@ class Scan(Generic[Summary]):
             self.summary = self._merge(self.summary, outcome)
 
 
-def complete(run: Run, scans: Sequence[Scan[Any]]) -> None:
-    """Read all the tensors, under one progress bar."""
-    readable = [scan for scan in scans if not scan.problem]
-    outcomes = run.spread(_outcomes, readable, lambda scan: scan.tensor.nbytes)
-    for scan, (summary, problem) in zip(readable, outcomes, strict=True):
-        scan.summary, scan.problem = summary, problem
+def scanned(
+    run: Run,
+    tensors: Sequence[Tensor],
+    scan_of: Callable[[Tensor], Scan[Summary]],
+    conclude: Callable[[Scan[Summary]], Outcome],
+) -> list[Outcome]:
+    """Read all the tensors under one progress bar, keeping only what is concluded of each."""
+    function = partial(_concluded, scan_of, conclude)
+    return run.spread(function, tensors, lambda tensor: 0 if tensor.problem else tensor.nbytes)
 
 
-def _outcomes(scans: Sequence[Scan[Any]], execute: Execute) -> list[tuple[Any, QtoolError | None]]:
-    execute(task for scan in scans for task in scan.tasks())
-    return [(scan.summary, scan.problem) for scan in scans]
+def _concluded(
+    scan_of: Callable[[Tensor], Scan[Summary]],
+    conclude: Callable[[Scan[Summary]], Outcome],
+    tensors: Sequence[Tensor],
+    execute: Execute,
+) -> Iterator[Outcome]:
+    for start in range(0, len(tensors), _AT_ONCE):
+        scans = [scan_of(tensor) for tensor in tensors[start : start + _AT_ONCE]]
+        execute(task for scan in scans for task in scan.tasks())
+        yield from map(conclude, scans)

@@ -16,7 +16,7 @@ from qtool.ops import slices
 from qtool.ops.entry import describe
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Globs, Run, require_readable, select
-from qtool.ops.scan import Scan, Summary, complete, numbers, real_array
+from qtool.ops.scan import Scan, Summary, numbers, real_array
 from qtool.ops.slices import Selection
 from qtool.ops.statistics import Statistics, bin_counts, statistics_scan
 from qtool.schemes.settings import JsonSource
@@ -122,7 +122,7 @@ def _histogram(run: Run, tensor: Tensor, statistics: Statistics) -> Record | Non
 
 
 def _outcome(run: Run, scan: Scan[Summary]) -> Summary:
-    complete(run, [scan])
+    run.execute(scan.tasks(), scan.tensor.nbytes)
     if scan.problem:
         raise scan.problem
     return scan.summary

@@ -14,10 +14,10 @@ class Computed(Array):
     def __init__(self, operation: str, a: Array, b: Array) -> None:
         super().__init__(_broadcast_shape(a.shape, b.shape), "float32")
         self.operation = operation
-        self.sides = [
+        self.sides = tuple(
             reshape(side, ()) if side.size == 1 < self.size else broadcast(side, self.shape)
             for side in (a, b)
-        ]
+        )
 
     def operand(self, box: Box) -> Binary:
         a, b = (side.operand(box if side.shape else ()) for side in self.sides)

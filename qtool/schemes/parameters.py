@@ -1,6 +1,7 @@
 """A tensor's parameters in the dtypes that files hold, exactly or not at all."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
@@ -105,7 +106,12 @@ def stored_zero_point(scaled: Scaled) -> Array | None:
         return zero_point
     if CARRIERS[zero_point.dtype].name != zero_point.dtype:
         zero_point = Cast(zero_point)
-    return Mapped(partial(_checked, scaled.element), code_dtype(scaled.element), zero_point)
+    return Mapped(_checker(scaled.element), code_dtype(scaled.element), zero_point)
+
+
+@cache
+def _checker(element: str) -> Callable[[Data], Data]:
+    return partial(_checked, element)
 
 
 def _checked(element: str, zero_point: Data) -> Data:

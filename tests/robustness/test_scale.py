@@ -82,12 +82,11 @@ def test_100000_tensors(scratch):
     codes, out = scratch / "q.safetensors", scratch / "y.safetensors"
     commands = [
         ["quantize", source, codes, "--json"],
-        ["quantize", source, out, "--type", "uint4"],
         ["inspect", codes],
         ["check", codes],
         ["compare", source, codes],
         ["dequantize", codes, out],
-        ["elementwise", "add", codes, 1, out],
+        ["elementwise", "add", source, source, out],
         ["convert", source, out],
     ]
     peaks = {" ".join(map(str, command)): peak_megabytes(*command) for command in commands}

@@ -50,7 +50,6 @@ class Plan:
             if len(self.shards) > 1:
                 message = f"the model is split; to load it, name {next(iter(self.shards))}"
                 self.findings.append(Finding("split", "note", message))
-        self.tensors.clear()  # so that writing can free each tensor's scratch space
 
     @property
     def tensor_bytes(self) -> int:
@@ -71,10 +70,16 @@ class Plan:
             with blame(destination.label):
                 part = Part(tensors, inherited, number, len(groups), self.tensors)
                 sink = destination.format.sink(tensors, self.writer.metadata(part))
-            owners = {key: pair for t in tensors for pair in [(t.file, t.name)] for key in t.stored}
-            tallies = {t.name: self.tallies[t.name] for t in tensors if t.name in self.tallies}
-            self.shards[name] = Shard(str(folder / name), sink, owners, tallies)
+            self.shards[name] = Shard(str(folder / name), sink, {}, {})
             self.findings += sink.findings
+        # The shards alone now hold the arrays, so that writing can free each one's scratch space.
+        self.tensors.clear()
+        for shard, tensors in zip(self.shards.values(), groups.values(), strict=True):
+            while tensors:
+                tensor = tensors.pop()
+                shard.owners.update(dict.fromkeys(tensor.stored, (tensor.file, tensor.name)))
+                if tally := self.tallies.get(tensor.name):
+                    shard.tallies[tensor.name] = tally
 
     def _require_one_array(self) -> None:
         tensors, (label, _, container, _) = self.tensors, self.destination

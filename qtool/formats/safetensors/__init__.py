@@ -46,7 +46,7 @@ def read(file: DataFile) -> Contents:
             f"(the file has {file.size:,})",
         )
     require_size(file, start, "its header alone needs")
-    header = _header(file.read(8, length))
+    header = parse_object(_counted(file.read(8, length)), "the header", condense=_as_entry)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise QtoolError("damaged", "the header's `__metadata__` must map names to strings")
@@ -64,9 +64,9 @@ def read(file: DataFile) -> Contents:
     return Contents("safetensors", file, arrays, metadata, findings=findings)
 
 
-def _header(text: bytes) -> dict[str, Any]:
+def _counted(text: bytes) -> bytes:
     require_count(text.count(b'"data_offsets"'))  # before they take up memory
-    return parse_object(text, "the header", condense=_as_entry)
+    return text
 
 
 def _as_entry(found: Json) -> Json | _Entry:

@@ -1,7 +1,7 @@
 """Writing a safetensors file."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 from json.encoder import encode_basestring as quoted
@@ -10,13 +10,11 @@ from typing import IO
 
 from qtool.arrays import Array
 from qtool.errors import QtoolError
-from qtool.formats.base import Sink, stored_arrays
+from qtool.formats.base import Metadata, Sink, stored_arrays
 from qtool.formats.safetensors.types import SPELLINGS, Float4
 from qtool.jsontext import MAX_JSON_BYTES
 from qtool.kernels.operands import Shape
 from qtool.schemes.tensor import Tensor
-
-_CHUNK = 1 << 18
 
 
 class SafetensorsSink(Sink):
@@ -25,12 +23,12 @@ class SafetensorsSink(Sink):
     Until it is written it is kept deflated, since for 100,000 tensors it takes 50 MB.
     """
 
-    def __init__(self, tensors: list[Tensor], metadata: Mapping[str, str]) -> None:
+    def __init__(self, tensors: list[Tensor], metadata: Metadata) -> None:
         if "__metadata__" in (arrays := stored_arrays(tensors)):
             raise QtoolError("unsupported", "no tensor in a safetensors file can be '__metadata__'")
         sizes = [array.nbytes for array in arrays.values()]
         order = _aligned(sizes, [array.itemsize for array in arrays.values()])
-        starts, end = [0] * len(sizes), 0
+        starts, end = memoryview(bytearray(8 * len(sizes))).cast("q"), 0
         for position in order:
             starts[position], end = end, end + sizes[position]
         self._length, packer, packed = 0, zlib.compressobj(1), []
@@ -68,12 +66,12 @@ class SafetensorsSink(Sink):
 
 
 def _header(
-    metadata: Mapping[str, str], arrays: dict[str, Array], starts: list[int], sizes: list[int]
+    metadata: Metadata, arrays: dict[str, Array], starts: memoryview, sizes: list[int]
 ) -> Iterator[str]:
     yield '{"__metadata__":{'
     for position, (key, value) in enumerate(metadata.items()):
         yield f'{"," if position else ""}{quoted(key)}:"'
-        yield from (quoted(value[at : at + _CHUNK])[1:-1] for at in range(0, len(value), _CHUNK))
+        yield from (quoted(piece)[1:-1] for piece in ([value] if isinstance(value, str) else value))
         yield '"'
     members = ["}"]
     for (name, array), start, size in zip(arrays.items(), starts, sizes, strict=True):

@@ -2,19 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.ops.check import structure, values
-from qtool.ops.entry import describe
+from qtool.ops.entry import describe, drained
 from qtool.ops.result import Record, Result, records
 from qtool.ops.run import Cluster, Globs, Run, select
-from qtool.ops.scan import Scan, complete
+from qtool.ops.scan import Scan, scanned
 from qtool.schemes.settings import JsonSource, Rules
+from qtool.schemes.tensor import Tensor
 
 #: Failures of the command or the machine, which say nothing about the checkpoint.
 _NOT_ITS_FAULT = ("usage", "no_match", "missing_package", "io", "memory", "cluster")
@@ -38,11 +40,14 @@ def check(
         checkpoint = _open(run, src, run.params(params))
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []
-        scans = [values.health_scan(known[name]) for name in names]
-        side_scans = [values.health_scan(t) for t in structure.activation_scales(checkpoint)]
-        complete(run, scans + side_scans)
-        entries = [_entry(scan, checkpoint) for scan in scans]
-        overall = [*_file_findings(checkpoint), *values.side_findings(side_scans)]
+        tensors, scales = [known[n] for n in names], list(structure.activation_scales(checkpoint))
+        found = scanned(run, tensors, values.health_scan, _tensor_findings)
+        sides = scanned(run, scales, values.health_scan, values.side_finding) if scales else []
+        overall = [*_file_findings(checkpoint), *filter(None, sides)]
+        for position, tensor in enumerate(tensors):
+            if not tensor.problem:
+                found[position] += tuple(structure.leftovers(tensor, known))
+        entries = list(starmap(_entry, drained(checkpoint, tensors, found)))
         findings = records(dict.fromkeys(overall))
         counts = Counter(f.severity for f in (*findings, *(f for e in entries for f in e.findings)))
         summary = {
@@ -78,16 +83,14 @@ def _file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
                     yield found._replace(message=f"{prefix}: {found.message}")
 
 
-def _entry(scan: Scan[values.Health], checkpoint: Checkpoint) -> Record:
-    found: Iterable[Finding]
+def _tensor_findings(scan: Scan[values.Health]) -> tuple[Finding, ...]:
     if scan.problem and scan.problem.code == "missing_package":
         raise scan.problem
     if scan.problem:
-        found = [Finding(scan.problem.code, "error", reason_of(scan.problem))]
-    else:
-        found = [
-            *values.findings(scan.tensor, scan.summary),
-            *structure.leftovers(scan.tensor, checkpoint.tensors),
-        ]
+        return (Finding(scan.problem.code, "error", reason_of(scan.problem)),)
+    return tuple(values.findings(scan.tensor, scan.summary))
+
+
+def _entry(tensor: Tensor, found: tuple[Finding, ...]) -> Record:
     ok = all(finding.severity != "error" for finding in found)
-    return describe(scan.tensor, ok=ok, findings=records(found))
+    return describe(tensor, ok=ok, findings=records(found))

@@ -1,7 +1,7 @@
 """What one pass over a tensor's values reveals."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -108,10 +108,10 @@ def _is_weight(tensor: Tensor) -> bool:
     return tensor.real and tensor.size > 1 and shaped_so and not _MAY_BE_ZERO.search(name)
 
 
-def side_findings(scans: Iterable[Scan[Health]]) -> Iterator[Finding]:
-    """Faults in the stored scales of activations."""
-    for scan in scans:
-        if scan.problem:
-            yield Finding(scan.problem.code, "error", scan.problem.message)
-        elif scan.summary.nans or scan.summary.infinities:
-            yield Finding("bad_scale", "error", f"{scan.tensor.place}: this scale is not finite")
+def side_finding(scan: Scan[Health]) -> Finding | None:
+    """A fault in a stored scale of activations."""
+    if scan.problem:
+        return Finding(scan.problem.code, "error", scan.problem.message)
+    if scan.summary.nans or scan.summary.infinities:
+        return Finding("bad_scale", "error", f"{scan.tensor.place}: this scale is not finite")
+    return None

@@ -29,6 +29,7 @@ def claim(pool: Pool) -> None:
             stored = [description.get(part) for part in PARTS]
             present = [part for part in stored if isinstance(part, str) and part in pool.arrays]
             if present:
+                name = present[0] if present[0] == name else name
                 pool.claim(name, "qtool", present, partial(_build, pool, description))
             else:
                 pool.refuse("damaged", f"the qtool header describes '{name}', which is not stored")
@@ -37,8 +38,10 @@ def claim(pool: Pool) -> None:
 def _descriptions(contents: Contents) -> dict[str, Json]:
     if HEADER_KEY not in contents.metadata:
         return {}
-    text = contents.metadata[HEADER_KEY]
-    header = parse_object(text, "the header entry 'qtool'", condense=partial(_shared, {}))
+    # The text can take tens of megabytes, and no output copies it.
+    text, contents.metadata[HEADER_KEY] = contents.metadata[HEADER_KEY], ""
+    shared = partial(_shared, {}, {name: name for name in contents.arrays})
+    header = parse_object(text, "the header entry 'qtool'", condense=shared)
     version, tensors = header.get("version"), header.get("tensors")
     if type(version) is int and version > VERSION:
         raise QtoolError(
@@ -54,8 +57,11 @@ def _descriptions(contents: Contents) -> dict[str, Json]:
     return tensors
 
 
-def _shared(seen: dict[Any, Any], description: Json) -> Json:
-    """Descriptions repeat a few types and shapes, of which one copy each will do."""
+def _shared(seen: dict[str, Any], names: dict[str, str], description: Json) -> Json:
+    """Descriptions repeat stored names, and a few types and shapes. One copy of each will do."""
+    for key in PARTS:
+        if isinstance(name := description.get(key), str):
+            description[key] = names.get(name, name)
     for key in ("type", "dtype", "shape", "block_shape"):
         if isinstance(value := description.get(key), str | list):
             description[key] = seen.setdefault(repr(value), value)

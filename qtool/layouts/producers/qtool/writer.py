@@ -1,15 +1,16 @@
 """Writing qtool's own layout, as docs/format.md specifies it."""
 
-import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from json.encoder import encode_basestring_ascii as quoted
 from math import prod
 
 from qtool.arrays import Array, Mapped, Packed, grid_shape
 from qtool.errors import QtoolError
+from qtool.formats.base import Metadata
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import FLOAT4
 from qtool.kernels.operands import Shape
@@ -82,24 +83,30 @@ class QtoolWriter(Writer):
         free, number = name, 0
         while free in self._added or free in self.model.tensors:
             free = f"{name}_{(number := number + 1)}"
-        self._added.add(free)
+        if name.endswith("_tensor_scale"):  # the one name that two tensors can both ask for
+            self._added.add(free)
         return free
 
     def header_bytes(self, tensor: Tensor) -> int:
         return super().header_bytes(tensor) * (3 if tensor.layout == self.name else 1)
 
-    def metadata(self, part: Part) -> Mapping[str, str]:
+    def metadata(self, part: Part) -> Metadata:
         entries = {key: value for key, value in super().metadata(part).items() if key != HEADER_KEY}
-        text, comma = io.StringIO(), f'{{"version":{VERSION},"tensors":{{'
-        for tensor in part.tensors:
-            if tensor.name in self._descriptions:
-                form = self._descriptions[tensor.name]
-                text.write(comma + form % (quoted(tensor.name), *map(quoted, tensor.stored)))
-                comma = ","
-        if text.tell():
-            text.write("}}")
-            entries[HEADER_KEY] = text.getvalue()
+        if any(tensor.name in self._descriptions for tensor in part.tensors):
+            entries[HEADER_KEY] = self._header(part.tensors)
         return entries
+
+    def _header(self, tensors: list[Tensor]) -> Iterator[str]:
+        described = (
+            form % (quoted(tensor.name), *map(quoted, tensor.stored))
+            for tensor in tensors
+            if (form := self._descriptions.get(tensor.name))
+        )
+        before = f'{{"version":{VERSION},"tensors":{{'
+        while run := ",".join(islice(described, 1000)):
+            yield before + run
+            before = ","
+        yield "}}"
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
         """Only to keep a loader that finds a config from taking codes for weights."""
