@@ -1,7 +1,8 @@
 """Choosing how each tensor goes into an output. Nothing is read or written until the end."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 from qtool.arrays import Array, Cast, Packed
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -15,12 +16,14 @@ from qtool.layouts.guards.companions import is_mask_or_positions
 from qtool.layouts.writer import Model, Options
 from qtool.ops.entry import Facts, facts_of
 from qtool.ops.run import Run
-from qtool.schemes.fitting.batches import Encoder
-from qtool.schemes.fitting.encoding import Tally
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.tensor import Tensor
+
+if TYPE_CHECKING:
+    from qtool.schemes.fitting.batches import Encoder
+    from qtool.schemes.fitting.moments import Moments
 
 
 class Output:
@@ -47,8 +50,13 @@ class Output:
         self.plan = Plan(source, destination, self.writer)
         self.written: dict[str, Facts] = {}
         self._holds_one_array = destination.format.holds_one_array
-        self._encoder = Encoder()
         self.recipe_for = lru_cache(64)(recipe_for)  # a model's tensors have few shapes
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from qtool.schemes.fitting.batches import Encoder  # which only decoding need not wait for
+
+        return Encoder()
 
     def names(self, name: str) -> tuple[str, ...]:
         """All that globs may call a tensor."""

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import TYPE_CHECKING
 
 from qtool.arrays import Array, InMemory, grid_shape
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.operands import Rounding, Shape
 from qtool.schemes.blocking import default_blocks, inferred_blocks, on_grid, stated_blocks
-from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.scaled import constant, given_zero_point, one_block
 from qtool.schemes.settings import Settings, flag
 from qtool.schemes.types import TYPES, QType
+
+if TYPE_CHECKING:
+    from qtool.schemes.fitting.moments import Moments
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +31,7 @@ class Recipe:
     saturate: bool = True
     #: Whether NaN and infinity are encoded as best they can be, and not refused.
     lenient: bool = False
-    moments: Moments | None = None  # with these, errors are weighed by what they cost
+    moments: "Moments | None" = None  # with these, errors are weighed by what they cost
     is_method_given: bool = False  # if not, statistics bring a search with them
 
     @property

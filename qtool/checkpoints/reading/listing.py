@@ -14,18 +14,17 @@ _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 _MOST_CHOICES = 100
 _PYTORCH = (".pt", ".pth", ".ckpt")
 #: What transformers, diffusers and PEFT call a model's pickled weights.
-_PYTORCH_MODEL = re.compile(r"((diffusion_)?pytorch|adapter)_model(-\d+-of-\d+)?\.bin", re.I)
+_PYTORCH_MODEL = r"(?i)((diffusion_)?pytorch|adapter)_model(-\d+-of-\d+)?\.bin"
 #: The same model again, as in `diffusion_pytorch_model.fp16.safetensors`, and its index.
-_VARIANT = re.compile(
+_VARIANT = (
     r"(?P<stem>((diffusion_)?pytorch_)?model)(-\d+-of-\d+)?(\.(safetensors|bin))?"
     r"(?P<variant>\.(?!index\.)\w+)??(-\d+-of-\d+)?\.(?P<kind>safetensors|bin|index\.json)"
 )
 #: Known to have other names for a model's tensors, or to be applied on top of it.
 _NO_PARTS = ("consolidated", "adapter_model")
 #: What trainers save beside those.
-_TRAINING = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pth?|pkl)",
-    re.I,
+_TRAINING = (
+    r"(?i)(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pth?|pkl)"
 )
 
 
@@ -59,7 +58,7 @@ def visible_files(folder: Location) -> list[Location]:
 
 def list_folder(folder: Location) -> Listing:
     """The tensors of a folder: an indexed model, else its safetensors, one model file, or dumps."""
-    files = [path for path in visible_files(folder) if not _TRAINING.fullmatch(path.name)]
+    files = [path for path in visible_files(folder) if not re.fullmatch(_TRAINING, path.name)]
     variants = _variants(files)
     found = _list_weights(folder, [path for path in files if path not in variants])
     found.others += variants
@@ -136,7 +135,7 @@ def list_around(shard: Location) -> Listing | None:
 
 def _variants(files: list[Location]) -> list[Location]:
     """The files with a variant in their name, where the model is also there without one."""
-    named = {path: match for path in files if (match := _VARIANT.fullmatch(path.name))}
+    named = {path: match for path in files if (match := re.fullmatch(_VARIANT, path.name))}
     plain = {(m["stem"], ".bin" in m[0]) for m in named.values() if not m["variant"]}
     return [p for p, m in named.items() if m["variant"] and (m["stem"], ".bin" in m[0]) in plain]
 
@@ -150,7 +149,7 @@ def _list_pytorch_model(folder: Location, files: list[Location]) -> Listing | No
     stem = read_object(config).get("model_file_base_name") if config in files else None
     if named := [path for path in pickles if path.stem == stem]:
         return _noting_others(Listing(named[:1]), pickles)
-    if usual_names := [path for path in pickles if _PYTORCH_MODEL.fullmatch(path.name)]:
+    if usual_names := [path for path in pickles if re.fullmatch(_PYTORCH_MODEL, path.name)]:
         chosen = _list_shards(usual_names, "pytorch_model.bin").paths
         return _noting_others(Listing(chosen), pickles)
     return None

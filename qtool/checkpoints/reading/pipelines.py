@@ -14,7 +14,7 @@ from qtool.storage.location import Location, Url, locate, shown
 
 INDEX = "model_index.json"
 #: The classes of components that have no weights.
-_WEIGHTLESS = re.compile(r"Tokenizer|Processor|Scheduler|Extractor|Guidance|Guider")
+_WEIGHTLESS = "Tokenizer|Processor|Scheduler|Extractor|Guidance|Guider"
 
 
 @dataclass
@@ -80,7 +80,7 @@ def _open_components(pipeline: Pipeline, folder: Location, params: Rules, tolera
         if not component.isidentifier():
             message = f"it names '{component}', which is no folder within the pipeline"
             raise QtoolError("outside_folder", message, str(folder / INDEX))
-        if not isinstance(kind[1], str) or _WEIGHTLESS.search(kind[1]):
+        if not isinstance(kind[1], str) or re.search(_WEIGHTLESS, kind[1]):
             continue
         try:
             model = _open_component(folder / component, params, tolerant)

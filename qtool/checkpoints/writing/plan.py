@@ -14,7 +14,7 @@ from qtool.jsontext import Json
 from qtool.layouts import LAYOUT_FILES, without_layout
 from qtool.layouts.writer import Part, Writer
 from qtool.models.config import rewritten
-from qtool.schemes.fitting.encoding import Tally
+from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.tensor import Tensor
 from qtool.storage.location import Location
 

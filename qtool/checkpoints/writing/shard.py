@@ -13,7 +13,7 @@ from qtool.arrays.pipeline import BARRIER, Execute, Task, run_tasks
 from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import Sink
 from qtool.jsontext import Json
-from qtool.schemes.fitting.encoding import Tally
+from qtool.schemes.fitting.tally import Tally
 from qtool.storage.atomic import Slot, creating
 from qtool.storage.checksum import Checksum
 from qtool.storage.location import Location

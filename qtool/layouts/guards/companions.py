@@ -25,12 +25,13 @@ _REAL = (*FLOATS, *FLOAT8, E8M0)
 _WITHOUT_MODULES = ("gguf", "onnx", "tflite", "npy", "raw")
 
 
-def _words(*words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])", re.IGNORECASE)
+def _words(*words: str) -> str:
+    """A pattern that is compiled only if it is needed, which spares start-up."""
+    return rf"(?i)(?<![a-z])({'|'.join(words)})(?![a-z])"
 
 
 #: Parameters of their own, the last few of weight and spectral normalization.
-_ORDINARY = re.compile(
+_ORDINARY = (
     r"(^|_)bias(es$|$|_)|^lora_|embedding$|^(inv_freq|weight(_g|_u|_v|_orig|_mask)?|original\d)$"
 )
 _ABOUT_ACTIVATIONS = _words("inputs?", "outputs?", "act", "activations?", "[qkv]", "kv", "cache")
@@ -78,7 +79,7 @@ class _Modules:
             owner, _, inner = module.rpartition(".")
             # As in `weight.step` and `weight_quantizer.step`.
             beneath = inner.startswith("weight") or module in pool.origin
-            if array.size and (beneath or not _ORDINARY.search(part)):
+            if array.size and (beneath or not re.search(_ORDINARY, part)):
                 self._strangers.setdefault(owner if beneath else module, []).append(name)
 
     def beside(self, name: str) -> Iterator[tuple[str, Array]]:
@@ -95,7 +96,7 @@ class _Modules:
 
     def scales(self, name: str, shape: Shape) -> list[str]:
         """What could be a tensor's scales. In a module with other uses, they bear its name."""
-        among_peers = not _WEIGHT.search(_part(name)) and any(
+        among_peers = not re.search(_WEIGHT, _part(name)) and any(
             array.dtype in FLOATS and len(array.shape) > 1 and array.size >= prod(shape)
             for _, array in self.beside(name)
         )
@@ -116,7 +117,7 @@ def _may_be_codes(name: str, array: Array) -> bool:
         return False
     if not is_integer:
         return len(array.shape) > 1
-    is_weight = _WEIGHT.search(_part(name))
+    is_weight = re.search(_WEIGHT, _part(name))
     if not is_weight and ("." not in name or "/" in name or ":" in name):
         return False  # loose arrays and a graph's activations, which share no module
     return sum(length > 1 for length in array.shape) > (0 if is_weight else 1)
@@ -157,11 +158,11 @@ def _about_integers(modules: _Modules, name: str) -> QtoolError | None:
     found = [other for other, beside in modules.beside(name) if beside.dtype in _REAL]
     if not found or is_mask_or_positions(name, array):
         return None
-    if not _WEIGHT.search(part):
+    if not re.search(_WEIGHT, part):
         sample = _sample(array)
         is_small = array.itemsize == 4 and sample.min() >= -1 and sample.max() < _LARGEST_INDEX
         # Any one of these signs of an index table is true of some codes too.
-        if sum(map(bool, (is_small, _TABLE.search(part), modules.has_other_uses(name)))) > 1:
+        if sum(map(bool, (is_small, re.search(_TABLE, part), modules.has_other_uses(name)))) > 1:
             return None
     plain = _params({name: {"type": array.dtype}})
     advice = f"decode it with the tool that made it; if it is plain integers, say so with {plain}"
@@ -172,7 +173,7 @@ def _about_decoded(modules: _Modules, tensor: Tensor) -> QtoolError | None:
     pool, found = modules.pool, {}
     for name in modules.scales(tensor.name, tensor.shape):
         array = pool.stored(name)
-        of_activations = array.size == 1 and _ABOUT_ACTIVATIONS.search(_part(name))
+        of_activations = array.size == 1 and re.search(_ABOUT_ACTIVATIONS, _part(name))
         if array.dtype in _REAL and not of_activations and not pool.params.get(name).type:
             found[name] = {"type": "uint8" if array.dtype == E8M0 else array.dtype}
     is_given = tensor.layout == "handmade" and isinstance(pool.params.get(tensor.name).scale, Array)
@@ -184,9 +185,9 @@ def _about_decoded(modules: _Modules, tensor: Tensor) -> QtoolError | None:
 
 def is_mask_or_positions(name: str, array: Array) -> bool:
     """Whether a module's matrix of integers plainly stands for itself, by name or by value."""
-    if not _may_be_codes(name, array) or _WEIGHT.search(_part(name)):
+    if not _may_be_codes(name, array) or re.search(_WEIGHT, _part(name)):
         return False
-    return bool(_NEVER_CODES.search(_part(name))) or set(_sample(array).flat) == {0, 1}
+    return bool(re.search(_NEVER_CODES, _part(name))) or set(_sample(array).flat) == {0, 1}
 
 
 def holds_packed_words(array: Array) -> bool:
