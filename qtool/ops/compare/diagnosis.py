@@ -88,7 +88,8 @@ def _undoes(trial: Trial, tally: Tally, damage: Damage, error: float) -> bool:
     rest = error - damage.error
     slack = 1e-3 * tally.signal * damage.values / tally.values
     # A factor for every row and column can bend to a few of them, but does nothing for the rest.
-    limit = rest if trial.fault is CROSSED else min(error - 0.7 * damage.error, 5 * rest + slack)
+    is_crossed = trial.fault is CROSSED
+    limit = rest / 5 if is_crossed else min(error - 0.7 * damage.error, 5 * rest + slack)
     return trial.fault is not CLIP and tally.after < limit
 
 

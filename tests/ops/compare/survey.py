@@ -1,13 +1,12 @@
 """False alarms and missed faults on trained weights.
 
-python -m tests.ops.compare.survey [--model NAME] [--only SECTION,...] [QUANTIZED_FILE ...]
+python -m tests.ops.compare.survey --help
 """
 
 import argparse
 from collections import Counter
 from functools import cache
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ import qtool
 from qtool.models.kinds import kind_of, layer_of
 from qtool.ops.compare import compare
 from tests.helpers import read_safetensors
+from tests.hub import download
 from tests.ops.compare.feedback import compensated, layer_inputs
 from tests.ops.compare.models import causes, checkpoint, compared, messages, quantized
 from tests.ops.compare.parts import PARTS
@@ -48,17 +48,11 @@ SCHEMES = [(8, (1, 0), True), (4, (1, 64), False)]
 FORMS = ("codes", "bfloat16")
 
 
-def download(model):
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download(model, "model.safetensors")
-
-
-def weights_of(model):
+def weights_of(model, rows=None):
     """The model's floats, less its masks and tables, with embeddings cut to their first rows."""
     return {
-        name: (w if layer_of(name) is not None else w[:2048]).astype(np.float32)
-        for name, w in read_safetensors(download(model)).items()
+        name: (w if layer_of(name) is not None else w[:2048])[:rows].astype(np.float32)
+        for name, w in read_safetensors(download(model) / "model.safetensors").items()
         if 1 <= w.ndim <= 2 and "inv_freq" not in name
     }
 
@@ -78,7 +72,7 @@ def quiet(label, a, b):
     return ((label, entry, [], "") for entry in qtool.compare(a, b).tensors)
 
 
-def honest(tensors, settings=HONEST):
+def honest(tensors, settings):
     """Each tensor under each setting, as codes and decoded to bfloat16."""
     for options in settings:
         coded = {name: qtool.quantize(w, **options) for name, w in tensors.items()}
@@ -129,7 +123,7 @@ def fine_tuned():
 def files(model, paths):
     """Files that were quantized from the model by other means, such as with an imatrix."""
     for path in paths:
-        yield from quiet(path, Path(download(model)).parent, path)
+        yield from quiet(path, download(model), path)
 
 
 def matrices(tensors, *numbers):
@@ -192,11 +186,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL, help="a causal language model on the Hub")
     parser.add_argument("--only", type=lambda text: text.split(","), help="sections to run")
+    parser.add_argument("--every", type=int, default=1, help="of the honest settings, each Nth")
+    parser.add_argument("--rows", type=int, help="cut each matrix to its first rows, for speed")
     parser.add_argument("paths", nargs="*", help="healthy files quantized from the model")
     options = parser.parse_args()
-    tensors = weights_of(options.model)
+    tensors = weights_of(options.model, options.rows)
     numbers = depths(tensors)
-    inputs = cache(lambda: layer_inputs(options.model, lambda name: layer_of(name) in numbers))
+
+    @cache
+    def inputs():
+        found = layer_inputs(download(options.model), lambda name: layer_of(name) in numbers)
+        return {name: (w[: options.rows], x) for name, (w, x) in found.items()}
+
     sections = {
         "parts": lambda: part_faults(tensors, numbers),
         "exchanges": lambda: exchanges(tensors),
@@ -204,7 +205,7 @@ def main():
         "faults": lambda: whole_faults(matrices(tensors, numbers[0], numbers[-1])),
         "activations": lambda: activations(inputs()),
         "feedback": lambda: feedback(inputs()),
-        "honest": lambda: honest(layers(tensors, *numbers)),
+        "honest": lambda: honest(layers(tensors, *numbers), HONEST[:: options.every]),
         "fine-tuned": fine_tuned,
         "files": lambda: files(options.model, options.paths),
     }

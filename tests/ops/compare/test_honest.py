@@ -108,6 +108,26 @@ def test_error_compensation_has_no_cause_but_does_not_hide_one(bits, form):
         assert causes(compared(a, off_by_one)) == ["wrong_zero_point"]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_outputs_of_like_tokens_through_a_rounded_weight(seed):
+    """Their error is nearly a factor for each row times one for each column."""
+    random = np.random.default_rng(seed)
+    tokens = random.normal(1, 0.2, (128, 1)) * random.normal(size=256) + weights((128, 256), seed)
+    w = weights((192, 256), seed)
+    y, rounded = (np.float32(tokens @ each.T) for each in (w, quantized(w, 6, (1, 64)).values))
+    assert compared(y, rounded).findings == []
+
+
+@pytest.mark.parametrize("form", ["codes", "float32"])
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_scales_refitted_to_one_weighty_column(bits, form):
+    """As llama.cpp does with an imatrix: codes first, then the scale by weighted least squares."""
+    a = weights((192, 256))
+    q, importance = quantized(a, bits, (1, 32)), np.where(np.arange(256) == 70, 1e4, 1)
+    sums = [(importance * q.codes * x).reshape(192, -1, 32).sum(-1) for x in (a, q.codes)]
+    assert compared(a, q.but(scale=sums[0] / sums[1]).stored_as(form)).findings == []
+
+
 def test_rounded_and_truncated_floats():
     a = references()
     for change in (

@@ -14,14 +14,12 @@ from tests.ops.compare.models import causes, messages
 
 @pytest.mark.peers
 def test_honest_quantization_of_trained_weights_gets_no_cause():
-    pytest.importorskip("huggingface_hub")
     tensors = survey.layers(survey.weights_of(survey.MODEL), 11)
     assert survey.mistakes(survey.honest(tensors, survey.HONEST[::11]))[1] == []
 
 
 @pytest.mark.peers
 def test_faults_in_parts_of_trained_weights_are_named_and_placed():
-    pytest.importorskip("huggingface_hub")
     tensors = {n: w for n, w in survey.weights_of(survey.MODEL).items() if "mlp" not in n}
     assert survey.mistakes(survey.part_faults(tensors, [11])) == (224, [])
 

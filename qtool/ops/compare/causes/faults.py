@@ -74,6 +74,11 @@ def _is_not_truncation(blocks: Blocks, fit: Fit) -> bool:
     return bool(larger > 0.01 * blocks.count[fit.chosen].sum())
 
 
+def _is_within_a_step(blocks: Blocks) -> bool:
+    step = blocks.sample.step
+    return step is not None and bool(np.abs(blocks.sample.d / step).max() <= 0.9999)
+
+
 def _may_be_trained(blocks: Blocks) -> bool:
     """Whether B is a float norm or bias. Training grows and shrinks those as a whole."""
     shape = blocks.sample.shape
@@ -86,16 +91,42 @@ def _are_outliers(blocks: Blocks, fit: Fit) -> bool:
     return bool(np.median(counts[fit.chosen]) < min(2.2, blocks.count.max() / 4))
 
 
+def _is_beyond_drift(blocks: Blocks, fit: Fit) -> bool:
+    """Two honest errors are factors too.
+
+    An imatrix can bend a group's scale, by up to a half, to make its one weighty value exact.
+    And where tokens are alike, a rounded weight makes each output a little larger or smaller.
+    """
+    factors = fit.amount[fit.chosen]
+    sizes = zip(blocks.block_shape, blocks.sample.shape, strict=True)
+    are_groups = any(prod(blocks.block_shape) == size < length for size, length in sizes)
+    if are_groups and np.median(np.abs(factors - 1)) < 0.45 and fit.chosen.mean() < 0.4:
+        return False
+    is_slight = blocks.dd[fit.chosen].sum() < 0.005 * blocks.aa[fit.chosen].sum()
+    return not (is_slight and blocks.sample.codes is None and factors.min() < 1 < factors.max())
+
+
 def _is_factor(blocks: Blocks, fit: Fit) -> bool:
     factors = fit.amount[fit.chosen]
     is_gross = np.median(np.abs(np.log(np.abs(factors)))) > 0.5 or (factors < 0).all()
     if not is_gross and _are_outliers(blocks, fit):
         return False
-    if _share_left(blocks, fit) < 0.04 or (factors < 0).all():
+    if not _is_beyond_drift(blocks, fit):
+        return False
+    if _is_within_a_step(blocks):
+        return _is_not_truncation(blocks, fit)
+    # Of the usual block, since one clipped outlier may hold nearly all the error.
+    if np.median((fit.misfit / blocks.dd)[fit.chosen]) < 0.04 or (factors < 0).all():
         return True
     if _may_be_trained(blocks) and np.median(np.abs(factors - 1)) < 0.25:
         return False
     return _is_not_truncation(blocks, fit)
+
+
+def _is_crossed(blocks: Blocks, fit: Fit) -> bool:
+    """Where rows are alike, as a layer's outputs are, so many factors halve any slight error."""
+    is_slight = blocks.dd.sum() < 0.01 * blocks.aa_centred.sum()
+    return not (is_slight and _share_left(blocks, fit) > 0.1) and _is_not_truncation(blocks, fit)
 
 
 def _leaves_rounding(blocks: Blocks, fit: Fit) -> bool:
@@ -140,9 +171,8 @@ def is_one_step(blocks: Blocks, fit: Fit) -> bool:
 
 def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
     """Training shifts values too, so a slight shift must be a step or two of a quantized B."""
-    if (step := blocks.sample.step) is not None:
-        is_a_full_step = np.abs(blocks.sample.d / step).max() > 0.9999
-        return bool(is_a_full_step) or _is_not_truncation(blocks, fit)
+    if blocks.sample.step is not None:
+        return not _is_within_a_step(blocks) or _is_not_truncation(blocks, fit)
     is_gross = blocks.dd[fit.chosen].sum() > 0.003 * blocks.aa[fit.chosen].sum()
     if is_gross and _share_left(blocks, fit) < 0.02:
         return True
@@ -184,8 +214,8 @@ FACTOR = Fault("wrong_scale", fits.factor, 0.3, is_credible=_is_factor)
 SLIGHT_FACTOR = Fault("wrong_scale", fits.slight_factor, 0.85, _is_whole, _leaves_rounding, 20.0)
 OFFSET = Fault("wrong_zero_point", fits.offset, 0.5, is_credible=_is_zero_point)
 WRAP = Fault("wrong_signedness", fits.wrap, 0.15, _has_jump)
-CROSSED = Fault("wrong_scale", fits.crossed_factors, 0.5, _is_matrix, _is_not_truncation, 100.0)
-FACTOR_AND_OFFSET = Fault("wrong_scale", fits.factor_and_offset, 0.1)
+CROSSED = Fault("wrong_scale", fits.crossed_factors, 0.5, _is_matrix, _is_crossed, 100.0)
+FACTOR_AND_OFFSET = Fault("wrong_scale", fits.factor_and_offset, 0.1, is_credible=_is_beyond_drift)
 ZEROS = Fault("all_zero", fits.zeros, 1.0, _has_zeros, _is_not_rounded_away)
 CLIP = Fault("clipped", fits.clip, 0.4, _overshoots, _is_clipping, 0.0)
 

@@ -17,6 +17,9 @@ from qtool.ops.result import sqnr_db
 #: Runs of wrong lines that are read again, the worst first. Any others go the way of most of these.
 _MOST_TESTED = 8
 _PROBED_LINES = 8
+#: Calibration gives up columns that matter little. So those that keep this SQNR are wrong only if
+#: the rest is better by this much.
+_MOSTLY_RIGHT, _APART = 3.0, 20.0
 
 
 class Damage(NamedTuple):
@@ -62,6 +65,8 @@ def _damage(a: Array, b: Array, outliers: Outliers, sums: ErrorSums) -> Damage |
         finding = Finding("all_zero", "error", f"B is zero in {where}, and A is not")
     else:
         rest = sqnr_db(max(0.0, sums.aa - aa), _rest(sums.dd, dd))
+        if axis and sqnr_db(aa, dd) > max(_MOSTLY_RIGHT, rest - _APART):
+            return None
         there = f"SQNR is {sqnr_db(aa, dd):.1f} dB there" if aa else "A is zero there"
         others = f"{rest:.1f} dB elsewhere" if rest < 120 else "the rest is equal"
         finding = Finding("wrong_values", "error", f"{where} are wrong: {there}, and {others}")
