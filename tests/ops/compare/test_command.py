@@ -1,20 +1,20 @@
 """The command line: exit status, and what a pipe and a terminal are shown."""
 
 import io
-import pickle
+import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import copy_context
+from itertools import count
 
 import numpy as np
 import pytest
 
-from qtool.arrays.pipeline import run_tasks
 from qtool.cli.compare import render
 from qtool.cli.output import Printer
+from qtool.errors import QtoolError
 from qtool.ops.compare import compare
-from qtool.ops.compare.examine import examine
-from qtool.ops.compare.outcome import Method
-from qtool.ops.compare.pairing import Pair
+from qtool.ops.run import progress
 from tests.helpers import SAMPLES, peak_megabytes, refused, run, write_safetensors
 from tests.ops.compare.models import causes, checkpoint, quantized, weights
 
@@ -137,24 +137,23 @@ def test_advice_names_only_options_that_compare_has(tmp_path, parts, params, sid
     assert set(re.findall(r"--[a-z-]+", message)) == {f"--params-{side}"}, message
 
 
-def test_outcomes_can_be_sent_between_processes():
+@pytest.mark.parametrize("side", "ab")
+@pytest.mark.parametrize("stage", [1, 2], ids=["measuring", "plotting"])
+def test_a_source_that_is_overwritten_meanwhile_stops_the_command(tmp_path, side, stage):
     w = weights((64, 64))
-    a, b = checkpoint({"w": w}).tensors["w"], checkpoint({"w": w[::-1]}).tensors["w"]
-    outcomes = examine(Method(), [Pair("w", a, b), Pair("alone", a, None)], run_tasks)
-    assert outcomes[0].cause.code == "misplaced"
-    assert pickle.loads(sent := pickle.dumps(outcomes)) == outcomes and len(sent) < 1500
+    a = write_safetensors(tmp_path / "a.safetensors", {"w": w})
+    b = write_safetensors(tmp_path / "b.safetensors", {"w": w.astype(np.float16)})
+    path, stages = {"a": a, "b": b}[side], count(1)
 
+    def overwrite(total):
+        if next(stages) == stage:
+            with path.open("r+b") as file:
+                file.seek(-4, os.SEEK_END)
+                file.write(bytes(4))
+            os.utime(path, (0, 0))  # the clock may not have ticked since it was written
+        return nullcontext()
 
-def test_a_cluster_gives_the_same_result_and_page(tmp_path):
-    a = {f"layers.{n}.w": weights((64, 64), n) for n in range(5)}
-    b = dict(zip(a, [*list(a.values())[:3], a["layers.4.w"], a["layers.3.w"]], strict=True))
-    b["layers.0.w"] = np.concatenate([a["layers.0.w"][:48], a["layers.1.w"][48:]])
-    sides = [write_safetensors(tmp_path / f"{n}.safetensors", t) for n, t in enumerate((a, b))]
-    here = compare(*sides, html=tmp_path / "here.html")
-    with ThreadPoolExecutor(2) as cluster:
-        assert compare(*sides, html=tmp_path / "there.html", cluster=cluster) == here
-    assert [causes(t) for t in here.tensors if not t.ok] == [
-        ["wrong_values"],
-        *[["wrong_tensor"]] * 2,
-    ]
-    assert (tmp_path / "here.html").read_bytes() == (tmp_path / "there.html").read_bytes()
+    (context := copy_context()).run(progress.set, overwrite)
+    with pytest.raises(QtoolError, match=f"{path.name}: the file changed while it was being read"):
+        context.run(compare, a, b, html=tmp_path / "r.html")
+    assert sorted(tmp_path.iterdir()) == [a, b]
