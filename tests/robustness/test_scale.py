@@ -84,7 +84,7 @@ def test_100000_tensors(scratch):
         ["quantize", source, codes, "--json"],
         ["inspect", codes],
         ["check", codes],
-        ["compare", source, codes],
+        ["compare", source, codes, "--html", scratch / "r.html"],
         ["dequantize", codes, out],
         ["elementwise", "add", source, source, out],
         ["convert", source, out],

@@ -1,24 +1,28 @@
 """The command from start to end: open, pair, measure, diagnose, judge."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
 from qtool.arrays import Array
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
-from qtool.errors import Finding, QtoolError, Severity, counted, listing
+from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
-from qtool.ops.compare import entries, traces
+from qtool.ops.compare import traces
 from qtool.ops.compare.advice import advising
+from qtool.ops.compare.entries import Ledger
 from qtool.ops.compare.examine import examine, workload
 from qtool.ops.compare.folding import excuse_folding
 from qtool.ops.compare.gates import LEAST_SQNR, Gates
 from qtool.ops.compare.outcome import Method, Outcome
 from qtool.ops.compare.pairing import Pair, Renames, narrowed, pair_up, parse_renames
 from qtool.ops.compare.ties import with_ties
+from qtool.ops.compare.verdicts import findings_of, pairing_findings
 from qtool.ops.result import Result, records
 from qtool.ops.run import Cluster, Globs, Run, Source, require_readable
-from qtool.schemes.settings import JsonSource
+from qtool.schemes.settings import JsonSource, Rules
 from qtool.schemes.types import type_name
 
 Examined = list[tuple[Pair, Outcome]]
@@ -56,11 +60,7 @@ def compare(
     renames = parse_renames(rename)
     with Run(threads, cluster) as run:
         rules = run.params(params_a, "--params-a"), run.params(params_b, "--params-b")
-        with advising(run, "a"):
-            first = run.open(a, rules[0])
-        with advising(run, "b"):
-            second = run.open(b, rules[1])
-        sides = first, second
+        sides = first, second = _opened(run, (a, b), rules)
         everything = traces.matched(run, pair_up(run, *sides, renames), sides, rules)
         everything = with_ties(run, everything, *sides)
         pairs = narrowed(everything, include, exclude)
@@ -80,18 +80,48 @@ def compare(
             from qtool.ops.compare.costs import Costs
 
             costs = Costs(run, calibration, *sides)
+        traced = traces.traces_of(sides)
 
+        # Two large models fill most of the memory, so each part goes once it has done its job.
+        for source in run.sources:
+            source.tensors, source.files = {}, []
+        overall = list(pairing_findings(pairs))
         examined = _examined(run, pairs, everything, method)
-        flow = traces.Flow(examined, sides)
+        del pairs, everything
+        flow = traces.follow(examined, traced)
         kls = None if calibration is None else costs.predict(examined, method)
-        result = _result(run, examined, gates, allow_missing)
-        result.summary.update(flow.summary)
-        if kls is not None:
-            entries.add_costs(result, kls)
-        if html is not None:
-            arrays = partial(_arrays, {pair.name: pair for pair in pairs}, method)
-            report.write_report(run, html, result, arrays, (first.label, second.label))
+        ledger = Ledger(kls)
+        shortlist = None if html is None else report.Shortlist(by_kl=any((kls or {}).values()))
+        for pair, outcome in _drained(examined):
+            entry = ledger.add(pair, outcome, findings_of(pair, outcome, gates, allow_missing))
+            if shortlist and pair.a and pair.b:
+                shortlist.offer(entry, method.values(pair.a), method.values(pair.b))
+        result = run.result(
+            ledger.summary() | flow,
+            ledger.entries,
+            ok=not ledger.whole.failed and all(f.severity != "error" for f in overall),
+            findings=records(overall),
+            kinds=ledger.kinds(),
+        )
+        if shortlist and html is not None:
+            report.write_report(run, html, result, shortlist, (first.label, second.label))
         return result
+
+
+def _opened(
+    run: Run, sources: tuple[Source, Source], rules: tuple[Rules, Rules]
+) -> tuple[Checkpoint, Checkpoint]:
+    """A quantized header takes the most memory to read, so B goes first, unless it is a pipe."""
+    b, opened = sources[1], {}
+    is_on_disk = not isinstance(b, Checkpoint) and (os.path.isfile(b) or os.path.isdir(b))
+    for side in (1, 0) if is_on_disk else (0, 1):
+        with advising(run, "ab"[side]):
+            opened[side] = run.open(sources[side], rules[side])
+        if not isinstance(sources[side], Checkpoint):
+            unwanted: dict[str, Array] = {}
+            for tensor in opened[side].tensors.values():
+                tensor.stored = unwanted  # only values are compared, whatever they are stored as
+    return opened[0], opened[1]
 
 
 def _examined(run: Run, pairs: list[Pair], everything: list[Pair], method: Method) -> Examined:
@@ -107,29 +137,10 @@ def _examined(run: Run, pairs: list[Pair], everything: list[Pair], method: Metho
     return examined
 
 
-def _result(run: Run, examined: Examined, gates: Gates, allow_missing: bool) -> Result:
-    tensors = []
-    for pair, outcome in examined:
-        if outcome.measured:
-            findings = _judged(pair, outcome, gates)
-        else:
-            findings = _unmeasured(pair, allow_missing, outcome.cause)
-        tensors.append(entries.entry(pair, outcome, list(findings)))
-    measured = {pair.name: outcome for pair, outcome in examined if outcome.measured}
-    overall = list(_pairing_findings([pair for pair, _ in examined]))
-    return run.result(
-        entries.summary(tensors, measured),
-        tensors,
-        ok=all(t["ok"] for t in tensors) and all(f.severity != "error" for f in overall),
-        findings=records(overall),
-        kinds=entries.kinds(tensors, measured),
-    )
-
-
-def _arrays(pairs: Mapping[str, Pair], method: Method, name: str) -> tuple[Array, Array]:
-    _, a, b = pairs[name]
-    assert a and b
-    return method.values(a), method.values(b)
+def _drained(examined: Examined) -> Iterator[tuple[Pair, Outcome]]:
+    examined.reverse()
+    while examined:
+        yield examined.pop()
 
 
 def _require_codes(run: Run, gates: Gates, pairs: list[Pair], method: Method) -> None:
@@ -154,50 +165,3 @@ def _require_codes(run: Run, gates: Gates, pairs: list[Pair], method: Method) ->
             f"--max-steps finds no codes to count in {listing(name for name, *_ in without)}, "
             f"where only a diagnosed cause or an SQNR under {LEAST_SQNR:g} dB fails",
         )
-
-
-def _judged(pair: Pair, outcome: Outcome, gates: Gates) -> Iterator[Finding]:
-    _, a, b = pair
-    assert a and b
-    if mismatched := outcome.sums.mismatched:
-        message = f"NaN or infinity differs in {mismatched:,} of {counted(a.size, 'value')}"
-        yield Finding("nonfinite", "error", message)
-    if not outcome.sums.max_d:
-        yield from gates.breaches(outcome)
-        return
-    if cause := outcome.cause:
-        yield cause._replace(severity="warning") if gates.overrule(cause, outcome) else cause
-    yield from gates.breaches(outcome)
-    for side, bare, other in (("A", a, b), ("B", b, a)):
-        if other.real and not bare.real and integer_bits(bare.type):
-            yield Finding(
-                "no_params",
-                "warning",
-                f"{side} holds {bare.type} with no scale, so it was compared as plain numbers; "
-                f"if these are codes, give their scale in --params-{side.lower()}",
-            )
-
-
-def _unmeasured(pair: Pair, allow_missing: bool, cause: Finding | None) -> Iterator[Finding]:
-    severity: Severity = "note" if allow_missing else "error"
-    if pair.b is None:
-        yield Finding("missing", severity, "only in A")
-    elif pair.a is None:
-        yield Finding("extra", severity, "only in B")
-    else:
-        yield Finding("shape", "error", f"A is {list(pair.a.shape)}, B is {list(pair.b.shape)}")
-        yield from filter(None, [cause])
-
-
-def _pairing_findings(pairs: list[Pair]) -> Iterator[Finding]:
-    quantized = [pair for pair in pairs if pair.b and pair.b.quantized]
-    if not any(pair.a and pair.b for pair in pairs):
-        why = "no name is on both sides" if pairs else "there are no tensors"
-        yield Finding("no_pairs", "error", f"nothing was compared: {why}")
-    elif quantized and not any(pair.a for pair in quantized):
-        message = "none of B's quantized tensors has a partner in A, so they were not compared"
-        yield Finding("no_pairs", "error", message)
-    if any(pair.a is None for pair in pairs) and any(pair.b is None for pair in pairs):
-        from qtool.ops.compare.suggestions import suggest_renames
-
-        yield from suggest_renames(pairs)

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from qtool.errors import Finding
@@ -15,7 +16,98 @@ _ERRORS = ("max_abs_error", "mean_abs_error", "rmse", "sqnr_db", "cosine")
 _UNMEASURED = dict.fromkeys((*_ERRORS, "worst_index", "worst_steps", "max_steps"))
 
 
-def entry(pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
+@dataclass(slots=True)
+class _Total:
+    """Of some tensors. Only those that were measured count, other than in `failed`."""
+
+    tensors: int = 0
+    failed: int = 0
+    largest: float = 0.0
+    least_sqnr: float = math.inf
+    reals: tuple[float, float] = (0.0, 0.0)  # signal and noise
+    integers: tuple[float, float] = (0.0, 0.0)
+    kls: list[float] = field(default_factory=list)
+
+    def add(self, entry: Record, outcome: Outcome) -> None:
+        self.failed += not entry["ok"]
+        if not outcome.measured:
+            return
+        sums = outcome.sums
+        self.tensors += 1
+        self.largest = max(self.largest, sums.max_d)
+        self.least_sqnr = min(self.least_sqnr, entry["sqnr_db"])
+        if not outcome.integers:
+            self.reals = self.reals[0] + sums.aa, self.reals[1] + sums.dd
+        elif sums.dd:
+            self.integers = self.integers[0] + sums.aa, self.integers[1] + sums.dd
+        if (kl := entry.get("predicted_kl")) is not None:
+            self.kls.append(kl)
+
+    @property
+    def sqnr_db(self) -> float:
+        """One large counter would drown all the weights, so integers count as a last resort."""
+        signal, noise = self.reals
+        return (
+            sqnr_db(signal, noise)
+            if noise
+            else sqnr_db(signal + self.integers[0], self.integers[1])
+        )
+
+
+class Ledger:
+    """Takes the pairs in order, and keeps their records and nothing else of them.
+
+    With `kls`, by the name of a pair, every record has a `predicted_kl`, null where unknown.
+    """
+
+    def __init__(self, kls: Mapping[str, float] | None) -> None:
+        self.entries: list[Record] = []
+        self.whole = _Total()
+        self._kinds: dict[str, _Total] = defaultdict(_Total)
+        self._kls = kls
+
+    def add(self, pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
+        self.entries.append(entry := _entry(pair, outcome, findings))
+        if self._kls is not None:
+            entry["predicted_kl"] = self._kls.get(pair.name)
+        self.whole.add(entry, outcome)
+        if outcome.measured:
+            self._kinds[kind_of(pair.name)].add(entry, outcome)
+        return entry
+
+    def summary(self) -> dict[str, Any]:
+        whole = self.whole
+        return {
+            "tensors": len(self.entries),
+            "compared": whole.tensors,
+            "failed": whole.failed,
+            "missing": sum(entry["type_b"] is None for entry in self.entries),
+            "extra": sum(entry["type_a"] is None for entry in self.entries),
+            "sqnr_db": whole.sqnr_db if whole.tensors else None,
+            "max_abs_error": finite(whole.largest) if whole.tensors else None,
+            **self._cost(whole),
+        }
+
+    def kinds(self) -> list[Record]:
+        """The compared tensors by kind of layer, in order of first appearance."""
+        return [
+            Record(
+                kind=kind,
+                tensors=total.tensors,
+                failed=total.failed,
+                sqnr_db=total.sqnr_db,
+                min_sqnr_db=total.least_sqnr,
+                **self._cost(total),
+            )
+            for kind, total in self._kinds.items()
+        ]
+
+    def _cost(self, total: _Total) -> dict[str, float | None]:
+        kl = math.fsum(total.kls) if total.kls else None
+        return {} if self._kls is None else {"predicted_kl": kl}
+
+
+def _entry(pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
     name, a, b = pair
     node = (a and a.node) or (b and b.node)
     return Record(
@@ -44,54 +136,3 @@ def _metrics(measured: Outcome) -> dict[str, Any]:
         "worst_steps": finite(measured.worst_steps),
         "max_steps": measured.max_steps,
     }
-
-
-def summary(entries: list[Record], measured: Mapping[str, Outcome]) -> dict[str, Any]:
-    largest = max((m.sums.max_d for m in measured.values()), default=None)
-    return {
-        "tensors": len(entries),
-        "compared": len(measured),
-        "failed": sum(not entry["ok"] for entry in entries),
-        "missing": sum(entry["type_b"] is None for entry in entries),
-        "extra": sum(entry["type_a"] is None for entry in entries),
-        "sqnr_db": _overall(measured.values()) if measured else None,
-        "max_abs_error": finite(largest),
-    }
-
-
-def kinds(entries: list[Record], measured: Mapping[str, Outcome]) -> list[Record]:
-    """The compared tensors by kind of layer, in order of first appearance."""
-    groups = defaultdict(list)
-    for entry in entries:
-        if entry["name"] in measured:
-            groups[kind_of(entry["name"])].append(entry)
-    return [
-        Record(
-            kind=kind,
-            tensors=len(members),
-            failed=sum(not member["ok"] for member in members),
-            sqnr_db=_overall([measured[member["name"]] for member in members]),
-            min_sqnr_db=min(member["sqnr_db"] for member in members),
-        )
-        for kind, members in groups.items()
-    ]
-
-
-def add_costs(result: Record, kls: Mapping[str, float]) -> None:
-    """Give each tensor, each kind and the summary a `predicted_kl`, which is null where unknown."""
-    by_kind = defaultdict(list)
-    for entry in result.tensors:
-        entry["predicted_kl"] = kls.get(entry.name)
-        if entry.name in kls:
-            by_kind[kind_of(entry.name)].append(kls[entry.name])
-    for kind in result.kinds:
-        kind["predicted_kl"] = math.fsum(by_kind[kind.kind]) if kind.kind in by_kind else None
-    result.summary["predicted_kl"] = math.fsum(kls.values()) if kls else None
-
-
-def _overall(measurements: Collection[Outcome]) -> float:
-    """One large counter would drown all the weights, so integers count only as a last resort."""
-    counted = [m.sums for m in measurements if not m.integers]
-    if not any(sums.dd for sums in counted):
-        counted += [m.sums for m in measurements if m.sums.dd]
-    return sqnr_db(sum(sums.aa for sums in counted), sum(sums.dd for sums in counted))

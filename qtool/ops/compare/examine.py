@@ -34,11 +34,8 @@ def _examined(pairs: Sequence[Pair], method: Method, execute: Execute) -> list[O
     for pair, each in zip(pairs, measurements, strict=True):
         outcome = each.outcome if each else Outcome(measured=False)
         outcomes.append(outcome)
-        if (
-            outcome.sums.aa
-            and not outcome.sums.bb
-            and outcome.sums.finite > outcome.sums.mismatched
-        ):
+        sums = outcome.sums
+        if sums.aa and not sums.bb and sums.finite > sums.mismatched:
             outcome.cause = Finding("all_zero", "error", "B is all zeros, and A is not")
         elif (each.suspect or each.lines.outliers) if each else _may_be_transposed(pair):
             suspects.append((pair, each, outcome))

@@ -38,6 +38,7 @@ class Measurement:
         self.a, self.b = method.values(a), method.values(b)
         max_steps = 0 if method.counts_steps(a, b) else None
         self.outcome = Outcome(integers=are_integers(a, b), max_steps=max_steps)
+        self._sums = NOTHING
         self.lines = Lines(a.shape)
         self.suspect = False  # whether it is worth looking for a cause
         self._is_real = COMPLEX.isdisjoint((self.a.dtype, self.b.dtype))
@@ -93,7 +94,7 @@ class Measurement:
 
     def _add(self, part: _Part) -> None:
         outcome = self.outcome
-        if part.sums.max_d > outcome.sums.max_d:
+        if part.sums.max_d > self._sums.max_d:
             self._held = part
             index = _unravel(part.sums.worst, extent(part.box))
             outcome.worst = _within(part.box, index)
@@ -101,7 +102,7 @@ class Measurement:
                 self._step = steps.step_at(part.operands[1], index)
         if part.farthest and part.farthest[0] > (outcome.max_steps or 0):
             outcome.max_steps, outcome.farthest = part.farthest
-        outcome.sums = part.sums if outcome.sums is NOTHING else added(outcome.sums, part.sums)
+        self._sums = part.sums if self._sums is NOTHING else added(self._sums, part.sums)
         if part.lines:
             self.lines.add(part.box, part.lines, self._step)
 
@@ -109,9 +110,10 @@ class Measurement:
         """The piece with the worst element is still in memory, so it can be looked at for free."""
         self._add(part)
         held, self._held, outcome = self._held, None, self.outcome
+        outcome.sums = sums = self._sums
         if held is None:
             return
-        sums, index = outcome.sums, _unravel(held.sums.worst, extent(held.box))
+        index = _unravel(held.sums.worst, extent(held.box))
         outcome.worst_steps = self._step and sums.max_d / self._step
         if outcome.integers and outcome.max_steps is not None:
             outcome.max_steps, outcome.farthest = int(sums.max_d), outcome.worst or ()

@@ -1,6 +1,7 @@
 """What a comparison is asked to do with each pair of tensors, and what it learns of it."""
 
 from dataclasses import dataclass
+from struct import Struct
 from typing import NamedTuple
 
 from qtool.arrays import Array, Box, Cast
@@ -35,13 +36,17 @@ def are_integers(a: Tensor, b: Tensor) -> bool:
     return a.data.dtype in WHOLE and b.data.dtype in WHOLE
 
 
+#: As Python's numbers, the sums would take three times the memory.
+_SUMS = Struct("q6d3q")
+
+
 @dataclass(slots=True)
 class Outcome:
     """Small, and free of the tensors themselves, so that it can be sent between processes."""
 
     measured: bool = True  # not if the shapes differ; then there is only a `cause`
     integers: bool = False
-    sums: ErrorSums = NOTHING
+    _sums: bytes = _SUMS.pack(*NOTHING)
     worst: Shape | None = None  # where the largest error is, if there is an error
     worst_steps: float | None = None  # that error, in B's steps there
     max_steps: int | None = None  # codes between A and B, at most, if they were counted
@@ -53,5 +58,14 @@ class Outcome:
     probe: Box | None = None  # a part of B, as a matrix, that may be from another tensor
 
     @property
+    def sums(self) -> ErrorSums:
+        return ErrorSums(*_SUMS.unpack(self._sums))
+
+    @sums.setter
+    def sums(self, sums: ErrorSums) -> None:
+        self._sums = _SUMS.pack(*sums)
+
+    @property
     def sqnr_db(self) -> float:
-        return sqnr_db(self.sums.aa, self.sums.dd)
+        sums = self.sums
+        return sqnr_db(sums.aa, sums.dd)

@@ -2,30 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qtool.arrays import Array
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError, counted
 from qtool.models.kinds import kind_of, layer_of
-from qtool.ops.report.error_map import COARSE, FINE, Plot, Subject, plotted
+from qtool.ops.report.error_map import Plot
 from qtool.ops.report.overview import SHADES, overview
-from qtool.ops.report.ranking import BY_KL, decibels, headline, is_nonfinite, ranking_of, state
+from qtool.ops.report.ranking import BY_KL, decibels, headline, is_nonfinite, state
+from qtool.ops.report.shortlist import Shortlist
 from qtool.ops.result import Record, Result
 from qtool.ops.run import Run
 from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.version import VERSION
 
-#: A and B, given the name of a tensor that was compared.
-Arrays = Callable[[str], tuple[Array, Array]]
+__all__ = ["Shortlist", "check_destination", "write_report"]
 
 _WORST = 6
-#: These keep the plots within about 4 MB. The worst tensors come first.
-_MOST_PLOTS = 1500
-_FINE_PLOTS = 32
 _METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine", "predicted_kl")
 
 
@@ -43,17 +38,16 @@ def write_report(
     run: Run,
     destination: PathName,
     result: Result,
-    arrays: Arrays,
+    shortlist: Shortlist,
     labels: tuple[str, str],
 ) -> None:
-    """`result.tensors` that differ are read again, through `arrays`, for their plots."""
+    """The tensors of the shortlist are read again, for their plots."""
     import jinja2
 
     check_destination(run, destination)
-    ranking = ranking_of(result.tensors)
+    ranking = shortlist.ranking
     ranked = sorted(result.tensors, key=ranking.severity)
-    differing = [entry for entry in ranked if entry.max_abs_error or is_nonfinite(entry)]
-    plots = _plots(run, differing[:_MOST_PLOTS], arrays)
+    plots = shortlist.plots(run)
     worst = (entry for entry in ranked if not entry.ok or entry.name in plots)
 
     environment = jinja2.Environment(
@@ -73,7 +67,7 @@ def write_report(
         labels=labels,
         result=result,
         states=Counter(map(state, result.tensors)),
-        has_nonfinite=any(map(is_nonfinite, differing)),
+        has_nonfinite=any(map(is_nonfinite, ranked)),
         lowest=min((e.sqnr_db for e in result.tensors if e.sqnr_db is not None), default=None),
         causes=_causes(result),
         notes=[*result.get("findings", ()), *result.get("notes", ())],
@@ -83,22 +77,11 @@ def write_report(
         shades=SHADES,
         worst=[(entry, rank_of[entry.name]) for entry in islice(worst, _WORST)],
         plotted=len(plots),
-        differing=len(differing),
+        differing=shortlist.differing,
         rows=(_row(entry, rank_of[entry.name], plots.get(entry.name)) for entry in result.tensors),
     )
     with replacing(Path(destination)) as stream:
         page.dump(stream, "utf-8", "backslashreplace")
-
-
-def _plots(run: Run, entries: list[Record], arrays: Arrays) -> dict[str, Plot]:
-    subjects = [
-        Subject(
-            *arrays(entry.name), entry.max_abs_error or 0.0, FINE if at < _FINE_PLOTS else COARSE
-        )
-        for at, entry in enumerate(entries)
-    ]
-    plots = run.spread(plotted, subjects, lambda subject: subject.a.nbytes + subject.b.nbytes)
-    return {entry.name: plot for entry, plot in zip(entries, plots, strict=True)}
 
 
 def _causes(result: Result) -> list[tuple[tuple[str, str], int]]:

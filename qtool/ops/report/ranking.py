@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from qtool.ops.result import SQNR_LIMIT, Record
@@ -53,10 +53,6 @@ BY_KL = Ranking(
     lambda kl: 2 * kl,
     "{:.2g}".format,
 )
-
-
-def ranking_of(entries: Sequence[Record]) -> Ranking:
-    return BY_KL if any(entry.get("predicted_kl") for entry in entries) else BY_SQNR
 
 
 def is_nonfinite(entry: Record) -> bool:

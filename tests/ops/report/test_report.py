@@ -157,7 +157,7 @@ def test_a_thousand_tensors_all_have_plots_in_a_few_megabytes(tmp_path):
 
 
 def test_with_too_many_tensors_the_worst_have_plots_and_the_page_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.ops.report._MOST_PLOTS", 4)
+    monkeypatch.setattr("qtool.ops.report.shortlist._MOST_PLOTS", 4)
     a = layers(5)
     path, result = write_report(tmp_path, a, noisy(a))
     worst = sorted(result["tensors"], key=lambda entry: entry["sqnr_db"])[:4]

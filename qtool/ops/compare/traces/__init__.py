@@ -1,6 +1,6 @@
 """What `compare` does differently when a side is a trace."""
 
-from qtool.ops.compare.traces.flow import Flow
-from qtool.ops.compare.traces.matching import matched
+from qtool.ops.compare.traces.flow import follow
+from qtool.ops.compare.traces.matching import matched, traces_of
 
-__all__ = ["Flow", "matched"]
+__all__ = ["follow", "matched", "traces_of"]

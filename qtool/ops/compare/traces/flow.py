@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.layouts.shared.traces import Trace
 from qtool.ops.compare.outcome import Outcome
 from qtool.ops.compare.pairing import Pair
-from qtool.ops.compare.traces.matching import FOLDED, traces_of
+from qtool.ops.compare.traces.matching import FOLDED
 from qtool.ops.result import SQNR_LIMIT, Record
 from qtool.schemes.tensor import Tensor
 
@@ -29,72 +28,57 @@ class _Found(NamedTuple):
 
 
 _Measured = Mapping[str, _Found]
+_Traces = Sequence[Trace | None]
 
 
-class Flow:
-    """The error in the order of execution. With no trace on either side, it changes nothing."""
-
-    def __init__(
-        self, examined: Sequence[tuple[Pair, Outcome]], sides: Sequence[Checkpoint]
-    ) -> None:
-        self.summary: dict[str, Any] = {}
-        self._traces = traces_of(sides)
-        self._sources: set[str] = set()  # the tensors whose error is their operator's own
-        if any(self._traces):
-            measured = {n: _Found((a, b), o) for (n, a, b), o in examined if a and b and o.measured}
-            self._follow(measured)
-            self._drop_inherited_causes(measured)
-
-    def _follow(self, measured: _Measured) -> None:
-        inherited, operators = (
-            _inherited(self._traces, measured),
-            _operators(self._traces, measured),
-        )
-        differences, jumps = [], []
-        for name, found in measured.items():
-            (a, b), sqnr, before = found.tensors, found.outcome.sqnr_db, inherited.get(name)
-            if not found.outcome.sums.mismatched and sqnr >= (
-                SQNR_LIMIT if b.quantized else _NEARLY_EXACT
-            ):
-                continue
-            is_first = before is None or before >= _NEARLY_EXACT
-            loss = (_ROUNDED if before is None or is_first else before) - sqnr
-            facts = {"input_sqnr_db": before, "sqnr_db": sqnr, "loss_db": loss}
-            differences.append(Record(name=name, **operators[name], **facts))
-            is_jump = loss >= _JUMP
-            if a.quantized and b.quantized:  # two integer kernels may round apart, and no more
-                is_jump = (is_jump or is_first) and (found.outcome.worst_steps or 0) > _ONE_STEP
-            if is_jump or found.outcome.sums.mismatched:
-                jumps.append(differences[-1])
-            if is_first or (is_jump and not all(self._traces)):
-                self._sources.add(name)
-        outputs = {name for trace in self._traces if trace for name in trace.outputs}
-        ends = [
-            m.outcome.sqnr_db for m in measured.values() if outputs & {t.name for t in m.tensors}
-        ]
-        losses = sorted(
-            (each for each in differences if each.loss_db > 0), key=lambda x: -x.loss_db
-        )
-        self.summary = {
-            "first_difference": next(iter(differences), None),
-            "first_jump": next(iter(jumps), None),
-            "losses": losses[:_NAMED],
-            "output_sqnr_db": min(ends, default=None),
-        }
-
-    def _drop_inherited_causes(self, measured: _Measured) -> None:
-        """No fault counts until some operator is to blame for one.
-
-        A square or a softmax turns its input's noise into patterns like those of a wrong scale.
-        """
-        for name, (_, outcome) in measured.items():
-            if outcome.cause and outcome.cause.severity == "error":
-                if name in self._sources:
-                    break
-                outcome.cause = None
+def follow(examined: Sequence[tuple[Pair, Outcome]], traces: _Traces) -> dict[str, Any]:
+    """What the summary says of the error in the order of execution: nothing without a trace."""
+    if not any(traces):
+        return {}
+    measured = {n: _Found((a, b), o) for (n, a, b), o in examined if a and b and o.measured}
+    inherited, operators = _inherited(traces, measured), _operators(traces, measured)
+    differences, jumps = [], []
+    sources = set()  # the tensors whose error is their operator's own
+    for name, ((a, b), outcome) in measured.items():
+        sqnr, before, mismatched = outcome.sqnr_db, inherited.get(name), outcome.sums.mismatched
+        if not mismatched and sqnr >= (SQNR_LIMIT if b.quantized else _NEARLY_EXACT):
+            continue
+        is_first = before is None or before >= _NEARLY_EXACT
+        loss = (_ROUNDED if before is None or is_first else before) - sqnr
+        facts = {"input_sqnr_db": before, "sqnr_db": sqnr, "loss_db": loss}
+        differences.append(Record(name=name, **operators[name], **facts))
+        is_jump = loss >= _JUMP
+        if a.quantized and b.quantized:  # two integer kernels may round apart, and no more
+            is_jump = (is_jump or is_first) and (outcome.worst_steps or 0) > _ONE_STEP
+        if is_jump or mismatched:
+            jumps.append(differences[-1])
+        if is_first or (is_jump and not all(traces)):
+            sources.add(name)
+    _drop_inherited_causes(measured, sources)
+    outputs = {name for trace in traces if trace for name in trace.outputs}
+    ends = [m.outcome.sqnr_db for m in measured.values() if outputs & {t.name for t in m.tensors}]
+    losses = sorted((each for each in differences if each.loss_db > 0), key=lambda x: -x.loss_db)
+    return {
+        "first_difference": next(iter(differences), None),
+        "first_jump": next(iter(jumps), None),
+        "losses": losses[:_NAMED],
+        "output_sqnr_db": min(ends, default=None),
+    }
 
 
-def _inherited(traces: Sequence[Trace | None], measured: _Measured) -> dict[str, float]:
+def _drop_inherited_causes(measured: _Measured, sources: set[str]) -> None:
+    """No fault counts until some operator is to blame for one.
+
+    A square or a softmax turns its input's noise into patterns like those of a wrong scale.
+    """
+    for name, (_, outcome) in measured.items():
+        if outcome.cause and outcome.cause.severity == "error":
+            if name in sources:
+                break
+            outcome.cause = None
+
+
+def _inherited(traces: _Traces, measured: _Measured) -> dict[str, float]:
     """For each pair, the lowest SQNR among the nearest compared tensors that it is made from."""
     trace = traces[1] or traces[0]
     assert trace
@@ -110,7 +94,7 @@ def _inherited(traces: Sequence[Trace | None], measured: _Measured) -> dict[str,
     return inherited
 
 
-def _operators(traces: Sequence[Trace | None], measured: _Measured) -> dict[str, dict[str, Any]]:
+def _operators(traces: _Traces, measured: _Measured) -> dict[str, dict[str, Any]]:
     """What makes each pair's tensor: in A's model, unless only B's has such a tensor."""
     makers = [trace.makers() if trace else {} for trace in traces]
     seen: set[str] = set()
