@@ -49,8 +49,6 @@ def launch(name, dark):
         options.set_preference("network.dns.disabled", True)
         options.set_preference("network.proxy.type", 0)
         options.set_preference("layout.css.prefers-color-scheme.content-override", int(not dark))
-        # So that Back builds the page again, as it does once a browser has let go of it.
-        options.set_preference("browser.sessionhistory.max_total_viewers", 0)
         options.enable_bidi = True
         return webdriver.Firefox(options, webdriver.FirefoxService(driver))
     options = webdriver.ChromeOptions()
