@@ -149,7 +149,11 @@ class File:
         fields = {key: f for key, f in reader.fields.items() if not key.startswith("GGUF.")}
         self.keys = {key: field.contents() for key, field in fields.items()}
         self.kinds = {key: "/".join(t.name for t in field.types) for key, field in fields.items()}
-        self.tensors = {tensor.name: tensor for tensor in reader.tensors}
+        # Copies, since Windows cannot replace a file that is still mapped.
+        self.tensors = {
+            t.name: t._replace(field=None, shape=np.array(t.shape), data=np.array(t.data))
+            for t in reader.tensors
+        }
         self.types = {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
 
     def values(self, name):
