@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.arrays import Cast
 from qtool.arrays.filling import materialize
+from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Advance
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
@@ -39,6 +40,7 @@ class Language:
         self._run = run
         self._advance: Advance = None
         self._tokens_done = 0.0
+        self._tensors = list(source.tensors.values())
         with ExitStack() as stack:
             usable = stack.enter_context(setup.session(device, run.threads))
             config = setup.config_of(source)
@@ -60,6 +62,7 @@ class Language:
 
     def variant(self, tensors: dict[str, Tensor], label: str) -> "Model":
         """The same network on other weights."""
+        self._tensors += tensors.values()
         return type(self.model)(self._context, tensors, label)
 
     def window(self, tokens: int) -> int:
@@ -77,7 +80,11 @@ class Language:
 
     @contextmanager
     def working(self, tokens: int) -> Iterator[None]:
-        """Show the progress of so many tokens through a model."""
+        """Show the progress of so many tokens through a model.
+
+        Weights are read again for each batch, so those at a URL are first copied to scratch space.
+        """
+        foresee((tensor.data for tensor in self._tensors), keep=True)
         with progress.get()(tokens, False) as self._advance:
             yield
 

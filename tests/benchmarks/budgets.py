@@ -55,7 +55,8 @@ class Bench:
         """The start of the prose, and other code, were used in choosing qtool's constants."""
         path, prose = self.folder / f"{kind}.txt", (TEXTS / "evaluation.txt").read_text()
         whole = prose if kind == "prose" else Path(difflib.__file__).read_text()
-        path.write_text(whole[whole.index("\n", len(whole) // 2) + 1 :])
+        if not path.exists():
+            path.write_text(whole[whole.index("\n", len(whole) // 2) + 1 :])
         return path
 
     def floats(self):
@@ -150,10 +151,13 @@ def their_imatrix(bench):
 
 
 def other_layout(bench):
-    options = "--layout", "compressed-tensors", "--type", "int4"
+    """Loaders of compressed-tensors take no codes for GPT-2's layers."""
+    is_gpt2 = json.loads((bench.model / "config.json").read_text())["model_type"] == "gpt2"
+    layout = "qtool" if is_gpt2 else "compressed-tensors"
+    options = "--layout", layout, "--type", "int4"
     plain = bench.made("qtool-plain", lambda p: bench.qtool("quantize", bench.model, p, *options))
     kls = bench.kl_in_transformers(bench.ours("int4", *options), plain)
-    row("compressed-tensors int4, against uncalibrated", *kls, OTHER_LAYOUT)
+    row(f"`--layout {layout} --type int4`, against uncalibrated", *kls, OTHER_LAYOUT)
 
 
 def race(title, ours, theirs, target):

@@ -109,7 +109,7 @@ def idle_expert(model):
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp_path):
-    model = models.make(tmp_path / "model", "mixtral", change=idle_expert)
+    model = models.make(tmp_path / "model", "mixtral", change=idle_expert, num_experts_per_tok=3)
     if stacked:
         models.load(model).save_pretrained(model, save_original_format=False)
     path, result = calibrated(model, text)

@@ -163,5 +163,7 @@ class Model:
         return max(64, _LOGITS // self.vocabulary)
 
 
-def batches(windows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return windows.split(max(1, BATCH_TOKENS // windows.shape[1])) if len(windows) else ()
+def batches(windows: torch.Tensor, weight: int = 1) -> tuple[torch.Tensor, ...]:
+    """Each token counts `weight` times."""
+    count = max(1, BATCH_TOKENS // (weight * windows.shape[1]))
+    return windows.split(count) if len(windows) else ()

@@ -21,6 +21,8 @@ from qtool.schemes.fitting.moments import SPAN
 
 #: Gradients cost three more passes, so are taken on one window in so many.
 _GRADIENT_SHARE = 4
+#: They also need the input of every layer kept, so their batches are smaller by this factor.
+_GRADIENT_MEMORY = 4
 #: Beyond this many experts, each sees too few tokens to be worth correlations of its own.
 _FEW_EXPERTS = 16
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+\.")
@@ -103,7 +105,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
                 with self, suppress(_ReachedHead):
                     model.logits(model.hidden(batch).flatten(0, 1))
             with torch.enable_grad():
-                for batch in batches(windows[chosen]):
+                for batch in batches(windows[chosen], _GRADIENT_MEMORY):
                     self._watch_gradients(batch, random)
         self._last = None
 
