@@ -18,8 +18,8 @@ def commands():
 
 def page():
     sections = [f"\n## {name}\n\n```text\n{ctx.get_help()}\n```\n" for name, _, ctx in commands()]
-    return PAGE.read_text().partition(MARK)[0] + MARK + "".join(sections)
+    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "".join(sections)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    PAGE.write_text(page(), "utf-8")

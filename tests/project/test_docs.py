@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from qtool.cli.app import app
-from tests.helpers import QTOOL, ROOT, SAMPLES, run
+from tests.helpers import QTOOL, ROOT, SAMPLES, needs_posix, run
 from tests.project import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,7 +18,7 @@ NEEDS = {".tflite": "tflite", ".gguf": "gguf", ".onnx": "onnx", "qtool trace": "
 
 
 def pages_with(text):
-    pages = [page for page in PAGES if text in page.read_text()]
+    pages = [page for page in PAGES if text in page.read_text("utf-8")]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -42,7 +42,8 @@ def require_packages(commands):
 @pages_with("```console")
 def test_console_examples(page, checkout):
     """A command that is meant to fail ends in `# exits 1`; `...` stands for output left out."""
-    text = page.read_text()
+    needs_posix("bash")
+    text = page.read_text("utf-8")
     require_packages("\n".join(re.findall(r"^\$ .*", text, re.M)))
     prelude = f'set -o pipefail; qtool() {{ {shlex.join(QTOOL)} "$@"; }}\n'
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -86,16 +87,16 @@ def test_examples_in_help(name, checkout):
 
 
 def test_the_reference_is_current():
-    assert words(reference.PAGE.read_text()) == words(reference.page()), reference.__doc__
+    assert words(reference.PAGE.read_text("utf-8")) == words(reference.page()), reference.__doc__
 
 
 @pages_with("](")
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
