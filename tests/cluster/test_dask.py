@@ -88,7 +88,7 @@ def test_the_same_command_resumes_after_the_client_is_killed(shared, tmp_path):
 
 
 def test_ctrl_c_cancels_the_work(shared, tmp_path):
-    process = start(*long_job(tmp_path, rows=1 << 21), "--cluster", shared.address)
+    process = start(*long_job(tmp_path, rows=1 << 17), "--cluster", shared.address)
     wait_until(lambda: len(being_written(tmp_path)) == 2)
     process.send_signal(signal.SIGINT)
     assert finish(process) == (-signal.SIGINT, b"", "")
@@ -99,7 +99,7 @@ def test_ctrl_c_cancels_the_work(shared, tmp_path):
 
 
 def test_a_scheduler_that_dies_ends_the_run(empty, tmp_path):
-    process = start(*long_job(tmp_path, rows=1 << 21), "--cluster", empty.add_workers().address)
+    process = start(*long_job(tmp_path, rows=1 << 17), "--cluster", empty.add_workers().address)
     wait_until(lambda: being_written(tmp_path))
     empty.scheduler.kill()
     status, _, message = finish(process)
