@@ -93,9 +93,10 @@ def test_after_back_the_rows_are_those_that_the_boxes_ask_for(browse, report):
     page = browse(report[0])
     page.filter("up")
     page.click("#only-failed")
-    page.driver.get("about:blank")
+    (other := report[0].with_name("other.html")).write_text("<p>Elsewhere")
+    page.driver.get(other.as_uri())
     page.driver.back()
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 10
     while page.names != [FLIPPED] and time.monotonic() < deadline:
         time.sleep(0.1)
     assert (page.each("#filter", "node.value"), page.names) == (["up"], [FLIPPED])
