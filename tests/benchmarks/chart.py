@@ -14,7 +14,7 @@ STYLE = (
 
 
 def draw(results):
-    rows = {name: r for name, r in results.items() if "cp" in r and ROWS[name][0]}
+    rows = {name: r for name, r in results.items() if "cp" in r and ROWS.get(name, [0])[0]}
     unit = WIDTH / max(2, *(r["cp"]["ratio"] for r in rows.values()))
     height, right = TOP + ROW * len(rows) + 12, LEFT + WIDTH + 60
     note = f'<text class="dim" x="{right + 98}" y="{{}}" text-anchor="end">{{}}</text>'

@@ -78,11 +78,6 @@ class Data:
         tensors = {f"t{n}": matrix for n in range(self.float_bytes() // matrix.nbytes)}
         return self.made("narrow.safetensors", lambda path: qtool.save(path, tensors))
 
-    def tiny_tensors(self):
-        count = 50_000 if self.width == 4096 else 500
-        tensors = dict.fromkeys((f"layer.{n}.weight" for n in range(count)), self.weights(8, 32))
-        return self.made("tiny.safetensors", lambda path: qtool.save(path, tensors))
-
     def gguf(self):
         from tests.benchmarks.llama_gguf import write_llama_gguf
 

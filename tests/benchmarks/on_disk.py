@@ -123,9 +123,4 @@ ROWS = {
     "quantize, rows of 16": (None, partial(quantize, "", source="narrow")),
     "dequantize, rows of 16": (None, partial(dequantize_own, "narrow-rows", "narrow", {})),
     "add a row of 16 to int8": (None, broadcast),
-    "quantize 50,000 tiny tensors": (None, partial(quantize, "", source="tiny_tensors")),
-    "dequantize 50,000 tiny tensors": (
-        None,
-        partial(dequantize_own, "tiny-int8", "tiny_tensors", {}),
-    ),
 }
