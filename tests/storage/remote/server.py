@@ -67,9 +67,11 @@ class Handler(BaseHTTPRequestHandler):
             names = [quote(p.name) + "/" * p.is_dir() for p in path.iterdir()]
             links = "".join(f'<a href="{name}">x</a>' for name in ["../", "?C=N", *names])
             return self.answer(200, f"<html>{links}</html>".encode(), Content_Type="text/html")
-        if not path.is_file():
+        try:
+            file = path.open("rb")
+        except (OSError, ValueError):
             return self.answer(404)
-        with path.open("rb") as file:
+        with file:
             about = os.fstat(file.fileno())
             start, stop = self.span or (0, about.st_size)
             stop = min(stop, about.st_size)
