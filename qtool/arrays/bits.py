@@ -7,7 +7,7 @@ import numpy as np
 
 from qtool import kernels
 from qtool.arrays.base import Array, View
-from qtool.arrays.boxes import Box, replace_axis
+from qtool.arrays.boxes import Box, replace_axis, shared
 from qtool.arrays.stored import Stored
 from qtool.arrays.views import reshape
 from qtool.errors import QtoolError
@@ -25,7 +25,7 @@ def reinterpret(array: Array, dtype: str) -> Array:
         count, spare = divmod(array.shape[-1] * array.itemsize, itemsize)
         if spare:
             raise QtoolError("shape", f"{array.dtype} {list(shape)} cannot be read as {dtype}")
-        shape = (*shape[:-1], count)
+        shape = shared((*shape[:-1], count))
     if type(array) is Stored:
         return Stored(array.file, array.offset, shape, dtype)
     return _Reinterpreted(array, shape, dtype)
@@ -82,7 +82,7 @@ class _Unpacked(View):
     __slots__ = ("bits", "high_first")
 
     def __init__(self, data: Array, bits: int, count: int, signed: bool, high_first: bool) -> None:
-        super().__init__(data, (*data.shape[:-1], count), "int8" if signed else "uint8")
+        super().__init__(data, shared((*data.shape[:-1], count)), "int8" if signed else "uint8")
         self.bits = bits
         self.high_first = high_first
 
@@ -129,7 +129,7 @@ class Packed(View):
     def __init__(self, codes: Array, bits: int, word: str = "uint8") -> None:
         count = codes.shape[-1] if codes.shape else 1
         words = -(-count * bits // (8 * CARRIERS[word].itemsize))
-        super().__init__(codes, (*codes.shape[:-1], words), word)
+        super().__init__(codes, shared((*codes.shape[:-1], words)), word)
         self.bits = bits
 
     def read(self, box: Box) -> Data:

@@ -28,11 +28,11 @@ def checked_shape(shape: object) -> Shape:
         raise QtoolError("limit", f"rank {len(shape)} is over the limit of {MAX_RANK}")
     if prod(n or 1 for n in shape) > MAX_VALUES:
         raise QtoolError("limit", f"shape {list(shape)} is over the limit of 2^48 values")
-    return _shared(tuple(shape))
+    return shared(tuple(shape))
 
 
 @lru_cache(256)
-def _shared(shape: Shape) -> Shape:
+def shared(shape: Shape) -> Shape:
     """One object for equal shapes, of which a model has many."""
     return shape
 

@@ -2,6 +2,7 @@
 
 from qtool import kernels
 from qtool.arrays import Array, Box, broadcast, reshape
+from qtool.arrays.boxes import shared
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Binary, Data, Piece, Shape
 
@@ -36,4 +37,4 @@ def _broadcast_shape(a: Shape, b: Shape) -> Shape:
     pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))
     if any(m != n and 1 not in (m, n) for m, n in pairs):
         raise QtoolError("shape", f"shapes {list(a)} and {list(b)} do not broadcast together")
-    return tuple(n if m == 1 else m for m, n in pairs)
+    return shared(tuple(n if m == 1 else m for m, n in pairs))

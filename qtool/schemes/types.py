@@ -1,5 +1,6 @@
 """The table of types that users can name."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -108,7 +109,7 @@ def type_name(name: object, allowed: tuple[str, ...] = (), option: str = "type")
             f"{option} cannot be '{name}'{suggest(text, allowed)}; "
             f"choose from {', '.join(allowed)}",
         )
-    return text
+    return sys.intern(text)  # or each tensor would keep a copy
 
 
 def float_name(name: object) -> str | None:
