@@ -53,3 +53,22 @@ def test_a_formula_is_proved_once_it_pays_and_gives_every_pairs_code(dtype, monk
         for _ in range(3):
             cases.assert_same(call(), expected)
     assert names == ["encode", "encode", "linear", "linear"]  # the second is the proof's
+
+
+@pytest.mark.parametrize("offset", [0, 1, 16, 63])
+def test_a_long_sum_is_right_at_any_address(offset, monkeypatch):
+    count = (1 << 22) + 131
+    a, b = np.random.default_rng(offset).integers(0, 256, (2, count), np.uint8)
+    x, y, z = (
+        Scaling(Blocking((count,), (0,)), np.float32([scale]), np.int32([zero_point]))
+        for scale, zero_point in [(0.05, 128), (0.0437, 121), (0.0619, 133)]
+    )
+    source = Binary("add", Piece(a, "uint8", x), Piece(b, "uint8", y))
+    with kernels.using("numpy"):
+        expected = kernels.encode(source, "uint8", z).data
+    memory = np.full(count + 192, 77, np.uint8)
+    start = 64 + (offset - memory.ctypes.data) % 64
+    monkeypatch.setattr(linear, "WORTH_PROVING", 0)
+    with kernels.using("native"):
+        kernels.encode(source, "uint8", z, out=memory[start : start + count])
+    assert np.array_equal(memory, np.pad(expected, (start, 192 - start), constant_values=77))

@@ -4,7 +4,8 @@
 #include "strips.h"
 #include "transpose.h"
 
-enum { FACTOR_LIMIT = 1 << 23 };
+/* A result of UNCACHED bytes or more is written past the cache, which spares reading it first. */
+enum { FACTOR_LIMIT = 1 << 23, UNCACHED = 1 << 22 };
 
 typedef struct {
     int32_t x, y, constant, shift;
@@ -48,19 +49,31 @@ INLINE Bytes linear_codes(Linear formula, Bytes a, Bytes b) {
 
 static void linear_lines(Linear formula, uint8_t flip, const uint8_t *a, const uint8_t *b,
                          size_t count, uint8_t *to) {
+    bool streams = count >= UNCACHED;
     for (size_t line = 0; line < count; line += LINE) {
-        expect(a + line), expect(b + line), expect(to + line);
+        expect(a + line), expect(b + line);
+        if (!streams) expect(to + line);
 #pragma GCC unroll 4
         for (size_t i = line; i < line + LINE; i += sizeof(Bytes)) {
             Bytes codes = linear_codes(formula, load_bytes(a + i) ^ flip, load_bytes(b + i) ^ flip);
-            store_bytes(to + i, codes + formula.lowest);
+            if (streams) stream_bytes(to + i, codes + formula.lowest);
+            else store_bytes(to + i, codes + formula.lowest);
         }
     }
+    end_stream();
+}
+
+static void linear_part_line(Linear formula, uint8_t flip, const uint8_t *a, const uint8_t *b,
+                             size_t count, uint8_t *to) {
+    uint8_t padded[3][LINE] = {{0}};
+    memcpy(padded[0], a, count), memcpy(padded[1], b, count);
+    linear_lines(formula, flip, padded[0], padded[1], LINE, padded[2]);
+    memcpy(to, padded[2], count);
 }
 
 /* (count, signed, a, b, (x, y, constant, shift), lowest code, highest code, out) */
 static void linear(Call *call) {
-    size_t count = take_count(call), whole = count - count % LINE;
+    size_t count = take_count(call);
     uint8_t flip = take_flag(call) ? 0 : 128;
     const uint8_t *a = take_input(call, count, 1), *b = take_input(call, count, 1);
     Linear formula;
@@ -71,10 +84,10 @@ static void linear(Call *call) {
     formula.shift = (int32_t)take_between(call, 0, 31);
     formula.lowest = (uint8_t)take_between(call, -128, 0);
     formula.top = (uint8_t)((uint8_t)take_between(call, 0, 255) - formula.lowest);
-    uint8_t *to = take_output(call, count, 1), rest[3][LINE] = {{0}};
+    uint8_t *to = take_output(call, count, 1);
     if (!ready(call) || !count) return;
-    linear_lines(formula, flip, a, b, whole, to);
-    memcpy(rest[0], a + whole, count - whole), memcpy(rest[1], b + whole, count - whole);
-    linear_lines(formula, flip, rest[0], rest[1], LINE, rest[2]);
-    memcpy(to + whole, rest[2], count - whole);
+    size_t start = MIN(count, -(uintptr_t)to % LINE), stop = count - (count - start) % LINE;
+    linear_part_line(formula, flip, a, b, start, to);
+    linear_lines(formula, flip, a + start, b + start, stop - start, to + start);
+    linear_part_line(formula, flip, a + stop, b + stop, count - stop, to + stop);
 }

@@ -13,6 +13,7 @@
  *   one_of_eight(table, index)             table[index % 8], for each lane
  *   one_of_sixteen(table, index)           the same for 16 bytes, with indices below 16
  *   gather_at(table, offset)               the four bytes at table + offset, for each lane
+ *   stream_bytes, end_stream               aligned stores that may bypass the cache, and their end
  *   look_up(planes, index, four)           from 16 floats whose byte k is in planes[k]; optional
  */
 #pragma once
@@ -104,6 +105,9 @@ INLINE Ints gather_at(const uint8_t *table, Ints offset) {
     for (int i = 0; i < LANES; i++) found[i] = load_int(table + offset[i]);
     return found;
 }
+
+INLINE void stream_bytes(void *to, Bytes value) { store_bytes(to, value); }
+INLINE void end_stream(void) {}
 #endif
 
 /* NaN gives `low`. */

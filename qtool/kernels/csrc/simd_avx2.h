@@ -88,3 +88,6 @@ INLINE void look_up(const uint8_t planes[4][16], Bytes index, Floats value[4]) {
     value[2] = (Floats)_mm256_unpacklo_epi16(low, high);
     value[3] = (Floats)_mm256_unpackhi_epi16(low, high);
 }
+
+INLINE void stream_bytes(void *to, Bytes value) { _mm256_stream_si256(to, (__m256i)value); }
+INLINE void end_stream(void) { _mm_sfence(); }
