@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,13 +161,13 @@ class _Pool:
         is_large = size * 32 >= len(batch) * boxes.PIECE
         # A thread keeps the memory that it has used, so none starts that would only take turns.
         fits = (len(self._helpers) + 2) * size <= self._capacity
+        if is_large:
+            _keep_buffers_mapped()
         if self._unstarted > 0 and is_large and fits:
             self._start_helper()
         return self._drawn - 1, batch
 
     def _start_helper(self) -> None:
-        if not self._helpers:
-            _keep_buffers_mapped()
         helper = threading.Thread(target=self._serve, daemon=True)
         self._unstarted -= 1
         try:
@@ -221,9 +222,10 @@ def _attempt(task: Task) -> Any:
         return _Failure(error)
 
 
+@cache
 def _keep_buffers_mapped() -> None:
     """Have glibc reuse piece-sized buffers, which it would otherwise map and fault in anew.
 
     It raises its thresholds for mapping and trimming to match the largest block freed so far.
     """
-    np.empty(12 << 20, np.uint8)
+    np.empty(30 << 20, np.uint8)

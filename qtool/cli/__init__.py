@@ -3,9 +3,8 @@
 import gc
 import os
 import signal
-import sys
 
-_M_ARENA_MAX = -8  # from glibc's malloc.h
+from qtool.heap import share_one_heap
 
 
 def main() -> None:
@@ -16,16 +15,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # What a command builds, from modules to tensors, lives to its end: collecting finds nothing.
     gc.set_threshold(2_000_000)
-    if sys.platform == "linux":
-        _share_one_heap()
+    share_one_heap()
     from qtool.cli.app import run_program
 
     run_program()
-
-
-def _share_one_heap() -> None:
-    """glibc gives each thread a heap, and what one has freed no other can use."""
-    import ctypes
-
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)

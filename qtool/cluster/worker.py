@@ -8,6 +8,7 @@ from typing import Any
 
 from qtool.arrays.pipeline import run_tasks
 from qtool.errors import QtoolError, from_os_error
+from qtool.heap import keep_freed_buffers
 from qtool.version import VERSION
 
 
@@ -27,7 +28,8 @@ def perform(version: str, description: bytes) -> Any:
     if "distributed" in sys.modules:
         from qtool.cluster.dask import stop_when_cancelled
 
-        advance = stop_when_cancelled()
+        if advance := stop_when_cancelled():
+            keep_freed_buffers()
     try:
         return pickle.loads(job)(lambda tasks: run_tasks(tasks, threads, advance))
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+from functools import cache, partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -27,18 +28,23 @@ def many_tensors(data):
     return job | {"`safetensors.numpy` loading and saving": peer}
 
 
+@cache
 def started(data, name, workers):
     cluster = Cluster(data.folder / name)
     atexit.register(cluster.__exit__)
-    return "--cluster", cluster.add_workers(workers).address
+    as_a_nanny_would = "env", "MALLOC_TRIM_THRESHOLD_=65536"
+    return "--cluster", cluster.add_workers(workers, wrapper=as_a_nanny_would).address
 
 
-def two_workers(data):
-    """Searching scales for FP8 is bound by the CPU. Each worker has one thread."""
-    if not find_spec("distributed"):
+def two_workers(name, data):
+    """Both searches for scales are bound by the CPU. Each worker has one thread."""
+    if not (find_spec("distributed") and find_spec("gguf")):
         return None
-    job = [*QTOOL, "quantize", data.floats(), f"{data.out}/q/", "-q", "--type", "fp8"]
-    job += ["--method", "mse", "--max-shard-size", data.float_bytes() // 40]
+    if name == "fp8":
+        job = [data.floats(), f"{data.out}/q/", "--method", "mse"]
+    else:
+        job = [data.gguf(), data.out / "q.gguf"]
+    job = [*QTOOL, "quantize", *job, "-q", "--type", name, "--max-shard-size", data.size // 100]
     return {
         "qtool": process(data, *job, *started(data, "two", 2)),
         "one worker": process(data, *job, *started(data, "one", 1)),
@@ -69,12 +75,13 @@ def planning(data):
     job = [*QTOOL, "quantize", data.made("mixture", write_mixture), f"{data.out}/q/", "-q"]
     return {
         "qtool": process(data, *job, "--dry-run"),
-        "the client of two workers": process(data, *job, *started(data, "planned", 2)),
+        "the client of two workers": process(data, *job, *started(data, "two", 2)),
     }
 
 
 ROWS = {
     "quantize 100,000 small tensors": (3, many_tensors),
-    "cluster, two workers": (0.59, two_workers),
+    "cluster, two workers, IQ4_XS": (0.59, partial(two_workers, "IQ4_XS")),
+    "cluster, two workers, FP8 by mse": (0.59, partial(two_workers, "fp8")),
     "cluster, planning 160 shards of 90,000 tensors": (None, planning),
 }
