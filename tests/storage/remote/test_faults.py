@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.helpers import refused, run, write_safetensors
+from tests.helpers import needs_posix, refused, run, write_safetensors
 from tests.storage.remote.server import Server
 
 pytestmark = pytest.mark.usefixtures("small_spans")
@@ -157,6 +157,7 @@ def test_an_expired_redirect_is_asked_for_again(server, served, url, out):
 @pytest.mark.parametrize("how", ["replaced", "removed", "shortened"])
 @pytest.mark.parametrize("command", ["convert", "check"])
 def test_a_file_that_changes_midway_gives_no_result(server, served, url, out, how, command):
+    needs_posix("replacing a file that the server has open")
     other = write_safetensors(served / "other", weights(1))
     os.utime(other, (0, 0))
     once = threading.Lock()
