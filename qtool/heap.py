@@ -1,8 +1,10 @@
-"""Settings of glibc's allocator, for the processes that are there to run qtool."""
+"""Tuning glibc's allocator. Its settings are overridden only in the program and on Dask workers."""
 
 import sys
+from functools import cache
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
+_KEPT_BYTES = 30 << 20
 
 
 def share_one_heap() -> None:
@@ -10,10 +12,21 @@ def share_one_heap() -> None:
     _set(_ARENA_MAX, 1)
 
 
-def keep_freed_buffers() -> None:
-    """Dask's nanny has memory returned as soon as it is freed, so each piece would fault anew."""
-    _set(_MMAP_THRESHOLD, 30 << 20)
-    _set(_TRIM_THRESHOLD, 60 << 20)
+@cache
+def keep_buffers_mapped() -> None:
+    """Have glibc reuse piece-sized buffers, which it would otherwise map and fault in anew.
+
+    It raises its thresholds for mapping and trimming to match the largest block freed so far.
+    """
+    import numpy as np  # not before the program has set its environment
+
+    np.empty(_KEPT_BYTES, np.uint8)
+
+
+def undo_eager_trimming() -> None:
+    """Dask's nanny fixes those thresholds low, so that `keep_buffers_mapped` does nothing."""
+    _set(_MMAP_THRESHOLD, _KEPT_BYTES)
+    _set(_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
 def _set(parameter: int, value: int) -> None:

@@ -4,14 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from qtool import kernels
 from qtool.arrays import boxes
 from qtool.errors import QtoolError, located
+from qtool.heap import keep_buffers_mapped
 
 #: Bytes that all the tasks in flight may hold, and what a value in flight costs on each backend.
 BUDGET = 144 << 20
@@ -162,7 +160,7 @@ class _Pool:
         # A thread keeps the memory that it has used, so none starts that would only take turns.
         fits = (len(self._helpers) + 2) * size <= self._capacity
         if is_large:
-            _keep_buffers_mapped()
+            keep_buffers_mapped()
         if self._unstarted > 0 and is_large and fits:
             self._start_helper()
         return self._drawn - 1, batch
@@ -220,12 +218,3 @@ def _attempt(task: Task) -> Any:
         return task.work()
     except Exception as error:
         return _Failure(error)
-
-
-@cache
-def _keep_buffers_mapped() -> None:
-    """Have glibc reuse piece-sized buffers, which it would otherwise map and fault in anew.
-
-    It raises its thresholds for mapping and trimming to match the largest block freed so far.
-    """
-    np.empty(30 << 20, np.uint8)

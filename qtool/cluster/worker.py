@@ -8,7 +8,7 @@ from typing import Any
 
 from qtool.arrays.pipeline import run_tasks
 from qtool.errors import QtoolError, from_os_error
-from qtool.heap import keep_freed_buffers
+from qtool.heap import undo_eager_trimming
 from qtool.version import VERSION
 
 
@@ -29,7 +29,7 @@ def perform(version: str, description: bytes) -> Any:
         from qtool.cluster.dask import stop_when_cancelled
 
         if advance := stop_when_cancelled():
-            keep_freed_buffers()
+            undo_eager_trimming()
     try:
         return pickle.loads(job)(lambda tasks: run_tasks(tasks, threads, advance))
     except OSError as error:
