@@ -42,9 +42,11 @@ def two_workers(name, data):
         return None
     if name == "fp8":
         job = [data.floats(), f"{data.out}/q/", "--method", "mse"]
+        shard_bytes = data.float_bytes() // 40
     else:
         job = [data.gguf(), data.out / "q.gguf"]
-    job = [*QTOOL, "quantize", *job, "-q", "--type", name, "--max-shard-size", data.size // 100]
+        shard_bytes = data.size // 100
+    job = [*QTOOL, "quantize", *job, "-q", "--type", name, "--max-shard-size", shard_bytes]
     return {
         "qtool": process(data, *job, *started(data, "two", 2)),
         "one worker": process(data, *job, *started(data, "one", 1)),
