@@ -1,16 +1,16 @@
 """One function for each command. Keywords are the flags; results are what `--json` prints."""
 
-from qtool.ops.calibrate import calibrate
-from qtool.ops.check import check
-from qtool.ops.compare import compare
-from qtool.ops.convert import convert
-from qtool.ops.dequantize import dequantize
-from qtool.ops.elementwise import elementwise
-from qtool.ops.evaluate import evaluate
-from qtool.ops.inspect import inspect
-from qtool.ops.quantize import quantize
-from qtool.ops.show import show
-from qtool.ops.trace import trace
+from qtool.commands.calibrate import calibrate
+from qtool.commands.check import check
+from qtool.commands.compare import compare
+from qtool.commands.convert import convert
+from qtool.commands.dequantize import dequantize
+from qtool.commands.elementwise import elementwise
+from qtool.commands.evaluate import evaluate
+from qtool.commands.inspect import inspect
+from qtool.commands.quantize import quantize
+from qtool.commands.show import show
+from qtool.commands.trace import trace
 
 __all__ = [
     "calibrate",

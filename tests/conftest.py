@@ -59,7 +59,7 @@ def deliverable_signals():
 @pytest.fixture(autouse=sys.platform == "win32")
 def skipping_at_posix_calls(monkeypatch):
     """Windows lacks these, or for a symbolic link asks for a privilege."""
-    from tests.helpers import needs_posix
+    from tests.support.helpers import needs_posix
 
     for name in ("mkfifo", "openpty", "symlink"):
         monkeypatch.setattr(os, name, lambda *_, name=name, **__: needs_posix(name), raising=False)

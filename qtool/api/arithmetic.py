@@ -11,11 +11,11 @@ import numpy as np
 from qtool.api.interop import Out, as_numpy
 from qtool.api.qtensor import QTensor, as_tensor, parameter_options
 from qtool.arrays import Array, Cast, InMemory, View
+from qtool.commands.elementwise import OPERATIONS, nan_warning, number_tensor, result_of
+from qtool.commands.run import Run
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Overflow
-from qtool.ops.elementwise import OPERATIONS, nan_warning, number_tensor, result_of
-from qtool.ops.run import Run
 from qtool.schemes.fitting.encoding import Tally, encode_scaled
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import Scaled

@@ -12,11 +12,11 @@ from qtool.arrays import Cast
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
+from qtool.commands.run import Run, Source, require_readable
 from qtool.errors import NoSuchTensor, QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
-from qtool.ops.outputs import Outputs
-from qtool.ops.result import Result
-from qtool.ops.run import Run, Source, require_readable
+from qtool.planning.outputs import Outputs
+from qtool.results.records import Result
 from qtool.schemes.settings import JsonSource
 
 
@@ -105,7 +105,7 @@ def compare(reference: Any, actual: Any, **options: Any) -> Result:
 
     The result is true if the comparison passes. The keywords are those of `qtool.files.compare`.
     """
-    from qtool.ops.compare import compare
+    from qtool.commands.compare import compare
 
     return compare(_as_source(reference), _as_source(actual), **options)
 

@@ -9,7 +9,7 @@ from qtool.cli import common, words, writing
 from qtool.cli.output import Column, Printer, Styled
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
+    from qtool.results.records import Record, Result
 
 options = common.together(
     click.option(

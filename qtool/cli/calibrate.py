@@ -11,7 +11,7 @@ from qtool.cli.output import Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 
 @click.command("calibrate")
@@ -35,7 +35,7 @@ def command(**options: Any) -> int:
       $ qtool quantize model/ model.gguf --max-size 4GB --calibration stats.safetensors
     """
     from qtool.checkpoints.writing.destination import is_stdout
-    from qtool.ops.calibrate import announce, calibrate
+    from qtool.commands.calibrate import announce, calibrate
 
     output.stdout_is_data = is_stdout(options["dst"])
 

@@ -10,7 +10,7 @@ from qtool.cli.output import Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 
 @click.command("check")
@@ -29,7 +29,7 @@ def command(**options: Any) -> int:
     Example:
       qtool check samples/int8.safetensors
     """
-    from qtool.ops.check import check
+    from qtool.commands.check import check
 
     return common.perform(check, render, options)
 

@@ -11,7 +11,7 @@ from qtool.cli.output import Printer
 from qtool.errors import QtoolError
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
@@ -81,7 +81,7 @@ def perform(
     Options that were not given are left out, so the function's own defaults hold. `--quiet` hides
     the report of a success, unless that report is all that the command is for.
     """
-    from qtool.ops import run
+    from qtool.commands import run
 
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
     token = run.progress.set(progress.bar if sys.stderr.isatty() and not quiet else run.no_progress)

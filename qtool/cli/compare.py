@@ -12,7 +12,7 @@ from qtool.cli.trace import render_flow
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
+    from qtool.results.records import Record, Result
 
 # What fits on one screen.
 _WHOLE_LIST = 16
@@ -64,7 +64,7 @@ def command(list_all: bool, **options: Any) -> int:
     Example:
       qtool compare samples/float.safetensors samples/int8.safetensors --min-sqnr 30
     """
-    from qtool.ops.compare import compare
+    from qtool.commands.compare import compare
 
     return common.perform(compare, partial(render, list_all=list_all), options)
 

@@ -29,6 +29,6 @@ def command(**options: Any) -> int:
       qtool convert samples/int8.safetensors out/int8.npz
       qtool convert samples/float.safetensors out/shards/ --max-shard-size 50kB
     """
-    from qtool.ops.convert import convert
+    from qtool.commands.convert import convert
 
     return writing.perform(convert, lambda r: counted(r.summary.tensors, "tensor"), options)

@@ -8,7 +8,7 @@ from qtool.cli import common, writing
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 
 @click.command("dequantize")
@@ -44,7 +44,7 @@ def command(**options: Any) -> int:
       qtool dequantize samples/int8.safetensors out/float.safetensors
       qtool dequantize samples/codes.npy out/real.npy --scale 0.05 --zero-point 128
     """
-    from qtool.ops.dequantize import dequantize
+    from qtool.commands.dequantize import dequantize
 
     return writing.perform(dequantize, _headline, options)
 

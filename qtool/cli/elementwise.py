@@ -8,7 +8,7 @@ from qtool.cli import common, writing
 from qtool.errors import counted, suggest
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 
 class _TakesNegativeNumbers(click.Command):
@@ -50,7 +50,7 @@ def command(**options: Any) -> int:
       qtool elementwise mul samples/int8.safetensors -0.5 out/halved.safetensors
       qtool elementwise sub samples/float.safetensors samples/int8.safetensors out/error.npz
     """
-    from qtool.ops.elementwise import elementwise
+    from qtool.commands.elementwise import elementwise
 
     return writing.perform(elementwise, _headline, options)
 

@@ -9,7 +9,7 @@ from qtool.cli.output import Cell, Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
+    from qtool.results.records import Record, Result
 
 device_option = click.option(
     "--device", metavar="NAME", help="Where torch runs the model, such as cuda.  [default: cpu]"
@@ -48,7 +48,7 @@ def command(**options: Any) -> int:
     Example, for a model of your own:
       $ qtool evaluate model/ q4.gguf model-int4/ --text test.txt --max-kl 0.05
     """
-    from qtool.ops.evaluate import evaluate
+    from qtool.commands.evaluate import evaluate
 
     def call(reference: str, **options: Any) -> "Result":
         return evaluate(reference, options.pop("candidates"), **options)

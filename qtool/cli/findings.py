@@ -7,7 +7,7 @@ from qtool.cli.output import COLOURS, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record
+    from qtool.results.records import Record
 
 _SEVERITIES = ("error", "warning", "note")
 _SCREEN = 16  # findings, at about two lines each

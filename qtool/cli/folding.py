@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from qtool.cli.words import label
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record
+    from qtool.results.records import Record
 
 #: Rows that still count as one screen.
 _SCREEN = 40

@@ -16,7 +16,7 @@ from qtool.cli.output import Cell, Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
+    from qtool.results.records import Record, Result
 
 _FACTS = ("type", "shape", "blocks", "layout", "bits", "size")
 _STATISTICS = ("min", "max", "mean", "std", "zeros", "nan", "inf")
@@ -42,7 +42,7 @@ def command(every: bool, **options: Any) -> int:
       qtool inspect samples/int8.safetensors
       qtool inspect samples/int8.safetensors --stats --include '*.weight'
     """
-    from qtool.ops.inspect import inspect
+    from qtool.commands.inspect import inspect
 
     return common.perform(inspect, partial(render, every=every), options, report_is_the_point=True)
 
@@ -123,7 +123,7 @@ def _cells(row: Row) -> dict[str, Cell]:
 
 
 def _statistics(row: Row, values: int) -> dict[str, Cell]:
-    from qtool.ops.statistics import pooled
+    from qtool.inspection.distribution import pooled
 
     if row.tensors[0].findings:
         return dict.fromkeys(_STATISTICS, "-")

@@ -9,7 +9,7 @@ from qtool.cli.output import Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 _SCREEN_ROWS = 40
 _WORST_ROWS = 12
@@ -48,7 +48,7 @@ def command(**options: Any) -> int:
       qtool quantize samples/float.safetensors out/mixed.safetensors \\
           --rules '{"*.down_proj.*": {"type": "int8"}, "*": {"type": "int4"}}'
     """
-    from qtool.ops.quantize import quantize
+    from qtool.commands.quantize import quantize
 
     return writing.perform(quantize, _headline, options, _table)
 

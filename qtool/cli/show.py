@@ -13,8 +13,8 @@ from qtool.cli.output import Cell, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
-    from qtool.ops.slices import Selection
+    from qtool.inspection.slices import Selection
+    from qtool.results.records import Record, Result
 
 _PARAMETERS = ("scale", "zero_point", "bias")
 _HEIGHT = 6
@@ -39,13 +39,13 @@ def command(**options: Any) -> int:
     Example:
       qtool show samples/int8.safetensors::embed.weight --slice 0:2,-4:
     """
-    from qtool.ops.show import show
+    from qtool.commands.show import show
 
     return common.perform(show, render, options, report_is_the_point=True)
 
 
 def render(result: "Result", out: Printer) -> None:
-    from qtool.ops.slices import parse_slice
+    from qtool.inspection.slices import parse_slice
 
     [tensor] = result.tensors
     out.line(Styled(tensor.name, "bold"))
@@ -97,7 +97,7 @@ class _Grid:
         block_shape: list[int],
         spell: Callable[[Any], str],
     ) -> None:
-        from qtool.ops.slices import blocks_of
+        from qtool.inspection.slices import blocks_of
 
         self.spell = spell
         self.kept = [isinstance(part, range) for part in selection]

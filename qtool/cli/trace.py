@@ -9,7 +9,7 @@ from qtool.cli.output import Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Record, Result
+    from qtool.results.records import Record, Result
 
 
 @click.command("trace")
@@ -29,7 +29,7 @@ def command(**options: Any) -> int:
     Example:
       qtool trace samples/device/model.tflite samples/device/input.npy out/golden.safetensors
     """
-    from qtool.ops.trace import trace
+    from qtool.commands.trace import trace
 
     return writing.perform(trace, _headline, options)
 

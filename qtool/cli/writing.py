@@ -11,7 +11,7 @@ from qtool.cli.output import Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.ops.result import Result
+    from qtool.results.records import Result
 
 destination_options = common.together(
     click.option(

@@ -10,9 +10,9 @@ import pytest
 
 import qtool
 from qtool import QTensor, QtoolError
-from tests import model
-from tests.helpers import ROOT, SAMPLES, assert_same, read_safetensors, run
-from tests.model import F
+from tests.support import scalar_arithmetic as model
+from tests.support.helpers import ROOT, SAMPLES, assert_same, read_safetensors, run
+from tests.support.scalar_arithmetic import F
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 

@@ -11,7 +11,7 @@ import pytest
 
 import qtool
 from qtool.schemes.types import SCALED_TYPES
-from tests.helpers import SAMPLES, assert_same, write_safetensors
+from tests.support.helpers import SAMPLES, assert_same, write_safetensors
 
 X = np.random.default_rng(0).normal(size=(6, 80)).astype(np.float32)
 GIVEN = {"type": "uint8", "scale": 0.05, "zero_point": 128}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qtool import arrays
 from qtool.arrays import boxes, stored
 from qtool.storage.datafile import DataFile
-from tests import model
+from tests.support import scalar_arithmetic as model
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
 

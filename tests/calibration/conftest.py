@@ -1,6 +1,6 @@
 import pytest
 
-from tests.calibration import models
+from tests.support import calibrated_models as models
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.ops.calibration import Calibration
-from qtool.ops.run import Run
-from tests.calibration import models
-from tests.calibration.models import EMBEDDING, FIXTURE, weight
-from tests.helpers import read_safetensors, refused, run
+from qtool.calibration.loading import Calibration
+from qtool.commands.run import Run
+from tests.support import calibrated_models as models
+from tests.support.calibrated_models import EMBEDDING, FIXTURE, weight
+from tests.support.helpers import read_safetensors, refused, run
 
 DOWN, QUERY = weight(0, "mlp.down_proj"), weight(0, "self_attn.q_proj")
 ARGUMENTS = "quantize", "model", "out.safetensors", "--type=int4", "--calibration=stats.safetensors"

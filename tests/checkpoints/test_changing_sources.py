@@ -8,8 +8,8 @@ import pytest
 from qtool.checkpoints.writing.shard import Shard
 from qtool.errors import QtoolError
 from qtool.storage.datafile import DataFile
-from tests.helpers import needs_posix, refused, run, write_safetensors
-from tests.robustness.files import float_model, shard_name, snapshot
+from tests.support.helpers import needs_posix, refused, run, write_safetensors
+from tests.support.small_checkpoints import float_model, shard_name, snapshot
 
 
 def overwrite(path):

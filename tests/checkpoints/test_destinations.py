@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.helpers import refused, run
-from tests.robustness.files import float_model, write_json
+from tests.support.helpers import refused, run
+from tests.support.small_checkpoints import float_model, write_json
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.helpers import (
+from tests.support.helpers import (
     assert_same,
     read_metadata,
     read_safetensors,
@@ -14,7 +14,7 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
-from tests.robustness.files import (
+from tests.support.small_checkpoints import (
     FP8_CONFIG,
     INDEX,
     float_model,

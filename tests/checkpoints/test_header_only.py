@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.helpers import SAMPLES, refused, run
+from tests.support.helpers import SAMPLES, refused, run
 
 SOURCE = SAMPLES / "int8.safetensors"
 HEADER = 8 + int.from_bytes(SOURCE.read_bytes()[:8], "little")

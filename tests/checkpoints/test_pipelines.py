@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import assert_same, read_safetensors, refused, run, write_safetensors
-from tests.robustness.files import snapshot, write_json
+from tests.support.helpers import assert_same, read_safetensors, refused, run, write_safetensors
+from tests.support.small_checkpoints import snapshot, write_json
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 CODES = np.arange(-32, 32).reshape(2, 32).astype(ml_dtypes.float8_e4m3fn)

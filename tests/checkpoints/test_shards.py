@@ -10,8 +10,8 @@ import pytest
 import qtool
 from qtool.checkpoints.writing.shard import Shard
 from qtool.storage.checksum import Checksum
-from tests.helpers import ROOT, SAMPLES, corpus_cases, run, write_safetensors
-from tests.robustness.files import fp8_model
+from tests.support.helpers import ROOT, SAMPLES, corpus_cases, run, write_safetensors
+from tests.support.small_checkpoints import fp8_model
 
 
 @pytest.fixture

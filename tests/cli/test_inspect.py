@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.cli.terminal import HOSTILE_NAMES, on_screen
-from tests.helpers import SAMPLES, run, write_safetensors
+from tests.support.helpers import SAMPLES, run, write_safetensors
+from tests.support.terminal import HOSTILE_NAMES, on_screen
 
 RNG = np.random.default_rng(1)
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qtool.ops.show import show
-from tests.cli.terminal import on_screen
-from tests.helpers import refused, run, write_safetensors
+from qtool.commands.show import show
+from tests.support.helpers import refused, run, write_safetensors
+from tests.support.terminal import on_screen
 
 RNG = np.random.default_rng(2)
 CODES = RNG.integers(-128, 128, (3, 10, 64), np.int8)

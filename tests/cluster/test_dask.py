@@ -9,11 +9,11 @@ import subprocess
 import pytest
 
 from qtool import files
-from tests.cluster.jobs import assert_calibrated_as_local, calibrated_jobs
-from tests.cluster.processes import Cluster
-from tests.helpers import ROOT, refused, run
-from tests.robustness.files import float_model, snapshot, write_sparse
-from tests.robustness.processes import call, finish, start, wait_until
+from tests.support.cluster_jobs import assert_calibrated_as_local, calibrated_jobs
+from tests.support.dask_cluster import Cluster
+from tests.support.helpers import ROOT, refused, run
+from tests.support.processes import call, finish, start, wait_until
+from tests.support.small_checkpoints import float_model, snapshot, write_sparse
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.slow

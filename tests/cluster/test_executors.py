@@ -11,9 +11,9 @@ import pytest
 
 import qtool
 from qtool import files
-from tests.cluster.jobs import assert_calibrated_as_local, calibrated_jobs
-from tests.helpers import ROOT, SAMPLES, corpus_cases, refused, write_safetensors
-from tests.robustness.files import float_model, shard_name, snapshot
+from tests.support.cluster_jobs import assert_calibrated_as_local, calibrated_jobs
+from tests.support.helpers import ROOT, SAMPLES, corpus_cases, refused, write_safetensors
+from tests.support.small_checkpoints import float_model, shard_name, snapshot
 
 
 class Recording(ThreadPoolExecutor):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import assert_same, corpus_cases, run
+from tests.support.helpers import assert_same, corpus_cases, run
 
 PLAIN = ("float32", "float16", "bfloat16", "bool")
 EXCERPT = Path(__file__).parent / "arm"

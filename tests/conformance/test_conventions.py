@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.conformance.commands import assert_outcome
-from tests.helpers import corpus_cases
+from tests.support.corpus_commands import assert_outcome
+from tests.support.helpers import corpus_cases
 
 
 @pytest.mark.parametrize("case", corpus_cases("conventions"))

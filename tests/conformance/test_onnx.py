@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import assert_same, corpus_cases
+from tests.support.helpers import assert_same, corpus_cases
 
 
 @pytest.mark.parametrize("case", corpus_cases("onnx"))

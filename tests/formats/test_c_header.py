@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from qtool.formats.c_header.names import identifier
-from tests.formats.files import normal
-from tests.helpers import read_safetensors, refused, run, write_safetensors
+from tests.support.container_files import normal
+from tests.support.helpers import read_safetensors, refused, run, write_safetensors
 
 COMPILERS = {"C99": ["gcc", "-xc", "-std=c99"], "C++17": ["g++", "-xc++", "-std=c++17"]}
 STRICT = ["-Wall", "-Wextra", "-Wconversion", "-pedantic-errors", "-Werror"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import corpus_cases, read_safetensors, run
+from tests.support.helpers import corpus_cases, read_safetensors, run
 
 CASES = corpus_cases("containers")
 

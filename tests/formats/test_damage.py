@@ -10,10 +10,17 @@ import pytest
 
 from qtool.arrays import Cast
 from qtool.checkpoints.reading.source import open_source
+from qtool.compare.renaming import undo_renaming
 from qtool.errors import QtoolError
-from qtool.layouts.renaming import undo_renaming
-from tests.formats.files import ggml_blocks, integers, node, normal, write_gguf, write_onnx
-from tests.helpers import SAMPLES, refused
+from tests.support.container_files import (
+    ggml_blocks,
+    integers,
+    node,
+    normal,
+    write_gguf,
+    write_onnx,
+)
+from tests.support.helpers import SAMPLES, refused
 
 ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", "200"))
 EXTREMES = (b"\0" * 4, b"\xff" * 4, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x01", b"\x02", b"\x80")

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import SAMPLES, assert_same, refused, run
+from tests.support.helpers import SAMPLES, assert_same, refused, run
 
 pytest.importorskip("tflite")
 

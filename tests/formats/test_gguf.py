@@ -12,8 +12,8 @@ import pytest
 from qtool import kernels
 from qtool.checkpoints.reading.source import open_source
 from qtool.kernels.ggml import BLOCK_TYPES
-from tests.formats.files import decoded, ggml_blocks, integers, listed, normal, write_gguf
-from tests.helpers import assert_same, read_safetensors, refused, run
+from tests.support.container_files import decoded, ggml_blocks, integers, listed, normal, write_gguf
+from tests.support.helpers import assert_same, read_safetensors, refused, run
 
 gguf = pytest.importorskip("gguf")
 

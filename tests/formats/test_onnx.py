@@ -7,8 +7,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.formats.files import decoded, integers, listed, node, normal, onnx_graph, write_onnx
-from tests.helpers import QTOOL, ROOT, assert_same, peak_megabytes, refused, run
+from tests.support.container_files import (
+    decoded,
+    integers,
+    listed,
+    node,
+    normal,
+    onnx_graph,
+    write_onnx,
+)
+from tests.support.helpers import QTOOL, ROOT, assert_same, peak_megabytes, refused, run
 
 onnx = pytest.importorskip("onnx")
 

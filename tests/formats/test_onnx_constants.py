@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.formats.files import integers, listed, node, normal, write_onnx
-from tests.helpers import refused, run
+from tests.support.container_files import integers, listed, node, normal, write_onnx
+from tests.support.helpers import refused, run
 
 pytest.importorskip("onnx")
 

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.formats.files import decoded, integers, listed, node, normal, write_onnx
-from tests.helpers import assert_same, refused
+from tests.support.container_files import decoded, integers, listed, node, normal, write_onnx
+from tests.support.helpers import assert_same, refused
 
 onnx = pytest.importorskip("onnx")
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.formats.files import decoded, integers, listed, node, normal, write_onnx
 from tests.formats.test_onnx_operators import packed
-from tests.helpers import assert_same, refused, run
+from tests.support.container_files import decoded, integers, listed, node, normal, write_onnx
+from tests.support.helpers import assert_same, refused, run
 
 pytest.importorskip("onnx")
 

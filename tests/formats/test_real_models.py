@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import peak_megabytes, read_safetensors, run, write_safetensors
+from tests.support.helpers import peak_megabytes, read_safetensors, run, write_safetensors
 
 pytestmark = pytest.mark.peers
 pytest.importorskip("gguf")
 
-from tests.benchmarks.llama_gguf import can_quantize, llama_quantize, write_llama_gguf  # noqa: E402
+from tests.support.llama_gguf import can_quantize, llama_quantize, write_llama_gguf  # noqa: E402
 
 
 def download(repository, *files):

@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.formats.files import decoded, integers, listed, normal
-from tests.helpers import assert_same, peak_megabytes, refused, run
+from tests.support.container_files import decoded, integers, listed, normal
+from tests.support.helpers import assert_same, peak_megabytes, refused, run
 
 pytest.importorskip("tflite")
 

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from tests.kernels import cases
+from tests.support import kernel_cases as cases
 
 NUMBERS = [0, 1, -1, 2, 8, 255, 1 << 31, 1 << 32, 1 << 55, (1 << 63) - 1, -(1 << 63), 1 << 64]
 NAMES = ["", "int32", "int16", "uint8", "float32", "table", "float", "bool", "Q6_K", "decode"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.kernels import cases
-from tests.kernels.toolchain import SOURCES, build_flags, require
+from tests.support import kernel_cases as cases
+from tests.support.toolchain import SOURCES, build_flags, require
 
 native = pytest.importorskip("qtool.kernels.native", exc_type=ImportError)
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qtool import kernels
-from tests.kernels import cases
+from tests.support import kernel_cases as cases
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -11,7 +11,8 @@ from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, OUTPUT_FLOATS
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import blocks_touched
 from qtool.schemes.ggml import grid_of
-from tests.kernels import cases, model
+from tests.support import kernel_cases as cases
+from tests.support import scalar_kernels as model
 
 pytestmark = pytest.mark.usefixtures("backend")
 NAN_BITS = {"float32": 0x7FC00000, "float16": 0x7E00, "bfloat16": 0x7FC0}

@@ -7,7 +7,8 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, integer_range
-from tests.kernels import cases, model
+from tests.support import kernel_cases as cases
+from tests.support import scalar_kernels as model
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -8,7 +8,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import linear
 from qtool.kernels.operands import Binary, Blocking, Piece, Scaling
-from tests.kernels import cases
+from tests.support import kernel_cases as cases
 
 native = pytest.importorskip("qtool.kernels.native", exc_type=ImportError)
 

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from tests.kernels.toolchain import ROOT, SOURCES, build_flags, require
+from tests.support.toolchain import ROOT, SOURCES, build_flags, require
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Blocking, Piece, Scaling
 from qtool.kernels.dtypes import integer_range
-from tests.kernels import cases
+from tests.support import kernel_cases as cases
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -5,7 +5,8 @@ import pytest
 
 from qtool import kernels
 from qtool.kernels import ErrorSums, Piece
-from tests.kernels import cases, model
+from tests.support import kernel_cases as cases
+from tests.support import scalar_kernels as model
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from tests.helpers import read_metadata, read_safetensors, refused, run, write_safetensors
-from tests.layouts import checkpoints, conventions
-from tests.layouts.checkpoints import E2M1, E8M0, LAYER, WEIGHT, integers, stream
-from tests.layouts.conventions import MODELS, ONE, configured
-from tests.layouts.outcomes import assert_reads, assert_values, refusal
+from tests.support import layout_samples as checkpoints
+from tests.support import layout_variations as conventions
+from tests.support.helpers import read_metadata, read_safetensors, refused, run, write_safetensors
+from tests.support.layout_outcomes import assert_reads, assert_values, refusal
+from tests.support.layout_samples import E2M1, E8M0, LAYER, WEIGHT, integers, stream
+from tests.support.layout_variations import MODELS, ONE, configured
 
 VARIATIONS = [name for name in MODELS if name not in checkpoints.MODELS]
 

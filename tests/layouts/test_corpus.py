@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, corpus_cases, read_safetensors, run
+from tests.support.helpers import assert_same, corpus_cases, read_safetensors, run
 
 PUBLISHED = Path(__file__).parent / "published"
 SAMPLES = json.loads((PUBLISHED / "samples.json").read_text())

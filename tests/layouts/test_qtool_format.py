@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests import model
-from tests.helpers import (
+from tests.support import scalar_arithmetic as model
+from tests.support.helpers import (
     assert_same,
     read_metadata,
     read_safetensors,
@@ -17,7 +17,7 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
-from tests.model import F
+from tests.support.scalar_arithmetic import F
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 

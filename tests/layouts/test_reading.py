@@ -10,8 +10,8 @@ import pytest
 
 from qtool.checkpoints.reading.source import open_source
 from qtool.layouts import LAYOUTS
-from tests.benchmarks.layouts import GENERATORS
-from tests.helpers import (
+from tests.support import layout_samples as checkpoints
+from tests.support.helpers import (
     ROOT,
     peak_megabytes,
     read_metadata,
@@ -19,10 +19,10 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
-from tests.layouts import checkpoints
-from tests.layouts.checkpoints import LAYER, PLAIN, WEIGHT
-from tests.layouts.conventions import MODELS
-from tests.layouts.outcomes import assert_reads, assert_values, dequantize
+from tests.support.layout_generators import GENERATORS
+from tests.support.layout_outcomes import assert_reads, assert_values, dequantize
+from tests.support.layout_samples import LAYER, PLAIN, WEIGHT
+from tests.support.layout_variations import MODELS
 
 each_model = pytest.mark.parametrize("name", MODELS)
 

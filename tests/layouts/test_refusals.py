@@ -8,11 +8,11 @@ import pytest
 
 from qtool.checkpoints.reading.source import open_source
 from qtool.errors import QtoolError
-from tests.helpers import read_safetensors, refused, run, write_safetensors
-from tests.layouts import checkpoints
-from tests.layouts.checkpoints import LAYER, WEIGHT, text
-from tests.layouts.conventions import MODELS
-from tests.layouts.outcomes import assert_reads, refusal, suggested_params
+from tests.support import layout_samples as checkpoints
+from tests.support.helpers import read_safetensors, refused, run, write_safetensors
+from tests.support.layout_outcomes import assert_reads, refusal, suggested_params
+from tests.support.layout_samples import LAYER, WEIGHT, text
+from tests.support.layout_variations import MODELS
 
 ONE = np.float32([1])
 ROTATED = {"format": "int8_tensorwise", "params": {"convrot": True}}

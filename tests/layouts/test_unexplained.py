@@ -6,11 +6,12 @@ import re
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, read_safetensors, refused, run, write_safetensors
-from tests.layouts import checkpoints, conventions
-from tests.layouts.checkpoints import BF16, E8M0, LAYER, WEIGHT, fp8, integers, scales
-from tests.layouts.conventions import MODELS
-from tests.layouts.outcomes import assert_reads, dequantize, refusal, suggested_params
+from tests.support import layout_samples as checkpoints
+from tests.support import layout_variations as conventions
+from tests.support.helpers import assert_same, read_safetensors, refused, run, write_safetensors
+from tests.support.layout_outcomes import assert_reads, dequantize, refusal, suggested_params
+from tests.support.layout_samples import BF16, E8M0, LAYER, WEIGHT, fp8, integers, scales
+from tests.support.layout_variations import MODELS
 
 #: A layer that decodes, so that `dequantize` has other work to do.
 SOUND = {"head.weight": fp8(4, 8), "head.weight_scale": np.float32(2)}

@@ -3,7 +3,7 @@
 import click
 
 from qtool.cli.app import COMMANDS, app
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 PAGE = ROOT / "docs" / "reference.md"
 MARK = "<!-- The rest is generated from --help by: python -m tests.project.reference -->\n"

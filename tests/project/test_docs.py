@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 from qtool.cli.app import app
-from tests.helpers import QTOOL, ROOT, SAMPLES, needs_posix, run
 from tests.project import reference
+from tests.support.helpers import QTOOL, ROOT, SAMPLES, needs_posix, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {".tflite": "tflite", ".gguf": "gguf", ".onnx": "onnx", "qtool trace": "ai_edge_litert"}

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, SAMPLES
+from tests.support.helpers import ROOT, SAMPLES
 
 pytestmark = pytest.mark.slow
 

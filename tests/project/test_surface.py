@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 import qtool
+from qtool.commands.elementwise import OPERATIONS
 from qtool.layouts import WRITERS
-from qtool.ops.elementwise import OPERATIONS
 from qtool.schemes.settings import OUTPUT_KEYS, SOURCE_KEYS
 from qtool.schemes.types import PLAIN_TYPES, TYPES
-from tests.calibration.models import llama, write_statistics
-from tests.helpers import SAMPLES, run
 from tests.project import reference
-from tests.runtimes import language_models
+from tests.support import torch_models as language_models
+from tests.support.calibrated_models import llama, write_statistics
+from tests.support.helpers import SAMPLES, run
 
 
 def python_names():

@@ -14,9 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.formats.pytorch import files as pytorch
-from tests.helpers import run, write_safetensors
-from tests.robustness.files import INDEX, fp8_model, npy_bytes, safetensors_bytes, zip_bytes
+from tests.support import pytorch_files as pytorch
+from tests.support.helpers import run, write_safetensors
+from tests.support.small_checkpoints import (
+    INDEX,
+    fp8_model,
+    npy_bytes,
+    safetensors_bytes,
+    zip_bytes,
+)
 
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 2, 3, 7, 32, 1 << 31, 1 << 47, 1 << 64, 10**400, 0.5, 1e-50),

@@ -12,8 +12,16 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import SAMPLES, needs_posix, read_safetensors, refused, run, write_safetensors
-from tests.robustness.files import (
+from tests.support.helpers import (
+    SAMPLES,
+    needs_posix,
+    read_safetensors,
+    refused,
+    run,
+    write_safetensors,
+)
+from tests.support.processes import call, limited
+from tests.support.small_checkpoints import (
     INDEX,
     fp8_model,
     npy_bytes,
@@ -21,7 +29,6 @@ from tests.robustness.files import (
     write_sparse,
     zip_bytes,
 )
-from tests.robustness.processes import call, limited
 
 GOOD = SAMPLES / "float.safetensors"
 ENTRY = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]}

@@ -7,9 +7,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, peak_megabytes, read_safetensors
-from tests.robustness.files import float_model, write_sparse
-from tests.robustness.processes import call, limited, start
+from tests.support.helpers import assert_same, peak_megabytes, read_safetensors
+from tests.support.processes import call, limited, start
+from tests.support.small_checkpoints import float_model, write_sparse
 
 LIMIT_MB = 256
 MANY_THREADS = ("--threads", 64)

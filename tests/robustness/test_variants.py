@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from tests.helpers import SAMPLES, assert_same, read_safetensors, run
-from tests.robustness.files import INDEX, fp8_model, snapshot
+from tests.support.helpers import SAMPLES, assert_same, read_safetensors, run
+from tests.support.small_checkpoints import INDEX, fp8_model, snapshot
 
 VALUES = np.random.default_rng(0).normal(size=(5, 7, 40)).astype(np.float32)
 

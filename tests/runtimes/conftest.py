@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runtimes.language_models import PASSAGE
+from tests.support.torch_models import PASSAGE
 
 
 @pytest.fixture(scope="session")

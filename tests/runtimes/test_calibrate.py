@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import read_metadata, read_safetensors, refused, run
-from tests.runtimes import language_models as models
-from tests.runtimes.language_models import PASSAGE
+from tests.support import torch_models as models
+from tests.support.helpers import read_metadata, read_safetensors, refused, run
+from tests.support.torch_models import PASSAGE
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

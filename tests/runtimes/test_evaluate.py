@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import read_safetensors, refused, run, write_safetensors
-from tests.runtimes import language_models as models
-from tests.runtimes.language_models import PASSAGE
+from tests.support import torch_models as models
+from tests.support.helpers import read_safetensors, refused, run, write_safetensors
+from tests.support.torch_models import PASSAGE
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

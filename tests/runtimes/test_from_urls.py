@@ -3,8 +3,8 @@
 import pytest
 
 import qtool
-from tests.runtimes import language_models as models
 from tests.storage.remote import conftest as remote
+from tests.support import torch_models as models
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

@@ -5,7 +5,7 @@ import pytest
 
 import qtool
 from qtool.schemes.types import SCALED_TYPES
-from tests.helpers import assert_same, refused, run, write_safetensors
+from tests.support.helpers import assert_same, refused, run, write_safetensors
 
 SHAPES = [(4, 64), (3, 40), (2, 3, 32)]
 OPTIONS = [

@@ -10,8 +10,8 @@ import qtool
 from qtool import kernels
 from qtool.arrays import boxes
 from qtool.schemes.fitting import mse
-from tests import model
-from tests.helpers import assert_same, read_safetensors, write_safetensors
+from tests.support import scalar_arithmetic as model
+from tests.support.helpers import assert_same, read_safetensors, write_safetensors
 
 CONDITIONS = [
     (backend, threads, piece)

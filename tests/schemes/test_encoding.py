@@ -8,7 +8,7 @@ from qtool.arrays import InMemory, whole
 from qtool.schemes.fitting.encoding import encode
 from qtool.schemes.recipe import recipe_for
 from qtool.schemes.settings import Settings
-from tests.helpers import assert_same
+from tests.support.helpers import assert_same
 
 WEIGHT = np.random.default_rng(0).normal(size=(12, 96)).astype(np.float32)
 BOXES = [np.s_[3:5, 7:50], np.s_[0:12, 32:64], np.s_[4:8, 0:96], whole(WEIGHT.shape)]

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from tests.helpers import read_safetensors
+from tests.support.helpers import read_safetensors
 
 
 @pytest.mark.peers
 def test_int4_beats_q4_0_on_a_real_model():
     pytest.importorskip("gguf")
     hub = pytest.importorskip("huggingface_hub")
-    from tests.benchmarks.quality import MODEL, ROWS, encoded
+    from benchmarks.quality import MODEL, ROWS, encoded
 
     tensors = read_safetensors(hub.hf_hub_download(MODEL, "model.safetensors"))
     weights = {n: t.astype(np.float32) for n, t in tensors.items() if n.endswith("_proj.weight")}

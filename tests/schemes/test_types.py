@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import qtool
-from tests import model
-from tests.helpers import assert_same
-from tests.model import F
+from tests.support import scalar_arithmetic as model
+from tests.support.helpers import assert_same
+from tests.support.scalar_arithmetic import F
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -12,9 +12,15 @@ import weakref
 import numpy as np
 import pytest
 
-from tests.helpers import SAMPLES, needs_posix, read_safetensors, refused, run, write_safetensors
-from tests.robustness.files import float_model, shard_name, snapshot, write_sparse
-from tests.robustness.processes import (
+from tests.support.helpers import (
+    SAMPLES,
+    needs_posix,
+    read_safetensors,
+    refused,
+    run,
+    write_safetensors,
+)
+from tests.support.processes import (
     PATIENCE,
     call,
     finish,
@@ -24,6 +30,7 @@ from tests.robustness.processes import (
     wait_until,
     without_privilege,
 )
+from tests.support.small_checkpoints import float_model, shard_name, snapshot, write_sparse
 
 SOURCE = SAMPLES / "int8.safetensors"
 SIGHUP, SIGKILL = 1, 9  # which Windows has no names for
@@ -154,7 +161,7 @@ def test_only_what_is_still_true_is_resumed(tmp_path, out, change, monkeypatch):
     if change == "source":
         write_safetensors(source / shard_name(1, 3), {"w0": np.ones((8, 32), np.float32)})
     elif change == "version":
-        monkeypatch.setattr("qtool.ops.run.VERSION", "next")
+        monkeypatch.setattr("qtool.commands.run.VERSION", "next")
     elif change == "kept shard":
         os.truncate(out / ".q.partial" / "files" / shard_name(1, 3), 100)
     elif change == "kept data":  # as a power cut leaves it, with its size and time

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import (
+from tests.support.helpers import (
     QTOOL,
     ROOT,
     SAMPLES,
@@ -20,8 +20,8 @@ from tests.helpers import (
     refused,
     run,
 )
-from tests.robustness.files import npy_bytes, write_sparse, zip_bytes
-from tests.robustness.processes import call, finish, start
+from tests.support.processes import call, finish, start
+from tests.support.small_checkpoints import npy_bytes, write_sparse, zip_bytes
 
 SOURCE = SAMPLES / "int8.safetensors"
 needs_full = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

@@ -10,9 +10,9 @@ import pytest
 from qtool.errors import QtoolError
 from qtool.storage.atomic import replacing
 from qtool.storage.staging import Staging
-from tests.helpers import ROOT, SAMPLES, refused, run
-from tests.robustness.files import float_model, shard_name, snapshot
-from tests.robustness.processes import call, finish
+from tests.support.helpers import ROOT, SAMPLES, refused, run
+from tests.support.processes import call, finish
+from tests.support.small_checkpoints import float_model, shard_name, snapshot
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import torch
 
-from qtool.checkpoints.calibration.statistics import Measured, packed_length
+from qtool.calibration.statistics import Measured, packed_length
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
 from qtool.runtimes.language import writing

@@ -13,7 +13,8 @@ from qtool.arrays import boxes
 from qtool.formats import read_file
 from qtool.formats.pytorch import pickles
 from qtool.storage.datafile import DataFile
-from tests.formats.pytorch.files import (
+from tests.support.helpers import assert_same, read_metadata, read_safetensors, refused, run
+from tests.support.pytorch_files import (
     Call,
     Raw,
     members_of,
@@ -24,8 +25,7 @@ from tests.formats.pytorch.files import (
     state_dict,
     tensor,
 )
-from tests.helpers import assert_same, read_metadata, read_safetensors, refused, run
-from tests.robustness.files import zip_bytes
+from tests.support.small_checkpoints import zip_bytes
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 CODES = np.arange(-12, 12, dtype=np.int8).reshape(4, 6)

@@ -7,7 +7,7 @@ import pathlib
 import numpy as np
 import pytest
 
-from tests.helpers import read_safetensors, refused, run
+from tests.support.helpers import read_safetensors, refused, run
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

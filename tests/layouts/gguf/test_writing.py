@@ -7,9 +7,9 @@ import pytest
 
 import qtool
 from qtool.checkpoints.writing.shard import Shard
-from tests.formats.files import ggml_blocks, normal, write_gguf
-from tests.helpers import assert_same, refused, run
-from tests.layouts.gguf.models import File, config_of, tensors_of, write_model
+from tests.support.container_files import ggml_blocks, normal, write_gguf
+from tests.support.helpers import assert_same, refused, run
+from tests.support.model_folders import File, config_of, tensors_of, write_model
 
 gguf = pytest.importorskip("gguf")
 

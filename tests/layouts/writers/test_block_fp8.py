@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same, read_safetensors, refused, run
-from tests.layouts.writers.models import LLAMA, UP, config_of, decoder, model_folder
+from tests.support.float_models import LLAMA, UP, config_of, decoder, model_folder
+from tests.support.helpers import assert_same, read_safetensors, refused, run
 
 LAYOUT = ("--layout", "block-fp8")
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import (
+from tests.support.float_models import model_folder, random_tensors
+from tests.support.helpers import (
     assert_same,
     corpus_cases,
     read_safetensors,
@@ -13,7 +14,6 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
-from tests.layouts.writers.models import model_folder, random_tensors
 
 LAYOUT = ("--layout", "comfyui")
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import assert_same, read_safetensors, refused, run
-from tests.layouts.writers.models import LLAMA, UP, config_of, model_folder
+from tests.support.float_models import LLAMA, UP, config_of, model_folder
+from tests.support.helpers import assert_same, read_safetensors, refused, run
 
 LAYOUT = ("--layout", "compressed-tensors")
 EXPERTS = {f"model.layers.0.mlp.experts.{n}.up_proj.weight": (32, 128) for n in range(3)}

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.helpers import corpus_cases, refused, run
-from tests.hub import download
-from tests.layouts.writers.models import config_of
+from tests.support.float_models import config_of
+from tests.support.helpers import corpus_cases, refused, run
+from tests.support.hub import download
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, run
-from tests.layouts.writers.models import decoder, model_folder
+from tests.support.float_models import decoder, model_folder
+from tests.support.helpers import ROOT, run
 
 MODELS = {
     "dense": {"shapes": decoder()},

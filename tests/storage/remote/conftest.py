@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tests.storage.remote.server import Server
-from tests.storage.remote.stores import KEY, SECRET, Google, Place, files_of, seaweed
+from tests.support.object_stores import KEY, SECRET, Google, Place, files_of, seaweed
+from tests.support.web_server import Server
 
 PREFIXES = (f"case{number}" for number in itertools.count())
 NOWHERE = "http://127.0.0.1:9"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.calibration.models import write_statistics
-from tests.cluster.processes import Cluster
-from tests.helpers import run
-from tests.layouts.gguf.models import config_of, tensors_of, write_model
-from tests.storage.remote.stores import files_of
+from tests.support.calibrated_models import write_statistics
+from tests.support.dask_cluster import Cluster
+from tests.support.helpers import run
+from tests.support.model_folders import config_of, tensors_of, write_model
+from tests.support.object_stores import files_of
 
 pytest.importorskip("distributed")
 pytest.importorskip("gguf")

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from tests.helpers import needs_posix, refused, run, write_safetensors
-from tests.storage.remote.server import Server
+from tests.support.helpers import needs_posix, refused, run, write_safetensors
+from tests.support.web_server import Server
 
 pytestmark = pytest.mark.usefixtures("small_spans")
 

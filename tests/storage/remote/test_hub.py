@@ -8,9 +8,9 @@ import pytest
 
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import locate
-from tests.helpers import refused, run
-from tests.robustness.files import float_model, fp8_model, shard_name, snapshot
-from tests.storage.remote.server import Server
+from tests.support.helpers import refused, run
+from tests.support.small_checkpoints import float_model, fp8_model, shard_name, snapshot
+from tests.support.web_server import Server
 
 constants = pytest.importorskip("huggingface_hub.constants")
 TOKEN = "hf_SECRET"

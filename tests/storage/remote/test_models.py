@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.helpers import run
-from tests.runtimes import language_models as models
+from tests.support import torch_models as models
+from tests.support.helpers import run
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

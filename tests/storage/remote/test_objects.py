@@ -5,9 +5,9 @@ import pytest
 
 import qtool
 from qtool.checkpoints.writing.shard import Shard
-from tests.helpers import SAMPLES, refused, run, write_safetensors
-from tests.robustness.files import INDEX, float_model, fp8_model, shard_name
-from tests.storage.remote.stores import KEY, files_of
+from tests.support.helpers import SAMPLES, refused, run, write_safetensors
+from tests.support.object_stores import KEY, files_of
+from tests.support.small_checkpoints import INDEX, float_model, fp8_model, shard_name
 
 
 @pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gs"])

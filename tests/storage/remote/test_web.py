@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import qtool
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import locate
-from tests.helpers import (
+from tests.support.helpers import (
     SAMPLES,
     assert_same,
     corpus_cases,
@@ -24,8 +24,8 @@ from tests.helpers import (
     run,
     write_safetensors,
 )
-from tests.layouts.gguf.models import config_of, write_model
-from tests.robustness.files import (
+from tests.support.model_folders import config_of, write_model
+from tests.support.small_checkpoints import (
     INDEX,
     float_model,
     fp8_model,
@@ -35,7 +35,7 @@ from tests.robustness.files import (
     write_json,
     write_sparse,
 )
-from tests.storage.remote.server import Server
+from tests.support.web_server import Server
 
 RNG = np.random.default_rng(0)
 

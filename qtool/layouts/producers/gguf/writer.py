@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qtool.arrays import Array, Mapped, reshape
+from qtool.conversion.arranging import Arranged
+from qtool.conversion.edits import edited, parse_edits
 from qtool.errors import Finding, QtoolError, blame, counted, listing
 from qtool.formats.base import Contents
 from qtool.formats.gguf.values import Keys, alignment_of, plain_values, value_of
@@ -12,8 +14,6 @@ from qtool.formats.gguf.writing import SPLIT_KEYS, Description
 from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.ggml import BlockType
 from qtool.layouts.producers.gguf import TRUE_SHAPE, mixes
-from qtool.layouts.producers.gguf.arranging import Arranged
-from qtool.layouts.producers.gguf.edits import edited, parse_edits
 from qtool.layouts.writer import Model, Part, Writer
 from qtool.models.gguf_names import Naming
 from qtool.schemes.ggml import Blocks
@@ -66,7 +66,7 @@ class GgufWriter(Writer):
         return replace(tensor, data=reshape(tensor.data, shape), block_shape=blocks)
 
     def _take_folder(self) -> Keys:
-        from qtool.layouts.producers.gguf.conversion import convert
+        from qtool.conversion.to_gguf import convert
 
         keys, self.tensors, self._arranged = convert(self.model, self._edits, self.findings)
         self.aliases = {name: one.source_names() for name, one in self._arranged.items()}

@@ -1,0 +1,38 @@
+"""The rows of the benchmark that write GGUF files."""
+
+import shutil
+import sys
+from importlib.util import find_spec
+
+from benchmarks.on_disk import LLAMA, ours, process
+from tests.support import llama_cpp
+from tests.support.hub import download
+
+REAL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def from_gguf(mix, data):
+    if not (shutil.which(LLAMA) and find_spec("gguf")):
+        return None
+    source, out = data.gguf(), data.out / "q.gguf"
+    theirs = process(data, LLAMA, source, out, mix, str(data.threads))
+    return ours(data, "quantize", source, out, "--type", mix) | {LLAMA: theirs}
+
+
+def from_folder(mix, data):
+    """A real model, whatever `--size` is. It is downloaded: 3.4 GB."""
+    if not (shutil.which(LLAMA) and llama_cpp.converter() and find_spec("torch")):
+        return None
+    folder, floats, out = download(REAL), data.out / "f.gguf", data.out / "q.gguf"
+    steps = '"$0" "$1" "$2" --outtype bf16 --outfile "$3"'
+    steps += f' && {LLAMA} "$3" "$4" {mix} {data.threads}'
+    command = "sh", "-c", steps, sys.executable, llama_cpp.converter(), folder, floats, out
+    theirs = {f"the converter, then {LLAMA}": process(data, *command)}
+    return ours(data, "quantize", folder, out, "--type", mix) | theirs
+
+
+ROWS = {
+    "GGUF to Q4_K_M": (0.33, lambda data: from_gguf("Q4_K_M", data)),
+    "GGUF to Q8_0": (None, lambda data: from_gguf("Q8_0", data)),
+    "SmolLM2-1.7B folder to Q4_K_M": (None, lambda data: from_folder("Q4_K_M", data)),
+}

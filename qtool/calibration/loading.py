@@ -1,0 +1,58 @@
+"""`--calibration`, for the commands that take it."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from qtool.arrays import Array, whole
+from qtool.calibration.matching import match
+from qtool.calibration.reading import is_plausible, read_entries
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.side_input import open_file
+from qtool.checkpoints.reading.source import PathName
+from qtool.commands.run import Run
+from qtool.errors import QtoolError, counted, listing
+from qtool.kernels.operands import Data
+from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.tensor import Tensor
+
+
+class Calibration:
+    """Statistics or an imatrix, refused unless they are sound and fit the model.
+
+    `tensors` are the source's, or the same model's under the names of a GGUF file.
+    """
+
+    def __init__(
+        self, run: Run, path: PathName, source: Checkpoint, tensors: Mapping[str, Tensor]
+    ) -> None:
+        entries = read_entries(open_file(run, path, "--calibration", is_plausible))
+        self.label = entries.label
+        #: Whether costs are in nats of KL. An imatrix does not say how much each output matters.
+        self.predicts_kl = not entries.is_imatrix
+        #: By the tensor's name. A stack may have zeros for some of its experts.
+        self.moments: dict[str, Moments] = {}
+        self._run = run
+        self._idle: dict[str, list[str]] = {}
+        for name, moments in match(entries, source, tensors).items():
+            if moments.sensitivity:
+                self._squares(name, moments.sensitivity)
+            reached = self._squares(name, moments.diagonal).any(-1)
+            if reached.any():
+                self.moments[name] = moments
+                self._idle[name] = [f"{name}[{expert}]" for expert in np.flatnonzero(~reached)]
+
+    def _squares(self, name: str, array: Array) -> Data:
+        values = array.values(whole(array.shape))
+        if not np.isfinite(values).all() or values.min() < 0:
+            message = f"the statistics of '{name}' hold NaN, infinity or a negative square"
+            raise QtoolError("bad_statistics", f"{message}; calibrate again", self.label)
+        return values
+
+    def warn_of_missing(self, quantized: Iterable[str]) -> None:
+        if missing := [part for name in quantized for part in self._idle.get(name, [name])]:
+            message = f"{self.label} has no statistics for {counted(len(missing), 'tensor')}"
+            message += (
+                f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"
+            )
+            self._run.note("no_statistics", "warning", message)

@@ -1,0 +1,108 @@
+"""`convert`: the same values in another container, layout or shard size."""
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import Destination, parse_destination
+from qtool.commands.run import Cluster, Globs, Run
+from qtool.errors import QtoolError, blame, listing, reason_of
+from qtool.layouts import is_found_in
+from qtool.planning.model_output import Output
+from qtool.planning.outputs import Assignments, Outputs
+from qtool.results.records import Result
+from qtool.schemes.settings import JsonSource
+from qtool.schemes.tensor import Tensor
+
+#: A tensor may grow by this factor, and by a few bytes, and still be "about the same size".
+_GROWTH, _SLACK_BYTES = 1.5, 64
+
+
+def convert(
+    src: PathName,
+    dst: PathName,
+    *,
+    layout: str | None = None,
+    activations: str | None = None,
+    set: Assignments = (),
+    params: JsonSource | None = None,
+    max_shard_size: int | str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dry_run: bool = False,
+    threads: int | None = None,
+    cluster: Cluster = None,
+) -> Result:
+    """Write `src` again with no value changed, or refuse."""
+    with Run(threads, cluster) as run:
+        parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
+        source = run.open(src, params)
+        destination = parse_destination(dst, source.is_folder, max_shard_size)
+        outputs = Outputs(run, source, destination, layout, activations=activations, set=set)
+        outputs.select(include, exclude)
+        for output in outputs:
+            _add_all(output, keeps=layout is None and _travels_whole(output.source, destination))
+        return run.result(outputs.write(dry_run), outputs.entries())
+
+
+def _add_all(output: Output, keeps: bool) -> None:
+    source, destination = output.source, output.destination
+    selected = {tensor.name for tensor in output.selected}
+    output.plan.keeps_layout = keeps
+    output.writer.adopt([tensor for tensor in output.tensors.values() if tensor.quantized])
+    for tensor in output.tensors.values():
+        with blame(tensor.place):
+            if not tensor.quantized or (keeps and output.writer.admits(tensor)):
+                output.add_verbatim(tensor)
+            elif tensor.name not in selected:
+                output.add_unchanged(tensor)
+            else:
+                _store(output, tensor)
+    if keeps and not source.single:
+        output.plan.tensors += source.dropped.values()
+    elif source.dropped and not source.single:
+        message = f"only weights are carried over, not {listing(source.dropped)}"
+        output.run.note("dropped", "warning", message)
+    if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
+        _restore_order(output)
+
+
+def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
+    """Whether all that describes the source's layout can go along to the destination."""
+    if source.described or not source.holds_named_arrays or destination.format.holds == "model":
+        return False
+    found = (is_found_in(destination.container, t.layout) for t in source.tensors.values())
+    if not destination.format.holds_one_array and not all(found):
+        return False
+    whole_model = source.is_folder or (
+        source.config and len(source.opened) == 1 and not source.single
+    )
+    if whole_model and destination.kind == "folder":
+        return True
+    # A selected tensor or a lone shard leaves behind what its layout keeps elsewhere.
+    return not source.has_description_beside and (not source.single or source.describes_itself)
+
+
+def _store(output: Output, tensor: Tensor) -> None:
+    """Add a tensor in the writer's layout, unless that would change it or make it much larger."""
+    try:
+        size = output.add_stored(output.writer.adapted(tensor)).bytes
+        if size > _GROWTH * tensor.nbytes + _SLACK_BYTES:
+            raise QtoolError(
+                "inexact",
+                f"layout {output.writer.name} would need {size:,} bytes to hold its "
+                f"{tensor.nbytes:,} exactly; dequantize it, or quantize it anew",
+            )
+    except QtoolError as error:
+        if not _travels_whole(output.source, Destination("", "folder")):
+            raise
+        advice = f"to keep layout {tensor.layout}, write a folder with no --layout"
+        raise QtoolError(error.code, f"{reason_of(error)}; {advice}") from None
+
+
+def _restore_order(output: Output) -> None:
+    """List arrays as the source does, so that a file comes back from npz byte for byte."""
+    tensors = output.plan.tensors
+    names = (name for contents in output.source.files for name in contents.arrays)
+    position = {name: index for index, name in enumerate(names)}
+    if all(map(output.writer.admits, tensors)):
+        arrays = [Tensor.plain(n, array, t.file) for t in tensors for n, array in t.stored.items()]
+        tensors[:] = sorted(arrays, key=lambda array: position.get(array.name, len(position)))

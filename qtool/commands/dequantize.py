@@ -1,0 +1,131 @@
+"""`dequantize`: every quantized tensor as floats."""
+
+from collections import Counter
+from typing import Any, get_args
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.writing.destination import parse_destination
+from qtool.commands.run import Cluster, Globs, Run
+from qtool.errors import QtoolError, listing
+from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
+from qtool.kernels.operands import Overflow
+from qtool.planning.model_output import Output, is_bare
+from qtool.planning.outputs import Assignments, Outputs
+from qtool.results.records import Result
+from qtool.schemes.settings import CODE_KEYS, JsonSource, Rules, choice
+from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import type_name
+
+_ADVICE = "choose a wider --dtype, --overflow saturate or --overflow inf"
+
+_CASTS = {"floats": FLOATS, "all": (*FLOATS, *INTEGERS, "bool")}
+
+
+def dequantize(
+    src: PathName,
+    dst: PathName,
+    *,
+    dtype: str = "auto",
+    cast: str | None = None,
+    overflow: str = "error",
+    set: Assignments = (),
+    params: JsonSource | None = None,
+    max_shard_size: int | str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dry_run: bool = False,
+    threads: int | None = None,
+    cluster: Cluster = None,
+    **described: Any,
+) -> Result:
+    """Decode the quantized tensors of `src` and copy the others.
+
+    The further keywords `type`, `scale`, `zero_point`, `per_tensor`, `axis`, `group_size` and
+    `block_shape` describe the tensors whose file lacks those facts.
+    """
+    with Run(threads, cluster) as run:
+        dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
+        policy = choice("--overflow", overflow, get_args(Overflow))
+        cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()
+        flags, rules = run.settings(described, CODE_KEYS), run.params(params)
+        if flags.said():
+            entries = {glob: entry.over(flags) for glob, entry in rules.entries.items()}
+            rules = Rules(entries | {"*": entries.get("*", flags)}, rules.option)
+        parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
+        source = run.open(src, rules)
+        destination = parse_destination(dst, source.is_folder, max_shard_size)
+        outputs = Outputs(run, source, destination, set=set)
+        outputs.select(include, exclude)
+        decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
+        if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):
+            run.note("nothing_quantized", "note", _nothing_quantized(source, dtype))
+        summary = outputs.write(dry_run) | {"decoded": decoded}
+        rows = outputs.entries(lambda output, name: {"source_type": output.tensors[name].type})
+        return run.result(summary, rows)
+
+
+def _add_all(
+    output: Output, dtype: str, policy: Overflow, cast_types: tuple[str, ...], rules: Rules
+) -> int:
+    """Returns how many tensors are decoded."""
+    decoded = {t.name for t in output.selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
+    _vet_bare_codes(output, output.selected, decoded, rules)
+    output.run.remember(dtype, policy, sorted(decoded))
+    dtypes: Counter[str] = Counter()
+    for tensor in output.tensors.values():
+        if tensor.name in decoded:
+            target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
+            dtypes[target] += tensor.size
+            output.add_cast(tensor, target, policy, _ADVICE)
+        else:
+            _require_describable(output, output.source, tensor)
+            output.add_unchanged(tensor)
+    if decoded:
+        output.plan.config_dtype = dtypes.most_common(1)[0][0]
+    return len(decoded)
+
+
+def _nothing_quantized(source: Checkpoint, dtype: str) -> str:
+    hint = "" if dtype == "auto" else f"; to make its floats {dtype}, add --cast floats"
+    return f"nothing in {source.label} is quantized, so it is copied{hint}"
+
+
+def _is_said_plain(tensor: Tensor, given: Rules) -> bool:
+    """Given its own type and no scale. For every tensor at once, that is a scale left out."""
+    facts = given.get(tensor.name)
+    return facts.type == tensor.type and not facts.scale and given.glob_for(tensor.name) != "*"
+
+
+def _vet_bare_codes(
+    output: Output, selected: list[Tensor], decoded: set[str], given: Rules
+) -> None:
+    """Narrow integers with no parameters are most likely codes that the user wants decoded."""
+    bare = [tensor for tensor in selected if is_bare(tensor) and tensor.name not in decoded]
+    bare = [tensor for tensor in bare if not _is_said_plain(tensor, given)]
+    decodes_codes = any(tensor.quantized or tensor.type in FLOAT8 for tensor in selected)
+    if bare and (given.entries or not decodes_codes):
+        facts = given.get(bare[0].name)
+        if facts.scale and facts.type:
+            message = f"it is stored as {bare[0].type}, so the scale given for {facts.type} codes "
+            message += "does not apply; name its own type, or --exclude it"
+            raise QtoolError("missing_scale", message, bare[0].place)
+        others = f" (nor for {listing(t.name for t in bare[1:])})" if bare[1:] else ""
+        raise QtoolError(
+            "missing_scale",
+            f"it is {bare[0].type}, and no scale is stored or given for it{others}; give --scale "
+            "or --params; for plain integers, --exclude copies them and --cast all converts them",
+            bare[0].place,
+        )
+    output.warn_of_bare_codes(bare)
+
+
+def _require_describable(output: Output, source: Checkpoint, tensor: Tensor) -> None:
+    """A published layout's config is not carried over, and loaders know no other way to read it."""
+    if not source.is_evident(tensor) and not output.can_copy(tensor):
+        raise QtoolError(
+            "partial",
+            "it would stay quantized, but the written config and header would not describe it; "
+            "dequantize every quantized tensor, or take out one with SRC::NAME",
+            tensor.place,
+        )

@@ -1,0 +1,1 @@
+"""How far one checkpoint is from another, and why."""

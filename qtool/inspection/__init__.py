@@ -1,0 +1,1 @@
+"""What can be learned of one checkpoint alone, for `inspect`, `show` and `check`."""

@@ -1,0 +1,71 @@
+"""The budget that the user set."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from qtool.checkpoints.writing.destination import parse_size
+from qtool.errors import QtoolError
+from qtool.planning.outputs import Outputs
+from qtool.schemes.types import type_name
+
+
+class Limit(NamedTuple):
+    """Bytes of the files, headers too; or else bits per value, as `inspect` counts them."""
+
+    nbytes: int | None
+    bits: float | None
+    types: tuple[str, ...]  # to choose from; none for the layout's own
+
+    @classmethod
+    def parse(
+        cls,
+        max_size: int | str | None,
+        max_bits: float | None,
+        choose_from: str | Iterable[str] | None,
+        flags: Iterable[str],
+    ) -> "Limit | None":
+        """`flags` are the other options that were given."""
+        if max_size is None and max_bits is None:
+            if choose_from is not None:
+                raise QtoolError("usage", "--choose-from needs --max-size or --max-bits")
+            return None
+        if max_size is not None and max_bits is not None:
+            raise QtoolError("usage", "--max-size and --max-bits cannot be combined")
+        if fixed := [flag for flag in flags if flag in ("type", "like", "scale", "pure")]:
+            advice = "narrow its choice with --choose-from, or pin tensors with --rules"
+            raise QtoolError("usage", f"a budget chooses the types, so omit --{fixed[0]}; {advice}")
+        if max_bits is not None and not (
+            isinstance(max_bits, int | float) and 0 < max_bits < math.inf
+        ):
+            raise QtoolError("usage", f"--max-bits takes a number above 0, not {max_bits!r:.60}")
+        names = choose_from.split(",") if isinstance(choose_from, str) else choose_from or ()
+        types = tuple(dict.fromkeys(type_name(name, option="--choose-from") for name in names))
+        return cls(
+            None if max_size is None else parse_size(max_size, "--max-size"), max_bits, types
+        )
+
+    def allowed(self, values: int) -> int:
+        """The most that `spent` may be, for a model of so many values."""
+        return self.nbytes or math.floor((self.bits or 0) * values / 8)
+
+    def spent(self, rehearsal: Outputs) -> int:
+        """This uses the outputs up."""
+        if not self.nbytes:
+            return sum(entry.bytes for entry in rehearsal.entries())
+        for output in rehearsal:
+            output.plan.settle()
+        return sum(output.plan.tensor_bytes for output in rehearsal)
+
+    def refusal(self, least: int, fixed: int, values: int) -> QtoolError:
+        """`fixed` of the `least` bytes are in tensors for which there is no choice."""
+        if self.nbytes:
+            asked = f"--max-size of {self.nbytes:,} bytes"
+            advice = f"--max-size {least} ({least / 1e6:,.1f} MB)"
+        else:
+            asked = f"--max-bits {self.bits:g}"
+            advice = f"--max-bits {math.ceil(800 * least / values) / 100:g}"
+        message = f"{asked} cannot be met; the least that can is {advice}"
+        if 10 * fixed > least:
+            message += f", of which {fixed / least:.0%} is in tensors that have no other choice"
+        return QtoolError("budget", message)

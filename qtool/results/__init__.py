@@ -1,0 +1,1 @@
+"""The plain records that commands return and `--json` prints."""

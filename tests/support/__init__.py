@@ -1,0 +1,1 @@
+"""What the tests share. Tests import from here, and never from each other."""
