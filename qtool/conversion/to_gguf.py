@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from qtool.conversion.arranging import TWO_STEPS, Arranged, arrange, table
+from qtool.conversion.arranging import TWO_STEPS, arrange, table
 from qtool.conversion.card import card_keys, sampling_keys
+from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
 from qtool.conversion.tokenizers import PRE, Tokenizer
 from qtool.errors import Finding, QtoolError, listing
-from qtool.formats.gguf.values import Keys, plain_values, value_of
-from qtool.layouts.writer import Model
+from qtool.formats.gguf.values import plain_values, value_of
 from qtool.models.architectures import ARCHITECTURES, architecture_of
 from qtool.models.gguf_names import EMBEDDING, HEAD, Naming
 from qtool.models.side_files import SideFiles
@@ -20,21 +19,19 @@ from qtool.schemes.tensor import Tensor
 _POOLINGS = {"mean": 1, "cls": 2, "lasttoken": 3}
 
 
-class Conversion(NamedTuple):
-    keys: Keys
-    tensors: dict[str, Tensor]
-    arranged: dict[str, Arranged]  # all the tensors but those that follow from the config
+def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) -> list[Converted]:
+    """The model's file, and then its vision tower's.
 
-
-def convert(source: Model, edits: Mapping[str, str], findings: list[Finding]) -> Conversion:
-    """`edits` are not applied, but may name the pre-tokenizer."""
-    if not source.config or source.folder is None:
+    `edits` are those of `--set`. They are not applied here, but may name the pre-tokenizer.
+    """
+    findings: list[Finding] = []
+    if not source.config or source.files is None:
         raise QtoolError(
             "usage",
             "a GGUF file is a whole model, so the source must be another GGUF file, or a Hugging "
             "Face folder with its config.json and tokenizer",
         )
-    config, tensors, folder = source.config, source.tensors, SideFiles(source.folder)
+    config, tensors, folder = source.config, source.tensors, source.files
     if (found := architecture_of(config)) is None:
         name = config.get("architectures") or config.get("model_type")
         known = ", ".join(kind for model in ARCHITECTURES.values() for kind in model.variants)
@@ -73,7 +70,8 @@ def convert(source: Model, edits: Mapping[str, str], findings: list[Finding]) ->
             "imitates only for a model with Phi-3 in its general.name"
         )
         findings.append(Finding("tokenizer", "warning", message))
-    return Conversion(keys, made, arranged)
+    names = {name: one.source_names() for name, one in arranged.items()}
+    return [Converted(keys, made, names, lambda name: arranged[name].blocks(), findings=findings)]
 
 
 def _counts(tensors: dict[str, Tensor]) -> tuple[int, int, int]:

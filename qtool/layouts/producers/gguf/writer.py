@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qtool.arrays import Array, Mapped, reshape
-from qtool.conversion.arranging import Arranged
 from qtool.conversion.edits import edited, parse_edits
 from qtool.errors import Finding, QtoolError, blame, counted, listing
 from qtool.formats.base import Contents
@@ -33,7 +32,6 @@ class GgufWriter(Writer):
         super().__init__(model)
         self._edits = parse_edits(model.options.set)
         self._source: Contents | None = None
-        self._arranged: dict[str, Arranged] = {}
         self._blocks: dict[str, BlockType] = {}
         self._mix: mixes.Mix | None = None  # if `--type` named one
         self._quantizes = False
@@ -66,11 +64,16 @@ class GgufWriter(Writer):
         return replace(tensor, data=reshape(tensor.data, shape), block_shape=blocks)
 
     def _take_folder(self) -> Keys:
-        from qtool.conversion.to_gguf import convert
+        from qtool.conversion.converted import ModelFolder
+        from qtool.conversion.to_gguf import to_gguf
+        from qtool.models.side_files import SideFiles
 
-        keys, self.tensors, self._arranged = convert(self.model, self._edits, self.findings)
-        self.aliases = {name: one.source_names() for name, one in self._arranged.items()}
-        return keys
+        files = SideFiles(self.model.folder) if self.model.folder else None
+        converted = to_gguf(ModelFolder(self.model.config, self.tensors, files), self._edits)[0]
+        self.tensors, self.aliases = converted.tensors, converted.source_names
+        self._exact_blocks = converted.exact_blocks
+        self.findings += converted.findings
+        return converted.keys
 
     def mix(self, type: str | None, calibrated: bool) -> Mapping[str, str]:
         mix = mixes.mix_named(type or "Q8_0")
@@ -135,7 +138,7 @@ class GgufWriter(Writer):
     def adapted(self, tensor: Tensor) -> Tensor:
         if self._source:
             return tensor
-        blocks = self._arranged[tensor.name].blocks()
+        blocks = self._exact_blocks(tensor.name)
         return replace(tensor, data=blocks, type=blocks.type, block_shape=blocks.block_shape)
 
     def store(self, tensor: Tensor) -> dict[str, Array]:
