@@ -8,8 +8,8 @@ from math import prod
 import numpy as np
 
 from qtool.arrays import Array, Box, InMemory, boxes, extent
-from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Task, backend, run_tasks, thread_count
+from qtool.arrays.prefetch import prefetch
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Data
 
@@ -28,7 +28,7 @@ def materialize(array: Array, threads: int | None = None, out: Data | None = Non
             array.fill(box, data[box] if box else data)
 
     def tasks() -> Iterator[Task]:
-        foresee([array])
+        prefetch([array])
         yield from array.prepare()
         if array.is_direct and backend() == "native":
             # Nothing is held meanwhile, and Python's part of each call would rival the kernel's.

@@ -18,7 +18,7 @@ from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS, Rounding, Shape
 from qtool.planning.outputs import Outputs
 from qtool.results.records import Result
-from qtool.schemes.computed import Computed
+from qtool.schemes.elementwise import Elementwise
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import one_block
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Settings, choice, flag
@@ -94,7 +94,7 @@ def result_of(
 
     `model` gives the type and blocks that the settings do not.
     """
-    computed = Computed(op, a.data, b.data)
+    computed = Elementwise(op, a.data, b.data)
     if op in COMPARISONS:
         if settings.type not in (None, "bool", "uint8"):
             raise QtoolError("usage", f"{op} gives bool or, with --type uint8, 255 and 0")

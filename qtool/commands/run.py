@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Advance, Execute, Job, Task, backend, run_tasks, thread_count
+from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.like import resolve_like
 from qtool.checkpoints.reading.pipelines import models_of, open_model
@@ -264,7 +264,7 @@ def _batches(items: Sequence[Item], nbytes: Callable[[Item], int]) -> list[Seque
 
 
 def _listed(function: Callable[..., Iterable[Any]], items: Any, execute: Execute) -> list[Any]:
-    foresee(items)
+    prefetch(items)
     return list(function(items, execute))
 
 

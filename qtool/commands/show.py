@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays import Array, Box, Gathered, InMemory, whole
-from qtool.arrays.foresight import foresee
+from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.commands.run import Globs, Run, require_readable, select
@@ -48,7 +48,7 @@ def show(
         with blame(tensor.place):
             shape = real_array(tensor.data).shape
             selection = slices.corner(shape) if slice is None else slices.parse_slice(slice, shape)
-            foresee([tensor.data], keep=True)
+            prefetch([tensor.data], keep=True)
             part = _part(tensor, selection)
         statistics = _outcome(run, statistics_scan(tensor))
         histogram = _histogram(run, tensor, statistics)

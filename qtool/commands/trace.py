@@ -63,7 +63,7 @@ def trace(
         keys = _keys(kept, feeds)
         staged = runtime.stage(contents, keys, folder / "model")
         try:
-            job = graphs.Job(runtime.__name__, str(staged), feeds, keys, run.threads)
+            job = graphs.GraphJob(runtime.__name__, str(staged), feeds, keys, run.threads)
             outcome = graphs.run_apart(job, folder)
         except QtoolError as error:
             advice = f"; {expectation(program.ports)}" if error.code == "runtime" else ""

@@ -8,7 +8,7 @@ from qtool.arrays.pipeline import Execute, Task
 from qtool.compare.causes import evidence
 from qtool.compare.causes.faults import CLIP, CROSSED, FACTOR, ZEROS
 from qtool.compare.causes.search import Case, search
-from qtool.compare.causes.trial import Tally, Trial
+from qtool.compare.causes.trial import FaultSums, Trial
 from qtool.compare.measure import Measurement
 from qtool.compare.outcome import Method, Outcome
 from qtool.compare.pairing import Pair
@@ -83,7 +83,7 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
         outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
 
 
-def _undoes(trial: Trial, tally: Tally, damage: Damage, error: float) -> bool:
+def _undoes(trial: Trial, tally: FaultSums, damage: Damage, error: float) -> bool:
     """Whether it takes most of the damage away, and leaves error like that of the other lines."""
     rest = error - damage.error
     slack = 1e-3 * tally.signal * damage.values / tally.values

@@ -23,7 +23,7 @@ from qtool.storage.datafile import DataFile
 HEAD_BYTES = 10_240
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: Shape
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -40,7 +40,7 @@ def read(file: DataFile) -> Contents:
     return Contents("npy", file, {dump.stem(file.label): array})
 
 
-def parse_header(head: bytes, size: int) -> Header:
+def parse_header(head: bytes, size: int) -> NpyHeader:
     """The header of an npy file or member of `size` bytes, checked against that size."""
     stream = io.BytesIO(head)
     try:
@@ -54,7 +54,7 @@ def parse_header(head: bytes, size: int) -> Header:
     except Exception as error:  # NumPy passes on whatever Python's parser raises
         fault = "truncated" if str(error).startswith("EOF") else "damaged"
         raise QtoolError(fault, f"the npy header is {fault}: {error!s:.200}") from None
-    header = Header(checked_shape(shape), fortran_order, dtype, stream.tell())
+    header = NpyHeader(checked_shape(shape), fortran_order, dtype, stream.tell())
     if dtype.hasobject:
         raise QtoolError(
             "pickle",
@@ -73,7 +73,7 @@ def parse_header(head: bytes, size: int) -> Header:
     return header
 
 
-def typed(header: Header, stored: Callable[[Shape, str], Array]) -> Array:
+def typed(header: NpyHeader, stored: Callable[[Shape, str], Array]) -> Array:
     """The array that a header describes. `stored(shape, dtype)` reads its bytes in C order."""
     dtype = header.dtype
     if dtype.kind not in "biufc" or dtype.name not in CARRIERS:

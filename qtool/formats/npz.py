@@ -53,7 +53,7 @@ def read(file: DataFile) -> Contents:
     return Contents("npz", file, arrays, metadata)
 
 
-def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> npy.Header:
+def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> npy.NpyHeader:
     with archive.open(info) as member:
         head = member.read(npy.HEAD_BYTES)
     if not FORMATS["npy"].recognise(head):

@@ -88,7 +88,7 @@ def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
     )
 
 
-def _whole_range(piece: Piece) -> kernels.Ranges:
+def _whole_range(piece: Piece) -> kernels.BlockRanges:
     shape = piece.data.shape
     return kernels.ranges(piece, Blocking(one_block(shape), (0,) * len(shape)))
 

@@ -16,6 +16,7 @@ from qtool.kernels.operands import (
     ARITHMETIC,
     COMPARISONS,
     Blocking,
+    BlockRanges,
     Codes,
     Data,
     ErrorSums,
@@ -23,7 +24,6 @@ from qtool.kernels.operands import (
     Operand,
     Overflow,
     Piece,
-    Ranges,
     Rounding,
     Scaling,
     Shape,
@@ -124,14 +124,14 @@ def encode(
     return Codes(out, *active().encode(source, dtype, scaling, rounding, saturate, measure, out))
 
 
-def ranges(source: Operand, blocking: Blocking) -> Ranges:
+def ranges(source: Operand, blocking: Blocking) -> BlockRanges:
     """Each block's lowest and highest finite value, counting +0 as one of its values."""
     shape = _shape(source)
     grid = blocks_touched(shape, blocking)
     low, high = np.zeros(grid, np.float32), np.zeros(grid, np.float32)
     if not low.size:
-        return Ranges(low, high, 0, 0)
-    return Ranges(low, high, *active().ranges(source, shape, blocking, low, high))
+        return BlockRanges(low, high, 0, 0)
+    return BlockRanges(low, high, *active().ranges(source, shape, blocking, low, high))
 
 
 def error_sums(

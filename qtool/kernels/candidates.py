@@ -10,7 +10,7 @@ from qtool.kernels.floats import ScaleFormat, scale_format
 from qtool.kernels.operands import Data, Rounding
 
 
-class Search(NamedTuple):
+class ScaleSearch(NamedTuple):
     """The settings of one search."""
 
     low: int
@@ -34,9 +34,9 @@ def plan_search(
     negative: bool,
     scale_dtype: str,
     rounding: Rounding,
-) -> Search:
+) -> ScaleSearch:
     """The search for blocks of `length` values."""
-    return Search(
+    return ScaleSearch(
         *integer_range(dtype),
         bool(fit_zero_point),
         bool(negative),

@@ -7,7 +7,7 @@ import numpy as np
 
 from qtool.kernels import reference
 from qtool.kernels._native import instruction_sets, run
-from qtool.kernels.candidates import Search
+from qtool.kernels.candidates import ScaleSearch
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
 from qtool.kernels.ggml import BLOCKS, BlockType
@@ -138,7 +138,7 @@ def round_scale(scale: Data, form: ScaleFormat, out: Data) -> None:
     _run("round_scale", scale.size, _contiguous(scale), form, out)
 
 
-def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> None:
+def search(blocks: Piece, settings: ScaleSearch, scale: Data, zero_point: Data) -> None:
     _run("search", _source(blocks), blocks.data.shape[1], settings, scale, zero_point)
 
 

@@ -60,7 +60,7 @@ class Binary(NamedTuple):
 Operand = Piece | Binary
 
 
-class Ranges(NamedTuple):
+class BlockRanges(NamedTuple):
     """Per block, the extremes of the finite values and +0; and counts for the whole piece."""
 
     low: Data

@@ -7,7 +7,7 @@ from qtool.errors import QtoolError, blame, listing
 from qtool.formats import FORMATS
 from qtool.kernels.dtypes import FLOAT8
 from qtool.layouts.guards import companions, leftovers, unexplained
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.layouts.shared import float4
 from qtool.layouts.writer import Model, Writer
 from qtool.schemes.settings import choice
@@ -17,7 +17,7 @@ OWN = "qtool"
 
 
 class Layout(NamedTuple):
-    """A convention: the module of `producers` with its `claim(pool)`, and what else is its own."""
+    """A convention for storing quantized tensors, and the module of `producers` that reads it."""
 
     module: str
     methods: tuple[str, ...] = ()  # values of `quant_method`
@@ -133,63 +133,68 @@ def without_layout(metadata: dict[str, str]) -> dict[str, str]:
     }
 
 
-def resolve(pool: Pool) -> dict[str, Tensor]:
+def resolve(inventory: Inventory) -> dict[str, Tensor]:
     """Let each layout claim its arrays, and list the logical tensors in the files' order."""
-    _claim_all(pool)
-    unexplained.refuse_unknown_method(pool, [method for row in LAYOUTS for method in row.methods])
-    leftovers.settle(pool)
-    unexplained.refuse_foreign(pool)
-    unexplained.refuse_unexplained(pool)
-    companions.refuse_accompanied(pool)
-    float4.claim(pool)
-    unexplained.warn_of_stray_zero_points(pool)
-    unexplained.warn_of_lone_shard(pool)
+    _claim_all(inventory)
+    unexplained.refuse_unknown_method(
+        inventory, [method for row in LAYOUTS for method in row.methods]
+    )
+    leftovers.settle(inventory)
+    unexplained.refuse_foreign(inventory)
+    unexplained.refuse_unexplained(inventory)
+    companions.refuse_accompanied(inventory)
+    float4.claim(inventory)
+    unexplained.warn_of_stray_zero_points(inventory)
+    unexplained.warn_of_lone_shard(inventory)
 
-    plain = [Tensor.plain(n, array, pool.origin[n].file.label) for n, array in pool.arrays.items()]
-    position = {name: index for index, name in enumerate(pool.origin)}
+    plain = [
+        Tensor.plain(n, array, inventory.origin[n].file.label)
+        for n, array in inventory.arrays.items()
+    ]
+    position = {name: index for index, name in enumerate(inventory.origin)}
     tensors: dict[str, Tensor] = {}
-    for tensor in sorted(plain + pool.tensors, key=lambda t: position[next(iter(t.stored))]):
+    for tensor in sorted(plain + inventory.tensors, key=lambda t: position[next(iter(t.stored))]):
         if tensor.name in tensors:
             both = listing([*tensors[tensor.name].stored, *tensor.stored], 6)
             error = QtoolError("ambiguous", f"it is stored twice, in {both}", tensor.place)
-            pool.problems.append(error)
-        tensors[tensor.name] = _permuted(pool, tensor)
-    unexplained.refuse_incomplete(pool, tensors)
+            inventory.problems.append(error)
+        tensors[tensor.name] = _permuted(inventory, tensor)
+    unexplained.refuse_incomplete(inventory, tensors)
     return tensors
 
 
-def _claim_all(pool: Pool) -> None:
-    containers = {contents.container for contents in pool.files}
-    entries = {key for contents in pool.files for key in contents.metadata}
+def _claim_all(inventory: Inventory) -> None:
+    containers = {contents.container for contents in inventory.files}
+    entries = {key for contents in inventory.files for key in contents.metadata}
     endings = tuple({ending for row in LAYOUTS for ending in row.endings})
-    telling = {name[-20:] for name in pool.arrays if name.endswith(endings)}
-    with pool.tolerating():
-        has_codes = telling or any(array.dtype in FLOAT8 for array in pool.arrays.values())
+    telling = {name[-20:] for name in inventory.arrays if name.endswith(endings)}
+    with inventory.tolerating():
+        has_codes = telling or any(array.dtype in FLOAT8 for array in inventory.arrays.values())
         described = has_codes and STANDALONE.isdisjoint(entries)
         side_files = sorted(n for n in LAYOUT_FILES if described and n.endswith(".json"))
-        pool.read_description(side_files, MODEL_CONFIGS if described else ())
+        inventory.read_description(side_files, MODEL_CONFIGS if described else ())
     for row in LAYOUTS:
         if containers.isdisjoint(row.containers):
             continue
         if not row.endings:
-            _claim(pool, row)
+            _claim(inventory, row)
         elif (
-            pool.method in row.methods
+            inventory.method in row.methods
             or not entries.isdisjoint(row.metadata)
             or any(name.endswith(row.endings) for name in telling)
         ):
-            with pool.tolerating():
-                _claim(pool, row)
+            with inventory.tolerating():
+                _claim(inventory, row)
 
 
-def _claim(pool: Pool, layout: Layout) -> None:
-    importlib.import_module(f"{__name__}.producers.{layout.module}").claim(pool)
+def _claim(inventory: Inventory, layout: Layout) -> None:
+    importlib.import_module(f"{__name__}.producers.{layout.module}").claim(inventory)
 
 
-def _permuted(pool: Pool, tensor: Tensor) -> Tensor:
-    axes = pool.params.get(tensor.name).permute
+def _permuted(inventory: Inventory, tensor: Tensor) -> Tensor:
+    axes = inventory.params.get(tensor.name).permute
     if axes is None or tensor.problem:
         return tensor
     with blame(tensor.place):
-        pool.consulted.add(tensor.name)
+        inventory.consulted.add(tensor.name)
         return tensor.permuted(axes)

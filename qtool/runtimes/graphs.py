@@ -70,7 +70,7 @@ class Computed(NamedTuple):
     data: Data
 
 
-class Job(NamedTuple):
+class GraphJob(NamedTuple):
     runtime: str  # its module
     model: str  # the path of the copy that `stage` made
     feeds: list[Computed]
@@ -96,7 +96,7 @@ class Runtime(Protocol):
 
     def version(self) -> str: ...
 
-    def execute(self, job: Job) -> Iterator[Computed]:
+    def execute(self, job: GraphJob) -> Iterator[Computed]:
         """The values asked for, less any that are not arrays of numbers."""
 
 
@@ -124,7 +124,7 @@ def copy(file: DataFile, path: Path, ending: bytes = b"") -> None:
         stream.write(ending)
 
 
-def run_apart(job: Job, folder: Path) -> Outcome:
+def run_apart(job: GraphJob, folder: Path) -> Outcome:
     """Do the job in another process, which leaves the values in a file in the folder."""
     (folder / "job").write_bytes(pickle.dumps(job))
     command = [sys.executable, "-c", _WORKER, str(folder), *sys.path]
@@ -142,7 +142,7 @@ def run_apart(job: Job, folder: Path) -> Outcome:
 def work(place: str) -> None:
     """The other process."""
     folder = Path(place)
-    job: Job = pickle.loads((folder / "job").read_bytes())
+    job: GraphJob = pickle.loads((folder / "job").read_bytes())
     runtime: Runtime = importlib.import_module(job.runtime)
     answer: Any
     try:
@@ -164,7 +164,7 @@ def _save(values: Iterable[Computed], path: Path) -> dict[str, tuple[str, Shape,
     return places
 
 
-def refusal(runtime: str, words: str, job: Job, is_loaded: bool) -> QtoolError:
+def refusal(runtime: str, words: str, job: GraphJob, is_loaded: bool) -> QtoolError:
     """A runtime's exception, on one line. With the model loaded, the inputs may be at fault."""
     words = textwrap.shorten(words.replace(job.model, "the file"), 300, placeholder=" ...")
     return QtoolError(

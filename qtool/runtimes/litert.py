@@ -10,11 +10,11 @@ from typing import Any
 from qtool.errors import QtoolError
 from qtool.formats.base import Contents
 from qtool.formats.graphs import Names
-from qtool.formats.tflite.model import Subgraph, Value
+from qtool.formats.tflite.model import GraphTensor, Subgraph
 from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.producers.tflite import COMPILED, codes_at_ends
 from qtool.layouts.shared.traces import Step, Trace
-from qtool.runtimes.graphs import Computed, Job, Kept, Port, Program, copy, refusal
+from qtool.runtimes.graphs import Computed, GraphJob, Kept, Port, Program, copy, refusal
 from qtool.schemes.tensor import Activation
 
 #: How TensorFlow's converter names the tensor of a signature's input.
@@ -50,14 +50,14 @@ def program(model: Contents, activations: Mapping[str, Activation]) -> Program:
     return Program(ports, Trace("", named(graph.inputs), named(graph.outputs), steps, {}), kept)
 
 
-def _port(name: str, index: int, value: Value, codes: Activation | None) -> Port:
+def _port(name: str, index: int, value: GraphTensor, codes: Activation | None) -> Port:
     shape = tuple(None if axis in value.varying else n for axis, n in enumerate(value.shape))
     alias = match[1] if (match := _SIGNATURE.fullmatch(name)) else ""
     codes = codes if codes and any(codes.scale) else None
     return Port(name, str(index), value.element, shape, codes, alias)
 
 
-def _kept(index: int, value: Value) -> Kept:
+def _kept(index: int, value: GraphTensor) -> Kept:
     """A scale of 0 is TFLite's way of saying that integers are plain."""
     found = value.quantization
     if not found or not integer_bits(value.element) or not found.scale.load().any():
@@ -75,7 +75,7 @@ def version() -> str:
     return f"LiteRT {importlib.import_module('ai_edge_litert').__version__}"
 
 
-def execute(job: Job) -> Iterator[Computed]:
+def execute(job: GraphJob) -> Iterator[Computed]:
     litert = importlib.import_module("ai_edge_litert.interpreter")
     is_loaded = False
     try:
@@ -99,7 +99,7 @@ def execute(job: Job) -> Iterator[Computed]:
         yield from _value(interpreter, key)
 
 
-def _refusal(words: str, job: Job, is_loaded: bool) -> QtoolError:
+def _refusal(words: str, job: GraphJob, is_loaded: bool) -> QtoolError:
     if lacking := re.search(r"unresolved custom op: (.+?)\.\s|builtin opcode '(\w*)'", words):
         name = lacking[1] or lacking[2]
         message = f"the model needs the operator '{name}', which {version()} lacks"

@@ -19,7 +19,7 @@ from qtool.formats.onnx.wire import more_outputs
 from qtool.layouts.producers.onnx.activations import UNDECLARED
 from qtool.layouts.producers.onnx.flow import Flow
 from qtool.layouts.shared.traces import Step, Trace
-from qtool.runtimes.graphs import Computed, Job, Kept, Port, Program, copy, refusal
+from qtool.runtimes.graphs import Computed, GraphJob, Kept, Port, Program, copy, refusal
 from qtool.schemes.tensor import Activation
 
 _DATA_TYPES = {element: number for number, element in ELEMENTS.items()}
@@ -75,7 +75,7 @@ def version() -> str:
     return f"onnxruntime {importlib.import_module('onnxruntime').__version__}"
 
 
-def execute(job: Job) -> Iterator[Computed]:
+def execute(job: GraphJob) -> Iterator[Computed]:
     ort = importlib.import_module("onnxruntime")
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -98,7 +98,7 @@ def execute(job: Job) -> Iterator[Computed]:
             yield Computed(key, element, shape, np.frombuffer(data, np.uint8))
 
 
-def _refusal(words: str, job: Job, is_loaded: bool) -> QtoolError:
+def _refusal(words: str, job: GraphJob, is_loaded: bool) -> QtoolError:
     if lacking := _LACKING.search(words):
         name = next(filter(None, lacking.groups()))
         message = f"the model needs the operator '{name}', which {version()} lacks"

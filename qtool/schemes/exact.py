@@ -5,7 +5,7 @@ import numpy as np
 from qtool.arrays import Array, Box, extent
 from qtool.arrays.boxes import relative, replace_axis
 from qtool.errors import QtoolError
-from qtool.kernels.anatomy import ANATOMIES, IQ4_VALUES, join_blocks
+from qtool.kernels.block_structs import BLOCK_STRUCTS, IQ4_VALUES, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4, integer_bits, integer_range
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import spread
@@ -46,7 +46,7 @@ def exact_blocks(scaled: Scaled, type: str) -> Blocks:
 
 
 def _bits(type: str) -> int:
-    return integer_bits(ANATOMIES[type].element)
+    return integer_bits(BLOCK_STRUCTS[type].element)
 
 
 def _is_centred(scaled: Scaled) -> bool:
@@ -70,7 +70,7 @@ class _Repacked(Array):
         return 2
 
     def read(self, box: Box) -> Data:
-        size, anatomy = BLOCKS[self.type].nbytes, ANATOMIES[self.type]
+        size, struct = BLOCKS[self.type].nbytes, BLOCK_STRUCTS[self.type]
         first, last = box[-1].start // size, -(-box[-1].stop // size)
         piece = self.scaled.operand(replace_axis(box, -1, first * _LENGTH, last * _LENGTH))
         assert piece.scaling
@@ -86,8 +86,8 @@ class _Repacked(Array):
             for each in parameters
         )
         codes = piece.data.reshape(-1, _LENGTH).view(np.uint8)
-        parts = {"unit": self._stored(scale, E8M0 if anatomy.element == FLOAT4 else "float16")}
-        if anatomy.has_offset:
+        parts = {"unit": self._stored(scale, E8M0 if struct.element == FLOAT4 else "float16")}
+        if struct.has_offset:
             lowest = integer_range(self.scaled.element)[0]
             codes = codes + np.uint8(-lowest)
             steps = (lowest - zero_point).astype(np.float64)
@@ -96,8 +96,8 @@ class _Repacked(Array):
             with np.errstate(all="ignore"):
                 parts["offset_unit"] = self._stored(steps * scale + bias, "float16", "offset")
         elif self.type in _CENTRED:
-            codes = codes + (anatomy.code_bias - zero_point).astype(np.uint8)
-        blocks = join_blocks(anatomy, parts | {"codes": codes}).reshape(*grid[:-1], -1)
+            codes = codes + (struct.code_bias - zero_point).astype(np.uint8)
+        blocks = join_blocks(struct, parts | {"codes": codes}).reshape(*grid[:-1], -1)
         return blocks[relative(box, replace_axis(box, -1, first * size, last * size))]
 
     def _stored(self, values: Data, dtype: str, what: str = "scale") -> Data:

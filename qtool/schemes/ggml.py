@@ -9,7 +9,7 @@ from qtool.arrays import Array, Box, View
 from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.extras import optional_package
-from qtool.kernels.anatomy import ANATOMIES, block_part
+from qtool.kernels.block_structs import BLOCK_STRUCTS, block_part
 from qtool.kernels.dtypes import CARRIERS, FLOAT4
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.operands import Data, Overflow, Piece, Shape
@@ -40,17 +40,17 @@ class Blocks(Array):
 
     def unpacked(self) -> Scaled | None:
         """The same values as codes with a scale for each group, if qtool writes the type."""
-        if (anatomy := ANATOMIES.get(self.type)) is None:
+        if (struct := BLOCK_STRUCTS.get(self.type)) is None:
             return None
         return Scaled(
-            _Part(self, "codes", self.block.values, code_dtype(anatomy.element)),
-            anatomy.element,
-            _Part(self, "unit", anatomy.groups, "float32"),
-            (*self.block_shape[:-1], anatomy.length),
-            bias=_Part(self, "offset_unit", anatomy.groups, "float32")
-            if anatomy.has_offset
+            _Part(self, "codes", self.block.values, code_dtype(struct.element)),
+            struct.element,
+            _Part(self, "unit", struct.groups, "float32"),
+            (*self.block_shape[:-1], struct.length),
+            bias=_Part(self, "offset_unit", struct.groups, "float32")
+            if struct.has_offset
             else None,
-            table=np.array(anatomy.table, np.float32) if anatomy.table else None,
+            table=np.array(struct.table, np.float32) if struct.table else None,
         )
 
     def read(self, box: Box) -> Data:
@@ -115,21 +115,21 @@ class _Part(View):
         self.block, self.part, self.entries = blocks.block, part, entries
 
     def read(self, box: Box) -> Data:
-        anatomy = ANATOMIES[self.block.name]
+        struct = BLOCK_STRUCTS[self.block.name]
         rows, wanted = _covering(self.source, self.block.nbytes, box, self.entries)
         blocks = rows.reshape(-1, self.block.nbytes)
-        data = block_part(anatomy, blocks, self.part)
+        data = block_part(struct, blocks, self.part)
         with np.errstate(all="ignore"):
             if self.part == "codes":
-                data = (data - np.uint8(anatomy.code_bias)).view(CARRIERS[self.dtype])
-            elif anatomy.element == FLOAT4:
+                data = (data - np.uint8(struct.code_bias)).view(CARRIERS[self.dtype])
+            elif struct.element == FLOAT4:
                 data = np.ldexp(np.float32(1), data.astype(np.int32) - 127)
             else:
                 data = data.view("<f2").astype(np.float32)
-            if self.part != "codes" and anatomy.groups > 1:
-                stored = block_part(anatomy, blocks, "multipliers").view(np.int8)
-                whole = stored - np.int8(anatomy.multiplier_bias)
-                is_scale, groups = self.part == "unit", anatomy.groups
+            if self.part != "codes" and struct.groups > 1:
+                stored = block_part(struct, blocks, "multipliers").view(np.int8)
+                whole = stored - np.int8(struct.multiplier_bias)
+                is_scale, groups = self.part == "unit", struct.groups
                 data = data * whole[:, :groups] if is_scale else -(data * whole[:, groups:])
         return data.reshape(*rows.shape[:-1], -1)[..., wanted]
 

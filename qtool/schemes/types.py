@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from qtool.errors import QtoolError, suggest
-from qtool.kernels.anatomy import ANATOMIES
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.operands import Rounding
@@ -46,7 +46,7 @@ def _integer(name: str) -> QType:
 def _ggml(name: str) -> QType:
     block = BLOCKS[name]
     return QType(
-        name, ANATOMIES[name].element, block.values, has_zero_point=False, block_type=block
+        name, BLOCK_STRUCTS[name].element, block.values, has_zero_point=False, block_type=block
     )
 
 
@@ -67,7 +67,7 @@ TYPES = {
         QType("mxfp4", FLOAT4, 32, has_zero_point=False, scale_format=E8M0),
         QType("mxfp8", "float8_e4m3fn", 32, has_zero_point=False, scale_format=E8M0),
         QType("nvfp4", FLOAT4, 16, has_zero_point=False, scale_format="float8_e4m3fn"),
-        *map(_ggml, ANATOMIES),
+        *map(_ggml, BLOCK_STRUCTS),
     )
 }
 

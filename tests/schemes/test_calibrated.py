@@ -9,7 +9,7 @@ import pytest
 from qtool import kernels
 from qtool.arrays import InMemory, boxes
 from qtool.errors import QtoolError
-from qtool.kernels.anatomy import ANATOMIES
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.encoding import Tally, encode
 from qtool.schemes.fitting.moments import SPAN, Moments
@@ -37,7 +37,7 @@ SCALED = [
     {"type": "qasymm8_signed"},
     *({"type": name} for name in ("nf4", "mxfp4", "nvfp4", "mxfp8", "float8_e4m3fn")),
 ]
-EVERY = [*SCALED, *({"type": name} for name in ANATOMIES)]
+EVERY = [*SCALED, *({"type": name} for name in BLOCK_STRUCTS)]
 
 
 def label(options):

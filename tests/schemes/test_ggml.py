@@ -9,7 +9,7 @@ import qtool
 from qtool import kernels
 from qtool.arrays import InMemory, boxes
 from qtool.errors import QtoolError
-from qtool.kernels.anatomy import ANATOMIES
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.ggml import BLOCKS
 from qtool.schemes.exact import exact_blocks, exact_type
 from qtool.schemes.fitting.encoding import Tally, encode
@@ -53,7 +53,7 @@ def round_trip(values, type):
     return by_package(blocks_of(values, type).data.load(), type)
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 def test_the_loss_is_what_the_tally_says_and_about_llama_cpps(type):
     tally = Tally()
     decoded = by_package(blocks_of(WEIGHTS, type, tally).data.load(), type)
@@ -64,7 +64,7 @@ def test_the_loss_is_what_the_tally_says_and_about_llama_cpps(type):
     assert 10 * np.log10(signal / noise) > THEIR_SQNR[type]
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 def test_bytes_depend_on_neither_backend_nor_pieces_nor_process(type, monkeypatch):
     with kernels.using("numpy"):
         expected = blocks_of(WEIGHTS, type).data.load()
@@ -76,7 +76,7 @@ def test_bytes_depend_on_neither_backend_nor_pieces_nor_process(type, monkeypatc
     np.testing.assert_array_equal(data.read(np.s_[1:2, 3:5, 7:150]), expected[1:2, 3:5, 7:150])
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 def test_zeros_stay_zero_and_odd_rows_stay_close(type):
     values = np.zeros((6, 256), np.float32)
     values[1], values[2], values[3, 40], values[4] = 3, -3, 1e-30, np.linspace(4, 5, 256)
@@ -86,7 +86,7 @@ def test_zeros_stay_zero_and_odd_rows_stay_close(type):
     assert np.abs(decoded - values).max() <= (1 if type == "MXFP4" else 0.5)
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 def test_codes_and_scales_give_the_values_of_any_bytes(type):
     data = np.random.default_rng(1).integers(0, 256, (3, 40 * BLOCKS[type].nbytes), np.uint8)
     scaled, expected = Blocks(InMemory(data), type).unpacked(), by_package(data, type)
@@ -95,7 +95,7 @@ def test_codes_and_scales_give_the_values_of_any_bytes(type):
     np.testing.assert_array_equal(scaled.read(np.s_[1:3, 37:300]), scaled.load()[1:3, 37:300])
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e10, -1e10])
 def test_values_that_no_scale_fits_are_refused(type, value):
     values = WEIGHTS[0].copy()
@@ -107,7 +107,7 @@ def test_values_that_no_scale_fits_are_refused(type, value):
         round_trip(values, type)
 
 
-@pytest.mark.parametrize("type", ANATOMIES)
+@pytest.mark.parametrize("type", BLOCK_STRUCTS)
 def test_values_beyond_float16_are_kept_while_their_scales_fit(type):
     values = WEIGHTS[0].copy()
     values[3, 300] = 2e5

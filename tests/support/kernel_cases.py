@@ -10,7 +10,7 @@ import pytest
 from qtool import kernels
 from qtool.arrays import InMemory, whole
 from qtool.kernels import Binary, Blocking, Piece, Scaling, linear
-from qtool.kernels.anatomy import ANATOMIES
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.dtypes import (
     CARRIERS,
     FLOAT4,
@@ -22,7 +22,7 @@ from qtool.kernels.dtypes import (
 )
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.grid import blocks_touched
-from qtool.schemes.fitting.tries import block_search, group_search, levels_of
+from qtool.schemes.fitting.candidates import block_search, group_search, levels_of
 from qtool.schemes.ggml import Blocks
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
@@ -227,7 +227,9 @@ def awkward_rows(rng, columns):
 
 def fit_groups(rng):
     if rng.random() < 0.6:
-        search = block_search(pick(rng, [*ANATOMIES]), pick(rng, ["cover", "plain", "calibrated"]))
+        search = block_search(
+            pick(rng, [*BLOCK_STRUCTS]), pick(rng, ["cover", "plain", "calibrated"])
+        )
     else:
         element = pick(rng, ["int2", "int4", "uint4", "int8", NF4, FLOAT4, *FLOAT8[:2]])
         offset = pick(rng, ["none", "zero_point"]) if integer_bits(element) else "none"

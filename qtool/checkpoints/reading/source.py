@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from qtool import formats, layouts
 from qtool.arrays import Array
-from qtool.arrays.foresight import foresee
+from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading import index
 from qtool.checkpoints.reading import listing as folders
@@ -17,7 +17,7 @@ from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, loc
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
 from qtool.kernels.dtypes import integer_bits
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
 from qtool.storage.datafile import DataFile
@@ -173,36 +173,41 @@ def _resolve(
     absent = {name: shard for name, shard in weight_map.items() if name not in stored}
     heeds_config = checkpoint.is_folder or layouts.STANDALONE.isdisjoint(checkpoint.metadata)
     config, folder = (checkpoint.config, checkpoint.folder) if heeds_config else ({}, None)
-    pool = Pool(files, params, config, folder, absent, wanted)
-    foresee(_descriptions(pool))
+    inventory = Inventory(files, params, config, folder, absent, wanted)
+    prefetch(_descriptions(inventory))
     with blame(checkpoint.label):
-        tensors = layouts.resolve(pool)
+        tensors = layouts.resolve(inventory)
     own = {contents.file.label for contents in checkpoint.files}
     checkpoint.tensors = {name: t for name, t in tensors.items() if t.file in own}
     if len(own) < len(files):  # the other shards' floats count towards the model's dtype
         dtype = replace(checkpoint, tensors=tensors).float_dtype()
         checkpoint.tensors = {n: _with_dtype(t, dtype) for n, t in checkpoint.tensors.items()}
-    for name in pool.dropped:
-        if (label := pool.origin[name].file.label) in own:
-            checkpoint.dropped[name] = Tensor.plain(name, pool.stored(name), label)
+    for name in inventory.dropped:
+        if (label := inventory.origin[name].file.label) in own:
+            checkpoint.dropped[name] = Tensor.plain(name, inventory.stored(name), label)
     checkpoint.single = not checkpoint.is_folder and (
         formats.FORMATS[checkpoint.container].holds_one_array or files[0].is_bare
     )
-    checkpoint.described = {name for name in pool.consulted if params.glob_for(name) is not None}
-    checkpoint.activations = pool.activations
-    checkpoint.input_scales, checkpoint.side_configs = pool.input_scales, pool.side_configs
-    checkpoint.problems += [located(problem, checkpoint.label) for problem in pool.problems]
+    checkpoint.described = {
+        name for name in inventory.consulted if params.glob_for(name) is not None
+    }
+    checkpoint.activations = inventory.activations
+    checkpoint.input_scales, checkpoint.side_configs = (
+        inventory.input_scales,
+        inventory.side_configs,
+    )
+    checkpoint.problems += [located(problem, checkpoint.label) for problem in inventory.problems]
     if not checkpoint.damage:
-        _audit_params(pool, list(tensors), checkpoint.single)
-    checkpoint.findings += pool.findings
+        _audit_params(inventory, list(tensors), checkpoint.single)
+    checkpoint.findings += inventory.findings
 
 
-def _descriptions(pool: Pool) -> Iterator[Array]:
+def _descriptions(inventory: Inventory) -> Iterator[Array]:
     """What layouts are likely to read: shapes, markers, and the groups of columns."""
-    for array in pool.arrays.values():
+    for array in inventory.arrays.values():
         if len(array.shape) < 2 and integer_bits(array.dtype) and array.nbytes <= _SMALL_BYTES:
             is_groups = array.dtype == "int32" and array.size > 4
-            if pool.wanted is None or not is_groups:
+            if inventory.wanted is None or not is_groups:
                 yield array
 
 
@@ -220,15 +225,15 @@ def _refuse_repeats(checkpoint: Checkpoint, files: list[Contents]) -> None:
             checkpoint.problems.append(QtoolError("ambiguous", message, contents.file.label))
 
 
-def _audit_params(pool: Pool, names: list[str], single: bool) -> None:
+def _audit_params(inventory: Inventory, names: list[str], single: bool) -> None:
     """Parameters that were given and not used are a mistake, or at the least worth a word."""
-    params = pool.params
+    params = inventory.params
     if not params.entries:
         return
-    used = {params.glob_for(name) for name in pool.consulted}
+    used = {params.glob_for(name) for name in inventory.consulted}
     # One file of parameters may describe a whole folder of dumps, of which this is one.
     if not (single and params.glob_for(names[0])):
-        params.require_matches([*names, *pool.origin])
+        params.require_matches([*names, *inventory.origin])
     shared = single and len(params.entries) > 1
     for glob, facts in params.entries.items():
         if glob not in used and not shared and (facts.scale or facts.zero_point):
@@ -237,4 +242,4 @@ def _audit_params(pool: Pool, names: list[str], single: bool) -> None:
             message = (
                 f"the scale or zero point given for '{glob}' is unused: no tensor {which} lacks one"
             )
-            pool.report("unused_params", "warning", message)
+            inventory.report("unused_params", "warning", message)

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from qtool.arrays import Array, boxes, extent
-from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import BARRIER, Execute, Task, run_tasks
+from qtool.arrays.prefetch import prefetch
 from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import Sink
 from qtool.jsontext import Json
@@ -52,7 +52,7 @@ class Shard(NamedTuple):
     def _tasks(self) -> Iterator[Task]:
         sink, most = self.sink, boxes.PIECE // 64
         small: list[tuple[str, Array]] = []  # they share a task, which costs more than any of them
-        foresee(sink.arrays.values())
+        prefetch(sink.arrays.values())
         for name in list(sink.arrays):
             array = sink.arrays.pop(name)
             is_small = prod(array.shape) * array.values_per_element <= most

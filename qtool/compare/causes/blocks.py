@@ -45,7 +45,7 @@ class Sample:
         return self.scale if has_even_steps(self.codes) else None
 
 
-class Blocks:
+class BlockSums:
     """A sample divided into blocks. Each sum has one entry per block; `aa` is that of `a * a`."""
 
     def __init__(self, sample: Sample, block_shape: Shape) -> None:

@@ -6,10 +6,10 @@ import numpy as np
 
 from qtool.arrays import grid_shape
 from qtool.compare.causes import faults
-from qtool.compare.causes.blocks import Blocks
+from qtool.compare.causes.blocks import BlockSums
 from qtool.compare.causes.faults import Fault
 from qtool.compare.causes.fits import Fit
-from qtool.compare.causes.trial import Tally, Trial
+from qtool.compare.causes.trial import FaultSums, Trial
 from qtool.errors import Finding
 from qtool.kernels.operands import Shape
 from qtool.results.records import sqnr_db
@@ -18,7 +18,7 @@ from qtool.schemes.blocking import per_axis
 _SIGNEDNESS = "signed codes were read as unsigned, or the reverse"
 
 
-def hint(fault: Fault, blocks: Blocks, fit: Fit) -> str:
+def hint(fault: Fault, blocks: BlockSums, fit: Fit) -> str:
     """How the fault may have come about, judging by its largest block in the window."""
     largest = np.where(fit.chosen, blocks.dd, -1).argmax()
     block = tuple(int(at) for at in np.unravel_index(largest, blocks.dd.shape))
@@ -50,7 +50,7 @@ def undoing(sqnr: float) -> str:
 
 
 def finding(
-    trial: Trial, tally: Tally, shape: Shape, worst: Shape, unit: str, place: str
+    trial: Trial, tally: FaultSums, shape: Shape, worst: Shape, unit: str, place: str
 ) -> Finding:
     """`unit` follows an offset: it is ' steps' where B has them. `place` is '' if none is known."""
     fault, where = trial.fault, _where(trial.block_shape, tally, shape, worst)
@@ -89,7 +89,7 @@ def _range(low: float, high: float, mean: float, fault: Fault) -> str:
     return f"{low:.3g} to {high:.3g}"
 
 
-def _where(block_shape: Shape, tally: Tally, shape: Shape, worst: Shape) -> str:
+def _where(block_shape: Shape, tally: FaultSums, shape: Shape, worst: Shape) -> str:
     share, total = tally.faulty_values / tally.values, prod(grid_shape(shape, block_shape))
     if total == 1:
         return "throughout" if share > 0.995 else f"in {share:.0%} of the tensor"

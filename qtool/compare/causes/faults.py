@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.compare.causes import fits
-from qtool.compare.causes.blocks import Blocks
+from qtool.compare.causes.blocks import BlockSums
 from qtool.compare.causes.fits import Fit
 from qtool.compare.causes.geometry import GROUP_SIZES
 from qtool.kernels.operands import Shape
@@ -19,26 +19,26 @@ def _always(*_: object) -> bool:
 
 class Fault(NamedTuple):
     code: str
-    fit: Callable[[Blocks], Fit]
+    fit: Callable[[BlockSums], Fit]
     #: The share of the error in its blocks that it may leave unexplained.
     limit: float
     #: Asked of the window before the fit, with the block that holds the worst element.
-    is_possible: Callable[[Blocks, Shape], bool] = _always
+    is_possible: Callable[[BlockSums, Shape], bool] = _always
     #: Asked of the window after the fit.
-    is_credible: Callable[[Blocks, Fit], bool] = _always
+    is_credible: Callable[[BlockSums, Fit], bool] = _always
     least_evidence: float = 14.0
 
 
-def _is_whole(blocks: Blocks, worst: Shape) -> bool:
+def _is_whole(blocks: BlockSums, worst: Shape) -> bool:
     return blocks.is_whole
 
 
-def _is_matrix(blocks: Blocks, worst: Shape) -> bool:
+def _is_matrix(blocks: BlockSums, worst: Shape) -> bool:
     shape = blocks.sample.a.shape
     return blocks.is_whole and len(shape) > 1 and min(shape[-2:]) >= 8
 
 
-def _has_jump(blocks: Blocks, worst: Shape) -> bool:
+def _has_jump(blocks: BlockSums, worst: Shape) -> bool:
     """Whether the value raised most has passed the one lowered most, over half the range."""
     sample = blocks.sample
     a, b, d = (values[blocks.members(worst)] for values in (sample.a, sample.b, sample.d))
@@ -46,7 +46,7 @@ def _has_jump(blocks: Blocks, worst: Shape) -> bool:
     return bool(b.flat[up] > b.flat[down] and d.flat[up] - d.flat[down] > np.ptp(a) / 2)
 
 
-def _overshoots(blocks: Blocks, worst: Shape) -> bool:
+def _overshoots(blocks: BlockSums, worst: Shape) -> bool:
     """Whether the worst element is at B's limit, and A further out than MX types may cut."""
     b, d = blocks.sample.b[blocks.members(worst)], blocks.sample.d[blocks.members(worst)]
     at = np.abs(d).argmax()
@@ -58,15 +58,15 @@ def _overshoots(blocks: Blocks, worst: Shape) -> bool:
     return bool(abs(d.flat[at]) > 2.1 * np.diff(top).min(initial=np.inf))
 
 
-def _has_zeros(blocks: Blocks, worst: Shape) -> bool:
+def _has_zeros(blocks: BlockSums, worst: Shape) -> bool:
     return not blocks.bb[worst]
 
 
-def _share_left(blocks: Blocks, fit: Fit) -> float:
+def _share_left(blocks: BlockSums, fit: Fit) -> float:
     return float(fit.misfit[fit.chosen].sum() / blocks.dd[fit.chosen].sum())
 
 
-def _is_not_truncation(blocks: Blocks, fit: Fit) -> bool:
+def _is_not_truncation(blocks: BlockSums, fit: Fit) -> bool:
     """Rounding toward zero shrinks values as a fault might, but never makes one larger."""
     a, b = np.abs(blocks.sample.a), np.abs(blocks.sample.b)
     # Whatever was truncated may since have been rounded to bfloat16.
@@ -74,24 +74,24 @@ def _is_not_truncation(blocks: Blocks, fit: Fit) -> bool:
     return bool(larger > 0.01 * blocks.count[fit.chosen].sum())
 
 
-def _is_within_a_step(blocks: Blocks) -> bool:
+def _is_within_a_step(blocks: BlockSums) -> bool:
     step = blocks.sample.step
     return step is not None and bool(np.abs(blocks.sample.d / step).max() <= 0.9999)
 
 
-def _may_be_trained(blocks: Blocks) -> bool:
+def _may_be_trained(blocks: BlockSums) -> bool:
     """Whether B is a float norm or bias. Training grows and shrinks those as a whole."""
     shape = blocks.sample.shape
     return blocks.sample.codes is None and max(shape) == prod(shape)
 
 
-def _are_outliers(blocks: Blocks, fit: Fit) -> bool:
+def _are_outliers(blocks: BlockSums, fit: Fit) -> bool:
     """Whether a value or two hold each block's energy. Any value is some multiple of another."""
     counts = blocks.bb**2 / blocks.sum(blocks.sample.terms[5] ** 2)
     return bool(np.median(counts[fit.chosen]) < min(2.2, blocks.count.max() / 4))
 
 
-def _is_beyond_drift(blocks: Blocks, fit: Fit) -> bool:
+def _is_beyond_drift(blocks: BlockSums, fit: Fit) -> bool:
     """Two honest errors are factors too.
 
     An imatrix can bend a group's scale, by up to a half, to make its one weighty value exact.
@@ -106,7 +106,7 @@ def _is_beyond_drift(blocks: Blocks, fit: Fit) -> bool:
     return not (is_slight and blocks.sample.codes is None and factors.min() < 1 < factors.max())
 
 
-def _is_factor(blocks: Blocks, fit: Fit) -> bool:
+def _is_factor(blocks: BlockSums, fit: Fit) -> bool:
     factors = fit.amount[fit.chosen]
     is_gross = np.median(np.abs(np.log(np.abs(factors)))) > 0.5 or (factors < 0).all()
     if not is_gross and _are_outliers(blocks, fit):
@@ -123,13 +123,13 @@ def _is_factor(blocks: Blocks, fit: Fit) -> bool:
     return _is_not_truncation(blocks, fit)
 
 
-def _is_crossed(blocks: Blocks, fit: Fit) -> bool:
+def _is_crossed(blocks: BlockSums, fit: Fit) -> bool:
     """Where rows are alike, as a layer's outputs are, so many factors halve any slight error."""
     is_slight = blocks.dd.sum() < 0.01 * blocks.aa_centred.sum()
     return not (is_slight and _share_left(blocks, fit) > 0.1) and _is_not_truncation(blocks, fit)
 
 
-def _leaves_rounding(blocks: Blocks, fit: Fit) -> bool:
+def _leaves_rounding(blocks: BlockSums, fit: Fit) -> bool:
     """Whether what remains is uniform noise. Training, which also shrinks weights, leaves tails.
 
     The squared mean over the mean square of its size is 3/4, and 2/pi for a normal distribution.
@@ -147,7 +147,7 @@ def _leaves_rounding(blocks: Blocks, fit: Fit) -> bool:
     return bool(max(flatness) > 0.69) and _is_not_truncation(blocks, fit)
 
 
-def offset_in_gaps(blocks: Blocks, fit: Fit) -> float:
+def offset_in_gaps(blocks: BlockSums, fit: Fit) -> float:
     """The typical offset of a float B, in the steps that its values show. NaN if they show none."""
     ratios = []
     chosen = np.argwhere(fit.chosen)
@@ -160,7 +160,7 @@ def offset_in_gaps(blocks: Blocks, fit: Fit) -> float:
     return typical if typical < np.inf else np.nan
 
 
-def is_one_step(blocks: Blocks, fit: Fit) -> bool:
+def is_one_step(blocks: BlockSums, fit: Fit) -> bool:
     """Whether what remains is rounding noise of just the offset's size, as a step would leave."""
     if blocks.count[fit.chosen].sum() < max(128, blocks.count.sum() / 2):
         return False  # a few blocks can look so by chance
@@ -169,7 +169,7 @@ def is_one_step(blocks: Blocks, fit: Fit) -> bool:
     return bool(np.median(largest) > 0.4 and largest.max() < 0.7)
 
 
-def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
+def _is_zero_point(blocks: BlockSums, fit: Fit) -> bool:
     """Training shifts values too, so a slight shift must be a step or two of a quantized B."""
     if blocks.sample.step is not None:
         return not _is_within_a_step(blocks) or _is_not_truncation(blocks, fit)
@@ -187,7 +187,7 @@ def _is_zero_point(blocks: Blocks, fit: Fit) -> bool:
     return is_steps or is_one_step(blocks, fit)
 
 
-def _is_not_rounded_away(blocks: Blocks, fit: Fit) -> bool:
+def _is_not_rounded_away(blocks: BlockSums, fit: Fit) -> bool:
     """Small values round to zero beside large ones. Then no neighbour as small has survived."""
     sample = blocks.sample
     worst = np.unravel_index(sample.terms[3].argmax(), sample.a.shape)
@@ -199,7 +199,7 @@ def _is_not_rounded_away(blocks: Blocks, fit: Fit) -> bool:
     return not any(abs(sample.a[worst]) < value < np.inf for value in smallest)
 
 
-def _is_clipping(blocks: Blocks, fit: Fit) -> bool:
+def _is_clipping(blocks: BlockSums, fit: Fit) -> bool:
     """Values between the limits are right, and those beyond were cut to a level or by a lot."""
     sample = blocks.sample
     at_limit, clipped = fits.clipped_values(blocks)

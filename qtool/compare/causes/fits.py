@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.compare.causes.blocks import Blocks
+from qtool.compare.causes.blocks import BlockSums
 from qtool.kernels.operands import Data
 
 #: Evidence is the negative logarithm of the chance that noise would fit as well. One block among
@@ -28,14 +28,14 @@ class Fit(NamedTuple):
     amount: Data  # the factor, offset, jump or limit
 
 
-def _evidence(blocks: Blocks, unexplained: Data, parameters: int) -> Data:
+def _evidence(blocks: BlockSums, unexplained: Data, parameters: int) -> Data:
     """A few large errors can fit anything, so blocks count as large as their error is spread."""
     spread_over = blocks.abs_d**2 / blocks.dd
     evidence: Data = (spread_over - parameters) / 2 * -np.log(np.maximum(unexplained, _EXACT))
     return evidence
 
 
-def _chosen(blocks: Blocks, eligible: Data, misfit: Data, evidence: Data) -> Data:
+def _chosen(blocks: BlockSums, eligible: Data, misfit: Data, evidence: Data) -> Data:
     """Where most blocks show a fault they vouch for each other; else each must prove its own."""
     likely: Data = eligible & (misfit < 0.6 * blocks.dd)
     if blocks.count[likely].sum() > 0.6 * blocks.count[blocks.aa > 0].sum():
@@ -50,24 +50,24 @@ def _unlikeness(aa: Data, bb: Data, ab: Data) -> Data:
     return unlike
 
 
-def _centred_unlikeness(blocks: Blocks) -> Data:
+def _centred_unlikeness(blocks: BlockSums) -> Data:
     varies = (blocks.aa_centred > 1e-12 * blocks.aa) & (blocks.bb_centred > 1e-12 * blocks.bb)
     return np.where(varies, _unlikeness(blocks.aa_centred, blocks.bb_centred, blocks.ab_centred), 1)
 
 
-def _small_sample(blocks: Blocks, parameters: int) -> Data:
+def _small_sample(blocks: BlockSums, parameters: int) -> Data:
     """Fitted parameters soak up some noise too; this factor puts it back."""
     factor: Data = blocks.count / np.maximum(blocks.count - parameters, 1e-9)
     return factor
 
 
-def _is_notable(blocks: Blocks, factors: Data) -> Data:
+def _is_notable(blocks: BlockSums, factors: Data) -> Data:
     """255/256 is as slight as rounding a scale to bfloat16: only steps can tell them apart."""
     notable: Data = np.abs(factors - 1) > (0.006 if blocks.sample.step is None else 0.003)
     return notable
 
 
-def factor(blocks: Blocks) -> Fit:
+def factor(blocks: BlockSums) -> Fit:
     """`b = amount * a`."""
     amount = blocks.ab / blocks.aa
     unlike = _unlikeness(blocks.aa, blocks.bb, blocks.ab) * _small_sample(blocks, 1)
@@ -85,7 +85,7 @@ def factor(blocks: Blocks) -> Fit:
     return Fit(chosen, blocks.aa * unlike, misfit, evidence, amount)
 
 
-def slight_factor(blocks: Blocks) -> Fit:
+def slight_factor(blocks: BlockSums) -> Fit:
     """A factor, such as 127/128, whose error is no larger than that of rounding."""
     fit = factor(blocks)
     misfit = np.maximum(blocks.aa, blocks.bb) * _unlikeness(blocks.aa, blocks.bb, blocks.ab)
@@ -94,7 +94,7 @@ def slight_factor(blocks: Blocks) -> Fit:
     return Fit(chosen, fit.residual, misfit, _evidence(blocks, misfit / blocks.dd, 1), fit.amount)
 
 
-def factor_and_offset(blocks: Blocks) -> Fit:
+def factor_and_offset(blocks: BlockSums) -> Fit:
     """`b = amount * a + offset`, as for codes that have lost both their parameters."""
     amount = blocks.ab_centred / blocks.aa_centred
     unlike = _centred_unlikeness(blocks) * _small_sample(blocks, 2)
@@ -105,7 +105,7 @@ def factor_and_offset(blocks: Blocks) -> Fit:
     return Fit(chosen, blocks.aa_centred * unlike, misfit, evidence, amount)
 
 
-def crossed_factors(blocks: Blocks) -> Fit:
+def crossed_factors(blocks: BlockSums) -> Fit:
     """`b = a * row factor * column factor`. The two are found in turn, by matching energies."""
     sample = blocks.sample
     aa, bb = sample.terms[4:6]
@@ -124,7 +124,7 @@ def crossed_factors(blocks: Blocks) -> Fit:
     return Fit(chosen, residual, residual, evidence, np.ones_like(residual))
 
 
-def offset(blocks: Blocks) -> Fit:
+def offset(blocks: BlockSums) -> Fit:
     """`b = a + amount`, in steps if B has them."""
     step = blocks.sample.step
     if step is None:
@@ -140,7 +140,7 @@ def offset(blocks: Blocks) -> Fit:
     return Fit(_chosen(blocks, eligible, residual, evidence), residual, residual, evidence, amount)
 
 
-def wrap(blocks: Blocks) -> Fit:
+def wrap(blocks: BlockSums) -> Fit:
     """A's low values are raised by `amount` against its high ones, and so overtake them.
 
     That is what reading the top bit of a code with the other sign does, whatever the zero point.
@@ -169,7 +169,7 @@ def wrap(blocks: Blocks) -> Fit:
     return Fit(chosen, residual, residual, evidence, d_up - d_down)
 
 
-def clipped_values(blocks: Blocks) -> tuple[Data, Data]:
+def clipped_values(blocks: BlockSums) -> tuple[Data, Data]:
     """The elements at B's limits, and those of them whose A lies further out than rounding goes."""
     b, d, dd = blocks.sample.b, blocks.sample.d, blocks.sample.terms[7]
     top = b == blocks.spread(blocks.reduce(np.maximum, b))
@@ -179,7 +179,7 @@ def clipped_values(blocks: Blocks) -> tuple[Data, Data]:
     return ~inside, (top & (d < 0) | bottom & (d > 0)) & (dd > blocks.spread(4 * noise))
 
 
-def clip(blocks: Blocks) -> Fit:
+def clip(blocks: BlockSums) -> Fit:
     """`b = clip(a)`, where `amount` is a limit that values went beyond.
 
     A fitted scale clips on purpose, until a wider range would add as much rounding error as it
@@ -193,13 +193,13 @@ def clip(blocks: Blocks) -> Fit:
     return Fit(np.ones(limit.shape, bool), residual, residual, saving - 4 * residual, limit)
 
 
-def zeros(blocks: Blocks) -> Fit:
+def zeros(blocks: BlockSums) -> Fit:
     """`b = 0`."""
     nothing = np.zeros_like(blocks.dd)
     return Fit((blocks.bb == 0) & (blocks.aa > 0), nothing, nothing, blocks.count, nothing)
 
 
-def as_it_is(blocks: Blocks) -> Fit:
+def as_it_is(blocks: BlockSums) -> Fit:
     """`b = a`, for a B that has been put in another order.
 
     Rounding, however coarse, adds its error to B's energy or takes it away. The rest is misfit.
@@ -208,13 +208,13 @@ def as_it_is(blocks: Blocks) -> Fit:
     return _everywhere(blocks, blocks.dd, 0)._replace(misfit=misfit)
 
 
-def rescaled(blocks: Blocks) -> Fit:
+def rescaled(blocks: BlockSums) -> Fit:
     """`b = a` but for each block's parameters: codes were moved, and their scales were not."""
     residual = blocks.aa_centred * _centred_unlikeness(blocks) * _small_sample(blocks, 2)
     return _everywhere(blocks, np.minimum(residual, blocks.dd), 2)
 
 
-def _everywhere(blocks: Blocks, residual: Data, parameters: int) -> Fit:
+def _everywhere(blocks: BlockSums, residual: Data, parameters: int) -> Fit:
     unexplained = np.where(residual > 0, residual / blocks.aa_centred, 0).clip(_EXACT, 1)
     evidence = np.maximum(blocks.count - 1 - parameters, 0) / 2 * -np.log(unexplained)
     return Fit(np.ones(residual.shape, bool), residual, residual, evidence, np.ones_like(residual))

@@ -10,11 +10,11 @@ import numpy as np
 from qtool.arrays import Array, Box, extent
 from qtool.arrays.pipeline import Execute, Task
 from qtool.compare.causes import evidence
-from qtool.compare.causes.blocks import Blocks, Sample
+from qtool.compare.causes.blocks import BlockSums, Sample
 from qtool.compare.causes.faults import CLIP, CODES_MOVED, FAULTS, MOVED
 from qtool.compare.causes.geometry import granularities, tile_at, tiles
 from qtool.compare.causes.orders import orders
-from qtool.compare.causes.trial import Tally, Trial
+from qtool.compare.causes.trial import FaultSums, Trial
 from qtool.compare.parts.lines import quantile
 from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.schemes.tensor import Tensor
@@ -39,7 +39,7 @@ class Case:
     worst: Shape
     sums: ErrorSums | None = None  # of the measuring pass, if the shapes agree
     untried: list[Trial] = field(default_factory=list)
-    verdict: tuple[Trial, Tally] | None = None
+    verdict: tuple[Trial, FaultSums] | None = None
 
     def sample(self, box: Box, view: Array | None = None) -> Sample:
         if view:
@@ -66,11 +66,11 @@ def _place(case: Case) -> str:
 def _identify(case: Case) -> None:
     box = tile_at(case.a.shape, case.worst, WINDOW)
     blocks = granularities(case.a.shape, (tensor.block_shape for tensor in case.tensors[::-1]))
-    found: list[tuple[Trial, Tally]] = []
+    found: list[tuple[Trial, FaultSums]] = []
     error, agreement = inf, -1.0
     if case.a.shape == case.b.shape:
         sample = case.sample(box)
-        found += _in_place(case, [Blocks(sample, shape) for shape in blocks])
+        found += _in_place(case, [BlockSums(sample, shape) for shape in blocks])
         error, agreement = sample.terms[7].sum(), _agreement(_signs(sample.a), _signs(sample.b))
     is_settled = any(tally.after < 0.05 * tally.variation for _, tally in found)
     if agreement < 0.6 and not is_settled:
@@ -83,7 +83,7 @@ def _identify(case: Case) -> None:
         case.untried = hopeful[:_MOST_TRIALS]
 
 
-def _is_hopeful(case: Case, trial: Trial, window: Tally) -> bool:
+def _is_hopeful(case: Case, trial: Trial, window: FaultSums) -> bool:
     """The window has the worst outlier, so it shows clipping even where that was the best choice.
 
     The sums tell, with no further pass: then `ab - bb` is about 0, and rounding error is not.
@@ -94,13 +94,13 @@ def _is_hopeful(case: Case, trial: Trial, window: Tally) -> bool:
     return case.sums.ab - case.sums.bb > rounding or rounding < 0.05 * case.sums.dd
 
 
-def _in_place(case: Case, divisions: list[Blocks]) -> Iterator[tuple[Trial, Tally]]:
+def _in_place(case: Case, divisions: list[BlockSums]) -> Iterator[tuple[Trial, FaultSums]]:
     holders = [blocks.holding(case.worst) or () for blocks in divisions]
     for fault in FAULTS:
         for blocks, worst in zip(divisions, holders, strict=True):
             if not fault.is_possible(blocks, worst) or not (fit := fault.fit(blocks)).chosen.any():
                 continue
-            trial, tally = Trial(fault, blocks.block_shape), Tally.of(blocks, fit, case.worst)
+            trial, tally = Trial(fault, blocks.block_shape), FaultSums.of(blocks, fit, case.worst)
             if trial.explains(tally, tally.before) and fault.is_credible(blocks, fit):
                 yield trial._replace(hint=evidence.hint(fault, blocks, fit)), tally
 
@@ -118,7 +118,7 @@ def _agreement(a: Data, b: Data) -> float:
 
 def _reordered(
     case: Case, box: Box, granularity: list[Shape], error: float, agreement: float
-) -> Iterator[tuple[Trial, Tally]]:
+) -> Iterator[tuple[Trial, FaultSums]]:
     a = case.a.values(box)
     signs = _signs(a)
     for order in orders(case.b, case.a.shape, case.tensors[1].name):
@@ -126,15 +126,15 @@ def _reordered(
         if (a != b).any() and _agreement(signs, _signs(b)) < max(0.3, agreement + 0.15):
             continue
         sample = case.sample(box, order.view)
-        for blocks in (Blocks(sample, shape) for shape in granularity):
+        for blocks in (BlockSums(sample, shape) for shape in granularity):
             for fault in (MOVED, CODES_MOVED) if blocks.is_whole else (CODES_MOVED,):
                 trial = Trial(fault, blocks.block_shape, order)
-                tally = Tally.of(blocks, fault.fit(blocks), case.worst)
+                tally = FaultSums.of(blocks, fault.fit(blocks), case.worst)
                 if trial.explains(tally, error):
                     yield trial, tally
 
 
-def _ranked(found: list[tuple[Trial, Tally]]) -> list[tuple[Trial, Tally]]:
+def _ranked(found: list[tuple[Trial, FaultSums]]) -> list[tuple[Trial, FaultSums]]:
     """Those that leave about the least error, simplest first; and then the others."""
     if not found:
         return []
@@ -144,12 +144,12 @@ def _ranked(found: list[tuple[Trial, Tally]]) -> list[tuple[Trial, Tally]]:
 
 
 def _verification(case: Case) -> Iterator[Task]:
-    trial, total = case.untried.pop(0), Tally()
+    trial, total = case.untried.pop(0), FaultSums()
 
     @np.errstate(all="ignore")
-    def work(box: Box) -> Tally:
-        blocks = Blocks(case.sample(box, trial.order and trial.order.view), trial.block_shape)
-        return Tally.of(blocks, trial.fault.fit(blocks), case.worst)
+    def work(box: Box) -> FaultSums:
+        blocks = BlockSums(case.sample(box, trial.order and trial.order.view), trial.block_shape)
+        return FaultSums.of(blocks, trial.fault.fit(blocks), case.worst)
 
     def conclude(_: None) -> None:
         if trial.explains(total, case.sums.dd if case.sums else inf):

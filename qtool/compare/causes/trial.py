@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.compare.causes.blocks import Blocks
+from qtool.compare.causes.blocks import BlockSums
 from qtool.compare.causes.faults import ZEROS, Fault
 from qtool.compare.causes.fits import Fit
 from qtool.compare.causes.orders import Order
@@ -14,7 +14,7 @@ from qtool.kernels.operands import Shape
 
 
 @dataclass
-class Tally:
+class FaultSums:
     """Sums over the blocks seen so far. Those named `faulty` cover only the blocks chosen."""
 
     values: float = 0.0
@@ -34,7 +34,7 @@ class Tally:
     high: float = -inf
 
     @classmethod
-    def of(cls, blocks: Blocks, fit: Fit, worst: Shape) -> "Tally":
+    def of(cls, blocks: BlockSums, fit: Fit, worst: Shape) -> "FaultSums":
         chosen, holder = fit.chosen, blocks.holding(worst)
         values, signal = blocks.count.sum(), blocks.aa.sum()
         return cls(
@@ -55,7 +55,7 @@ class Tally:
             high=np.fmax.reduce(fit.amount[chosen], initial=-inf),
         )
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "FaultSums") -> None:
         low, high = min(self.low, other.low), max(self.high, other.high)
         for field in fields(self)[:-2]:
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
@@ -70,7 +70,7 @@ class Trial(NamedTuple):
     order: Order | None = None
     hint: str = ""  # what the window showed of how the fault came about
 
-    def explains(self, tally: Tally, error: float) -> bool:
+    def explains(self, tally: FaultSums, error: float) -> bool:
         """Whether undoing it removes the error; `error` is that of B as it stands."""
         if not tally.evidence > self.fault.least_evidence:
             return False
@@ -84,7 +84,7 @@ class Trial(NamedTuple):
             return tally.after < 0.5 * tally.signal
         return (is_most or bool(tally.has_worst)) and self._stands_out(tally)
 
-    def _stands_out(self, tally: Tally) -> bool:
+    def _stands_out(self, tally: FaultSums) -> bool:
         """A fault in a few blocks must be plain, since some of many blocks look odd by chance."""
         others, error = tally.values - tally.faulty_values, tally.before - tally.faulty_before
         if self.fault is ZEROS and 0 < others < 0.02 * tally.values:

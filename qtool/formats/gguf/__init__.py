@@ -11,7 +11,7 @@ from math import prod
 from qtool.arrays import Array, Stored, Unreadable
 from qtool.errors import QtoolError, blame
 from qtool.formats.base import Contents, refuse_trailing, require_count, require_size
-from qtool.formats.gguf.header import Entry, Header, Walker
+from qtool.formats.gguf.header import Header, TensorInfo, Walker
 from qtool.formats.gguf.types import FORKED_TYPES, PLAIN_TYPES, UNREAD_TYPES
 from qtool.formats.gguf.values import alignment_of, padded
 from qtool.formats.gguf.writing import sink as sink
@@ -48,7 +48,7 @@ def _read_part(file: DataFile) -> Contents:
     return Contents("gguf", file, arrays, facts=header)
 
 
-def _fitting_types(file: DataFile, entries: list[Entry], start: int, alignment: int) -> Types:
+def _fitting_types(file: DataFile, entries: list[TensorInfo], start: int, alignment: int) -> Types:
     """llama.cpp's block types, unless only a fork's account for the size of the data."""
     try:
         _check_extents(file, entries, start, alignment, BLOCK_TYPES)
@@ -60,7 +60,7 @@ def _fitting_types(file: DataFile, entries: list[Entry], start: int, alignment: 
     return BLOCK_TYPES
 
 
-def _stored_as(entry: Entry, blocks: Types) -> tuple[Shape, str] | None:
+def _stored_as(entry: TensorInfo, blocks: Types) -> tuple[Shape, str] | None:
     """The shape and dtype of a tensor's data, if its type is known."""
     if entry.type in PLAIN_TYPES:
         return entry.shape, PLAIN_TYPES[entry.type]
@@ -77,7 +77,7 @@ def _stored_as(entry: Entry, blocks: Types) -> tuple[Shape, str] | None:
 
 
 def _check_extents(
-    file: DataFile, entries: list[Entry], start: int, alignment: int, blocks: Types
+    file: DataFile, entries: list[TensorInfo], start: int, alignment: int, blocks: Types
 ) -> None:
     """The tensors must fill the file, as ggml demands: a wrong type or shape shows up here."""
     end, exact = 0, True
@@ -98,7 +98,7 @@ def _check_extents(
         refuse_trailing(file, start + padded(end, alignment))
 
 
-def _array(file: DataFile, start: int, entry: Entry, blocks: Types) -> Array:
+def _array(file: DataFile, start: int, entry: TensorInfo, blocks: Types) -> Array:
     if stored := _stored_as(entry, blocks):
         return Stored(file, start + entry.offset, *stored)
     name = UNREAD_TYPES.get(entry.type, f"type {entry.type}")

@@ -49,7 +49,7 @@ class Header:
         }
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     offset: int
     name: str
     shape: Shape
@@ -63,7 +63,7 @@ class Walker(Cursor):
         self.strings = 0
         self.room = _KEPT_BYTES
 
-    def walk(self) -> tuple[Header, list[Entry]]:
+    def walk(self) -> tuple[Header, list[TensorInfo]]:
         self.skip(4)
         _check_version(self.unsigned(4))
         tensors, keys = self.unsigned(8), self.unsigned(8)
@@ -82,12 +82,12 @@ class Walker(Cursor):
         _within(self.position, MAX_HEADER_BYTES, "bytes")
         return as_text(self.take(length))
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         name, rank = self.name(), self.unsigned(4)
         if rank > MAX_RANK:
             raise QtoolError("damaged", f"the tensor '{name}' claims {rank:,} dimensions")
         *lengths, type, offset = struct.unpack(f"<{rank}QIQ", self.take(8 * rank + 12))
-        return Entry(offset, name, checked_shape(lengths[::-1]), type)
+        return TensorInfo(offset, name, checked_shape(lengths[::-1]), type)
 
     def value(self, kind: int, depth: int = 0) -> Plain:
         self.values += 1

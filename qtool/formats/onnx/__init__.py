@@ -39,7 +39,7 @@ class Node(NamedTuple):
         return self.inputs[position] if position < len(self.inputs) else ""
 
 
-class Declared(NamedTuple):
+class ValueInfo(NamedTuple):
     element: str | None
     shape: tuple[int | None, ...] | None
 
@@ -52,7 +52,7 @@ class Graph:
     constants: dict[str, Constant] = field(default_factory=dict)
     #: What Constant nodes hold that is no weight: a scalar such as an epsilon, or a shape.
     literals: set[str] = field(default_factory=set)
-    declared: dict[str, Declared] = field(default_factory=dict)
+    declared: dict[str, ValueInfo] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     #: The files of external data, by the names that the model gives them.
@@ -175,7 +175,7 @@ def _text(name: str | bytes) -> str:
     return name if isinstance(name, str) else as_text(name)
 
 
-def _declared(tensor_type: Any) -> Declared:
+def _declared(tensor_type: Any) -> ValueInfo:
     lengths = (d.dim_value if d.dim_value > 0 else None for d in tensor_type.shape.dim)
     shape = tuple(lengths) if tensor_type.HasField("shape") else None
-    return Declared(ELEMENTS.get(tensor_type.elem_type), shape)
+    return ValueInfo(ELEMENTS.get(tensor_type.elem_type), shape)

@@ -15,7 +15,14 @@ from qtool.errors import QtoolError, blame, place_of
 from qtool.extras import optional_package
 from qtool.formats.base import Contents, as_text, require_count, require_size
 from qtool.formats.graphs import Constant, Names
-from qtool.formats.tflite.model import Model, Operator, Quantization, Subgraph, Value, Weight
+from qtool.formats.tflite.model import (
+    GraphTensor,
+    Operator,
+    Quantization,
+    Subgraph,
+    TfliteModel,
+    Weight,
+)
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Shape
 from qtool.storage.datafile import DataFile
@@ -60,7 +67,7 @@ class _Reader:
     def __init__(self, file: DataFile, view: mmap.mmap) -> None:
         self.file = file
         self.view = view
-        self.model = Model()
+        self.model = TfliteModel()
         self.constant_names = Names()
         self.other_names = Names()
         self.listed: dict[tuple[object, ...], str] = {}
@@ -151,7 +158,7 @@ class _Reader:
         require_size(self.file, table.Offset() + table.Size(), _NEEDS)
         return Stored(self.file, table.Offset(), (table.Size(),), "uint8")
 
-    def tensor(self, graph: Any, index: int) -> Value:
+    def tensor(self, graph: Any, index: int) -> GraphTensor:
         """Describe a tensor, and list it among the weights if it has data."""
         table = graph.Tensors(index)
         name, element = self.text(table._tab, _TENSOR_NAME) or f"tensor_{index}", _element(table)
@@ -163,14 +170,14 @@ class _Reader:
                 varying = tuple(axis for axis, length in enumerate(signature) if length < 0)
                 shape = tuple(max(n, 0) for n in self.integers(table._tab, _TENSOR_SHAPE))
                 name, quantization = self.other_names.unique(name), None if unread else quantization
-                return Value(name, element, False, shape, varying, quantization)
+                return GraphTensor(name, element, False, shape, varying, quantization)
             if element not in _NOT_NUMBERS:
                 if not unread and _blockwise(table):
                     quantization = self.blocks(graph, index)
                     unread = "" if quantization else "blockwise quantization with no stored scales"
                 constant = _constant(data, element, self.shape(table), unread)
                 name = self.add(name, table.Buffer(), constant, quantization)
-            return Value(name, element, True)
+            return GraphTensor(name, element, True)
 
     def data(self, tensor: Any) -> Stored:
         if (number := tensor.Buffer()) and number >= len(self.buffers):

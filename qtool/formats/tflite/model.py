@@ -23,8 +23,8 @@ class Weight(NamedTuple):
     parts: list[str]
 
 
-class Value(NamedTuple):
-    """A tensor of a subgraph. A constant has its name in `Model.weights`."""
+class GraphTensor(NamedTuple):
+    """A tensor of a subgraph. A constant has its name in `TfliteModel.weights`."""
 
     name: str
     element: str
@@ -42,14 +42,14 @@ class Operator(NamedTuple):
 
 
 class Subgraph(NamedTuple):
-    values: dict[int, Value]
+    values: dict[int, GraphTensor]
     operators: list[Operator]
     inputs: Shape
     outputs: Shape
 
 
 @dataclass
-class Model:
+class TfliteModel:
     """A file's `Contents.facts`. The first subgraph is the main one."""
 
     weights: dict[str, Weight] = field(default_factory=dict)

@@ -6,7 +6,7 @@ Values are in units of the block's given scale, so that tiny and huge blocks are
 
 import numpy as np
 
-from qtool.kernels.candidates import Search
+from qtool.kernels.candidates import ScaleSearch
 from qtool.kernels.operands import Data, Piece
 from qtool.kernels.reference.encoding import round_whole
 from qtool.kernels.reference.scales import storable
@@ -17,7 +17,7 @@ _HALF = np.float32(0.5)
 
 
 @np.errstate(all="ignore")
-def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> None:
+def search(blocks: Piece, settings: ScaleSearch, scale: Data, zero_point: Data) -> None:
     values = real_values(blocks)
     step = max(_TILE // values.shape[1], 16)
     for start in range(0, len(values), step):
@@ -33,7 +33,7 @@ def search(blocks: Piece, settings: Search, scale: Data, zero_point: Data) -> No
         scale[rows[better]], zero_point[rows[better]] = found[0][better], found[1][better]
 
 
-def _covering_scale(settings: Search, least: Data, most: Data, zero: Data) -> Data:
+def _covering_scale(settings: ScaleSearch, least: Data, most: Data, zero: Data) -> Data:
     """The scale of least magnitude that clips nothing."""
     if settings.fit_zero_point:
         spanning: Data = (most - least) / np.float32(settings.high - settings.low)
@@ -45,7 +45,7 @@ def _covering_scale(settings: Search, least: Data, most: Data, zero: Data) -> Da
     return covering
 
 
-def _explore(units: Data, settings: Search, unit: Data, given_zero: Data) -> tuple[Data, Data]:
+def _explore(units: Data, settings: ScaleSearch, unit: Data, given_zero: Data) -> tuple[Data, Data]:
     low, high = np.float32(settings.low), np.float32(settings.high)
     least, most = np.minimum(units.min(0), 0), np.maximum(units.max(0), 0)
     covering = _covering_scale(settings, least, most, given_zero) * unit
@@ -67,7 +67,7 @@ def _explore(units: Data, settings: Search, unit: Data, given_zero: Data) -> tup
 
 
 def _refit(
-    units: Data, energy: Data, settings: Search, scale: Data, inverse: Data, zero: Data
+    units: Data, energy: Data, settings: ScaleSearch, scale: Data, inverse: Data, zero: Data
 ) -> tuple[Data, Data]:
     """The least-squares scale for a candidate's codes, and the error that they have with it."""
     rest = units * inverse
@@ -82,7 +82,9 @@ def _refit(
     return fitted, (rr + change * (change * qq - twice)) / square
 
 
-def _true_error(columns: Data, settings: Search, weight: Data, scale: Data, zero: Data) -> Data:
+def _true_error(
+    columns: Data, settings: ScaleSearch, weight: Data, scale: Data, zero: Data
+) -> Data:
     """The squared error that encoding and decoding give, weighted to stay within float32."""
     codes = np.clip(columns / scale, settings.low - zero, settings.high - zero)
     error = (round_whole(codes, settings.rounding) * scale - columns) * weight

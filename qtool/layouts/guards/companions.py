@@ -16,7 +16,7 @@ from qtool.jsontext import Json
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, FLOATS, integer_bits
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts.guards.leftovers import SELF_DESCRIBED
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.schemes.tensor import Tensor
 
 _SMALL_FLOATS = (*FLOAT8, FLOAT4)
@@ -43,56 +43,56 @@ _SAMPLE = 4096
 _LARGEST_INDEX = 1 << 24
 
 
-def refuse_accompanied(pool: Pool) -> None:
+def refuse_accompanied(inventory: Inventory) -> None:
     """Look at the codes that nobody claimed, and then at the weights that somebody did."""
-    unclaimed = [name for name, array in pool.arrays.items() if _may_be_codes(name, array)]
+    unclaimed = [name for name, array in inventory.arrays.items() if _may_be_codes(name, array)]
     claimed = [
         position
-        for position, tensor in enumerate(pool.tensors)
+        for position, tensor in enumerate(inventory.tensors)
         if tensor.layout not in (None, *SELF_DESCRIBED) and not tensor.problem
     ]
-    if not (unclaimed or claimed) or pool.files[0].container in _WITHOUT_MODULES:
+    if not (unclaimed or claimed) or inventory.files[0].container in _WITHOUT_MODULES:
         return
-    modules = _Modules(pool)
+    modules = _Modules(inventory)
     for name in unclaimed:
-        is_float = pool.arrays[name].dtype in _SMALL_FLOATS
+        is_float = inventory.arrays[name].dtype in _SMALL_FLOATS
         if error := (_about_floats if is_float else _about_integers)(modules, name):
-            pool.reject(name, error)
+            inventory.reject(name, error)
     for position in claimed:
-        if error := _about_decoded(modules, pool.tensors[position]):
-            pool.withdraw(position, error)
+        if error := _about_decoded(modules, inventory.tensors[position]):
+            inventory.withdraw(position, error)
 
 
 class _Modules:
     """The unexplained arrays of each module, and the modules that are more than one weight."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
         self._strangers: dict[str, list[str]] = {}
         self._parents: set[str] = set()
-        for name in pool.origin:
+        for name in inventory.origin:
             module = name.rpartition(".")[0]
             while (module := module.rpartition(".")[0]) and module not in self._parents:
                 self._parents.add(module)
-        for name, array in pool.arrays.items():
+        for name, array in inventory.arrays.items():
             module, _, part = name.rpartition(".")
             owner, _, inner = module.rpartition(".")
             # As in `weight.step` and `weight_quantizer.step`.
-            beneath = inner.startswith("weight") or module in pool.origin
+            beneath = inner.startswith("weight") or module in inventory.origin
             if array.size and (beneath or not re.search(_ORDINARY, part)):
                 self._strangers.setdefault(owner if beneath else module, []).append(name)
 
     def beside(self, name: str) -> Iterator[tuple[str, Array]]:
         for other in self._strangers.get(name.rpartition(".")[0], ()):
             if other != name:
-                yield other, self.pool.stored(other)
+                yield other, self.inventory.stored(other)
 
     def has_other_uses(self, name: str) -> bool:
         """Whether the module has layers within it, or a weight that is not this tensor."""
         module, _, part = name.rpartition(".")
         if part == "weight":
             return False
-        return not module or module in self._parents or f"{module}.weight" in self.pool.origin
+        return not module or module in self._parents or f"{module}.weight" in self.inventory.origin
 
     def scales(self, name: str, shape: Shape) -> list[str]:
         """What could be a tensor's scales. In a module with other uses, they bear its name."""
@@ -137,10 +137,12 @@ def _is_shaped_like_scale(found: Shape, shape: Shape) -> bool:
 
 
 def _about_floats(modules: _Modules, name: str) -> QtoolError | None:
-    array = modules.pool.arrays[name]
+    array = modules.inventory.arrays[name]
     # Where a whole model was cast, its other parameters are FP8 too.
     found = modules.scales(name, array.shape)
-    found = [n for n in found if n.startswith(name) or modules.pool.stored(n).dtype != array.dtype]
+    found = [
+        n for n in found if n.startswith(name) or modules.inventory.stored(n).dtype != array.dtype
+    ]
     if not found:
         return None
     scale = found[0].removeprefix(name.removesuffix(_part(name)))
@@ -154,7 +156,7 @@ def _about_floats(modules: _Modules, name: str) -> QtoolError | None:
 
 
 def _about_integers(modules: _Modules, name: str) -> QtoolError | None:
-    array, part = modules.pool.arrays[name], _part(name)
+    array, part = modules.inventory.arrays[name], _part(name)
     found = [other for other, beside in modules.beside(name) if beside.dtype in _REAL]
     if not found or is_mask_or_positions(name, array):
         return None
@@ -170,13 +172,15 @@ def _about_integers(modules: _Modules, name: str) -> QtoolError | None:
 
 
 def _about_decoded(modules: _Modules, tensor: Tensor) -> QtoolError | None:
-    pool, found = modules.pool, {}
+    inventory, found = modules.inventory, {}
     for name in modules.scales(tensor.name, tensor.shape):
-        array = pool.stored(name)
+        array = inventory.stored(name)
         of_activations = array.size == 1 and re.search(_ABOUT_ACTIVATIONS, _part(name))
-        if array.dtype in _REAL and not of_activations and not pool.params.get(name).type:
+        if array.dtype in _REAL and not of_activations and not inventory.params.get(name).type:
             found[name] = {"type": "uint8" if array.dtype == E8M0 else array.dtype}
-    is_given = tensor.layout == "handmade" and isinstance(pool.params.get(tensor.name).scale, Array)
+    is_given = tensor.layout == "handmade" and isinstance(
+        inventory.params.get(tensor.name).scale, Array
+    )
     if not found or is_given:
         return None
     advice = f"if that is a parameter of its own, say so with {_params(found)}"

@@ -6,7 +6,7 @@ from qtool.arrays import Array, Box, Cast, View, transpose
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly, qweight
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -20,9 +20,9 @@ _FOLLOWERS = {
 }
 
 
-def claim(pool: Pool) -> None:
-    declared = qweight.declared_family(pool) == "awq"
-    config = Declared(pool.quantization if declared else {}, pool.declarer)
+def claim(inventory: Inventory) -> None:
+    declared = qweight.declared_family(inventory) == "awq"
+    config = Declared(inventory.quantization if declared else {}, inventory.declarer)
     for key in ("version", "format", "checkpoint_format"):
         if config.word(key) not in ("", "gemm"):
             raise config.unsupported(key, "AWQ's GEMM packing")
@@ -30,31 +30,33 @@ def claim(pool: Pool) -> None:
         raise config.unsupported("backend", "AWQ's GEMM packing")
     if config.get("zero_point", bool) is False:
         raise config.unsupported("zero_point", "AWQ with zero points")
-    settings, modules = qweight.Widths(pool, config), qweight.modules_of(pool, "awq")
-    divisors = _divisors(pool) if modules or declared else {}
+    settings, modules = qweight.Widths(inventory, config), qweight.modules_of(inventory, "awq")
+    divisors = _divisors(inventory) if modules or declared else {}
     for module in modules:
         stored = [module.prefix + part for part in _PARTS if module.has(part)]
         _claim(module, stored, divisors.pop(module.prefix, ""), settings)
     for prefix, divisor in divisors.items():
-        if Module(pool, prefix).dtype("weight") in FLOATS:  # a layer that was not converted
-            _claim(Module(pool, prefix), [f"{prefix}weight"], divisor, None)
-    for module in modules_with(pool, "scales") if modules else ():
+        if Module(inventory, prefix).dtype("weight") in FLOATS:  # a layer that was not converted
+            _claim(Module(inventory, prefix), [f"{prefix}weight"], divisor, None)
+    for module in modules_with(inventory, "scales") if modules else ():
         name, is_alone = f"{module.prefix}scales", not module.has("weight", *_PARTS[:2])
-        if is_alone and len(pool.stored(name).shape) == 1 and not pool.facts(name).type:
+        if is_alone and len(inventory.stored(name).shape) == 1 and not inventory.facts(name).type:
             reason = (
                 "it may divide an activation, as in AutoAWQ, but qtool cannot tell which layer "
                 "makes up for that; if it is a parameter of its own, take its type and"
             )
-            pool.reject(name, module.lacks(reason, name, type=pool.stored(name).dtype))
+            inventory.reject(name, module.lacks(reason, name, type=inventory.stored(name).dtype))
 
 
-def _divisors(pool: Pool) -> dict[str, str]:
+def _divisors(inventory: Inventory) -> dict[str, str]:
     """The name of the vector that divides a layer's input, by the prefix of that layer."""
     found = {}
     for vector, followers in _FOLLOWERS.items():
-        absent = [name.removesuffix(vector) for name in pool.absent if name.endswith(f".{vector}")]
-        for block in [*(module.prefix for module in modules_with(pool, vector)), *absent]:
-            layers = [Module(pool, f"{block}{follower}.") for follower in followers]
+        absent = [
+            name.removesuffix(vector) for name in inventory.absent if name.endswith(f".{vector}")
+        ]
+        for block in [*(module.prefix for module in modules_with(inventory, vector)), *absent]:
+            layers = [Module(inventory, f"{block}{follower}.") for follower in followers]
             layers = [layer for layer in layers if layer.has("weight", *_PARTS)]
             if len(layers) == 1:
                 found[layers[0].prefix] = block + vector
@@ -67,11 +69,13 @@ def _claim(module: Module, stored: list[str], divisor: str, widths: qweight.Widt
         if not divisor:
             return decoded
         values = decoded.data
-        vector = Module(module.pool, "").need(divisor, FLOATS, values.shape[1:])
+        vector = Module(module.inventory, "").need(divisor, FLOATS, values.shape[1:])
         blocks = values.block_shape if isinstance(values, Scaled) else values.shape
         return Decoded(_Divided(values, vector), decoded.type, blocks)
 
-    module.pool.claim(f"{module.prefix}weight", "awq", [*stored, *filter(None, [divisor])], build)
+    module.inventory.claim(
+        f"{module.prefix}weight", "awq", [*stored, *filter(None, [divisor])], build
+    )
 
 
 class _Divided(View):

@@ -10,7 +10,7 @@ from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT4, FLOATS, NF4
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -26,15 +26,17 @@ _PARTS = (
 )
 
 
-def claim(pool: Pool) -> None:
-    config = Declared(pool.quantization if pool.method == "bitsandbytes" else {}, pool.declarer)
+def claim(inventory: Inventory) -> None:
+    config = Declared(
+        inventory.quantization if inventory.method == "bitsandbytes" else {}, inventory.declarer
+    )
     # Any parameter can be quantized to 4 bits, not only one named `weight`.
     telling = (*_PARTS[-2:], ".quant_map", "weight.absmax")
-    for name in [name for name in pool.arrays if name.endswith(telling)]:
-        if name in pool.arrays:
+    for name in [name for name in inventory.arrays if name.endswith(telling)]:
+        if name in inventory.arrays:
             tensor = name.partition(_STATE)[0] if _STATE in name else name.rpartition(".")[0]
-            Module(pool, tensor, "").claim("bitsandbytes", _PARTS, _four_bit, config)
-    for module in modules_with(pool, "SCB"):
+            Module(inventory, tensor, "").claim("bitsandbytes", _PARTS, _four_bit, config)
+    for module in modules_with(inventory, "SCB"):
         module.claim("bitsandbytes", ("weight", "SCB", "weight_format"), _eight_bit)
 
 

@@ -2,19 +2,19 @@
 
 from qtool.arrays import reshape, transpose, unpack_along
 from qtool.kernels.dtypes import FLOAT4
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.modules import Module
 from qtool.schemes.scaled import Scaled
 
 
-def claim(pool: Pool) -> None:
-    for name, array in list(pool.arrays.items()):
+def claim(inventory: Inventory) -> None:
+    for name, array in list(inventory.arrays.items()):
         if name.endswith(("_blocks", ".blocks")) and array.dtype == "uint8":
             stem = name.removesuffix("blocks")
-            module, joint = Module(pool, stem[:-1], ""), stem[-1]
+            module, joint = Module(inventory, stem[:-1], ""), stem[-1]
             evident = array.shape[3:] == (16,) and not module.has(f"{joint}blocks_scale")
-            if evident or pool.method == "mxfp4":
+            if evident or inventory.method == "mxfp4":
                 module.claim("gpt-oss", (f"{joint}blocks", f"{joint}scales"), _build, joint)
 
 

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 
 from qtool.arrays import Array, Mapped, Stored, reinterpret, transpose, unpack
-from qtool.arrays.foresight import foresee
+from qtool.arrays.prefetch import prefetch
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import qweight
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.groups import first_group_size, grouped
@@ -21,18 +21,18 @@ _VERSIONS = ("gptq", "gptq_v2")
 _SAMPLE = 1024
 
 
-def claim(pool: Pool) -> None:
-    declared = qweight.declared_family(pool) == "gptq"
-    config = Declared(pool.quantization if declared else {}, pool.declarer)
-    reader = _Reader(pool, config, _declared_version(pool, config) if declared else None)
-    modules = list(qweight.modules_of(pool, "gptq"))
-    if pool.wanted is None:
-        foresee((_first_words(module.get("qzeros")), module.get("g_idx")) for module in modules)
+def claim(inventory: Inventory) -> None:
+    declared = qweight.declared_family(inventory) == "gptq"
+    config = Declared(inventory.quantization if declared else {}, inventory.declarer)
+    reader = _Reader(inventory, config, _declared_version(inventory, config) if declared else None)
+    modules = list(qweight.modules_of(inventory, "gptq"))
+    if inventory.wanted is None:
+        prefetch((_first_words(module.get("qzeros")), module.get("g_idx")) for module in modules)
     for module in modules:
         module.claim("gptq", ("qweight", "qzeros", "scales", "g_idx"), reader.build)
     if reader.contradicted:
         other = _VERSIONS[reader.version == "gptq"]
-        pool.report(
+        inventory.report(
             "zero_point_version",
             "error",
             f"{config.source} implies checkpoint_format '{reader.version}', but the symmetric zero "
@@ -48,9 +48,9 @@ def _first_words(zeros: Array | None) -> Array | None:
     return Stored(zeros.file, zeros.offset, (min(zeros.nbytes, _SAMPLE),), "uint8")
 
 
-def _declared_version(pool: Pool, config: Declared) -> str:
+def _declared_version(inventory: Inventory, config: Declared) -> str:
     # Some tools leave the version out of config.json, and keep it in their own file.
-    own = Declared(pool.side_file("quantize_config.json") or {}, "quantize_config.json")
+    own = Declared(inventory.side_file("quantize_config.json") or {}, "quantize_config.json")
     versions = []
     for source in (config, own):
         if source.values.get("is_marlin_format"):
@@ -63,14 +63,14 @@ def _declared_version(pool: Pool, config: Declared) -> str:
             versions.append(source.word(key))
     if config.count("bits") not in (None, *_WIDTHS):
         raise config.unsupported("bits", "GPTQ of 2, 3, 4 and 8 bits")
-    if pool.method == "auto-round":
+    if inventory.method == "auto-round":
         return qweight.auto_round_packing(config)
     return next(filter(None, versions), "gptq")
 
 
 class _Reader:
-    def __init__(self, pool: Pool, config: Declared, version: str | None) -> None:
-        self.settings = qweight.Widths(pool, config)
+    def __init__(self, inventory: Inventory, config: Declared, version: str | None) -> None:
+        self.settings = qweight.Widths(inventory, config)
         self.version = version
         self.act_order = config.get("desc_act", bool) and not config.get("static_groups", bool)
         self.symmetric = config.get("sym", bool) is not False

@@ -9,7 +9,7 @@ from qtool.arrays import Array, Unreadable
 from qtool.errors import QtoolError, listing, suggest
 from qtool.kernels.dtypes import FLOAT4, FLOAT8, INTEGERS, integer_bits
 from qtool.layouts.guards.companions import holds_packed_words
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared.retyping import can_hold, retyped
 from qtool.schemes.blocking import overrules
 from qtool.schemes.given import with_parameters
@@ -38,32 +38,34 @@ def owners_of(name: str) -> list[str]:
     return [name.removesuffix(suffix) for suffix in _ANY_SUFFIX if name.endswith(suffix)]
 
 
-def claim(pool: Pool) -> None:
-    _Reader(pool).claim_all()
+def claim(inventory: Inventory) -> None:
+    _Reader(inventory).claim_all()
 
 
 class _Reader:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self.any_companions = any(name.endswith(_ANY_SUFFIX) for name in pool.arrays)
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        self.any_companions = any(name.endswith(_ANY_SUFFIX) for name in inventory.arrays)
         # With no type given, a pattern means the narrow integers, not the int32 biases or ids.
         self.narrow_globs = {
-            pool.params.glob_for(name)
-            for name, array in pool.arrays.items()
-            if pool.params.entries and _is_codes(array.dtype) and integer_bits(array.dtype) < 32
+            inventory.params.glob_for(name)
+            for name, array in inventory.arrays.items()
+            if inventory.params.entries
+            and _is_codes(array.dtype)
+            and integer_bits(array.dtype) < 32
         }
 
     def claim_all(self) -> None:
         """Owners of stored parameters go first, so that no pattern takes those for codes."""
         if (
-            not self.pool.params.entries
+            not self.inventory.params.entries
             and not self.any_companions
-            and "scale" not in self.pool.arrays
+            and "scale" not in self.inventory.arrays
         ):
             return
         for stored_first in (True, False):
-            for name in sorted(self.pool.arrays, key=len):
-                if name in self.pool.arrays:
+            for name in sorted(self.inventory.arrays, key=len):
+                if name in self.inventory.arrays:
                     facts = self.facts(name)
                     parts = self.parts(name, facts)
                     if isinstance(facts.scale, str) and not parts.get("scale"):
@@ -73,29 +75,29 @@ class _Reader:
 
     def facts(self, name: str) -> Settings:
         """What the user said of an array, unless a pattern caught an array it cannot mean."""
-        glob = self.pool.params.glob_for(name)
+        glob = self.inventory.params.glob_for(name)
         if glob is None:
             return NO_SETTINGS
-        facts, array = self.pool.params.entries[glob], self.pool.stored(name)
+        facts, array = self.inventory.params.entries[glob], self.inventory.stored(name)
         if glob == name or isinstance(array, Unreadable):
             return facts
         if facts.type:
             return facts if can_hold(array, facts) else NO_SETTINGS
         bits = integer_bits(array.dtype)
-        alone = len(self.pool.origin) == 1  # NumPy saves a list of Python's integers as int64
+        alone = len(self.inventory.origin) == 1  # NumPy saves a list of Python's integers as int64
         if _is_codes(array.dtype) and (alone or bits < (32 if glob in self.narrow_globs else 64)):
             return facts
         return Settings(shape=facts.shape)
 
     def parts(self, name: str, facts: Settings) -> dict[str, list[str]]:
         """The stored arrays that are, or might be, this one's scale and zero point."""
-        arrays = self.pool.arrays
+        arrays = self.inventory.arrays
         if not (facts.type in TYPES if facts.type else _is_codes(arrays[name].dtype)):
             return {}
         found = companions(name, arrays)
-        if not found["scale"] and len(self.pool.origin) <= 3 and name not in _WORDS:
+        if not found["scale"] and len(self.inventory.origin) <= 3 and name not in _WORDS:
             bare = {role: [role] for role in _WORDS if role in arrays}
-            if len(self.pool.origin) == len(bare) + 1:
+            if len(self.inventory.origin) == len(bare) + 1:
                 found |= bare
         for role in _WORDS:
             if isinstance(named := getattr(facts, role), str):
@@ -106,24 +108,24 @@ class _Reader:
     def named(self, name: str, part: str, otherwise: list[str]) -> list[str]:
         """A parameter by its whole name, or as a part of the tensor's own module."""
         sibling = f"{name.rpartition('.')[0]}.{part}"
-        if part in self.pool.origin or part not in self.last_parts:
+        if part in self.inventory.origin or part not in self.last_parts:
             return [part]
-        return [sibling] if sibling in self.pool.origin else otherwise
+        return [sibling] if sibling in self.inventory.origin else otherwise
 
     @cached_property
     def last_parts(self) -> set[str]:
-        return {name.rpartition(".")[2] for name in self.pool.origin}
+        return {name.rpartition(".")[2] for name in self.inventory.origin}
 
     def claim(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> None:
         stored = [name, *(part for names in parts.values() for part in names)]
-        lacks_it = not parts.get("scale") or name in self.pool.params.entries
+        lacks_it = not parts.get("scale") or name in self.inventory.params.entries
         overridden = facts.scale is not None and not isinstance(facts.scale, str) and not lacks_it
         if _says_something(facts) and not overridden:
-            self.pool.consulted.add(name)
-        self.pool.claim(name, "handmade", stored, partial(self.build, name, facts, parts))
+            self.inventory.consulted.add(name)
+        self.inventory.claim(name, "handmade", stored, partial(self.build, name, facts, parts))
 
     def build(self, name: str, facts: Settings, parts: dict[str, list[str]]) -> Decoded:
-        codes = retyped(self.pool.stored(name), facts)
+        codes = retyped(self.inventory.stored(name), facts)
         type = facts.type or codes.dtype
         scale, zero_point = (self.parameter(name, role, facts, parts) for role in _WORDS)
         if scale is None:
@@ -145,7 +147,7 @@ class _Reader:
         qtype = TYPES.get(type) or QType(type, type, "tensor")
         # Block options that came by a pattern are for the tensors whose file leaves them open.
         by_pattern = (
-            facts.has_blocks and parts.get("scale") and name not in self.pool.params.entries
+            facts.has_blocks and parts.get("scale") and name not in self.inventory.params.entries
         )
         if by_pattern and overrules(codes.shape, facts, [scale, *filter(None, [zero_point])]):
             facts = Settings(rounding=facts.rounding)
@@ -157,7 +159,7 @@ class _Reader:
     ) -> Array | None:
         """The file's own, unless the user gave one for this very tensor."""
         given, names = getattr(facts, role), parts.get(role, [])
-        if isinstance(given, Array) and (not names or name in self.pool.params.entries):
+        if isinstance(given, Array) and (not names or name in self.inventory.params.entries):
             return given
         if len(names) > 1:
             raise QtoolError(
@@ -165,10 +167,10 @@ class _Reader:
                 f"its {role} could be {listing(names)}; name one as `{role}` in --params",
             )
         for part in names:
-            if part not in self.pool.origin:
-                hint = suggest(part, self.pool.origin)
+            if part not in self.inventory.origin:
+                hint = suggest(part, self.inventory.origin)
                 raise QtoolError("usage", f"its {role} '{part}' is not a stored tensor{hint}")
-            array = self.pool.stored(part)
+            array = self.inventory.stored(part)
             return retyped(array, self.facts(part)) if isinstance(array, Unreadable) else array
         return None
 

@@ -9,7 +9,7 @@ from qtool.arrays.boxes import checked_shape
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOATS
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.modules import Module, modules_with
 from qtool.schemes.scaled import Scaled
@@ -30,11 +30,11 @@ _PACKINGS = {
 }
 
 
-def claim(pool: Pool) -> None:
-    for module in modules_with(pool, "W_q", "nbits"):
+def claim(inventory: Inventory) -> None:
+    for module in modules_with(inventory, "W_q", "nbits"):
         if module.has("nbits", "packing") and module.has("W_q", "zero"):
             module.claim("hqq", _PARTS, _build)
-    for module in modules_with(pool, "weight_scale") if pool.method == "hqq" else ():
+    for module in modules_with(inventory, "weight_scale") if inventory.method == "hqq" else ():
         raise module.disagrees("quant_method hqq", f"'{module.name}' has a 'weight_scale'")
 
 

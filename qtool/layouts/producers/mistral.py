@@ -1,7 +1,7 @@
 """Mistral's own FP8, which `params.json` describes: a scale per tensor, or per tile."""
 
 from qtool.kernels.dtypes import E4M3, FLOATS
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -11,19 +11,21 @@ from qtool.schemes.scaled import Scaled
 _CONFIG = "params.json"
 
 
-def claim(pool: Pool) -> None:
+def claim(inventory: Inventory) -> None:
     # A config.json in the same folder is about another copy, under transformers' names.
-    config = Declared(pool.side_file(_CONFIG) or {}, _CONFIG).section("quantization")
+    config = Declared(inventory.side_file(_CONFIG) or {}, _CONFIG).section("quantization")
     if config.word("qformat_weight") not in ("", "fp8_e4m3"):
         raise config.unsupported("qformat_weight", "fp8_e4m3")
     if config.word("qscheme_weight") not in ("", "tensor", "block"):
         raise config.unsupported("qscheme_weight", "TENSOR and BLOCK")
     static = config.word("qscheme_act") == "tensor" and not config.get("qdynamic_act", bool)
-    for module in modules_with(pool, "qscale_weight"):
+    for module in modules_with(inventory, "qscale_weight"):
         module.claim("mistral", ("weight", "qscale_weight"), _build, config)
         if static:
             module.needs_input_scale("qscale_act")
-    pool.drop(*[module.prefix + "qscale_act" for module in modules_with(pool, "qscale_act")])
+    inventory.drop(
+        *[module.prefix + "qscale_act" for module in modules_with(inventory, "qscale_act")]
+    )
 
 
 def _build(module: Module, config: Declared) -> Decoded:

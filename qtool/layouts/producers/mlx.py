@@ -4,7 +4,7 @@ from qtool.arrays import Array, unpack
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import FLOATS
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly, strays
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -26,13 +26,19 @@ _SPELLINGS = (
 )
 
 
-def claim(pool: Pool) -> None:
-    own = pool.config.get("quantization")
-    values = own if isinstance(own, dict) else {} if pool.method else pool.quantization
-    config = Declared(values, pool.declarer)
-    modules = [m for m in modules_with(pool, "scales", "biases") if m.dtype("weight") == "uint32"]
+def claim(inventory: Inventory) -> None:
+    own = inventory.config.get("quantization")
+    values = own if isinstance(own, dict) else {} if inventory.method else inventory.quantization
+    config = Declared(values, inventory.declarer)
+    modules = [
+        m for m in modules_with(inventory, "scales", "biases") if m.dtype("weight") == "uint32"
+    ]
     overrides = {key: value for key, value in values.items() if isinstance(value, dict)}
-    layers = {name.rpartition(".")[0] for name in (*pool.origin, *pool.absent)} if overrides else ()
+    layers = (
+        {name.rpartition(".")[0] for name in (*inventory.origin, *inventory.absent)}
+        if overrides
+        else ()
+    )
     matched = {key for layer in layers for key in _spellings(layer)}
     unmatched = [key for key in overrides if key not in matched] if modules else []
     differing = [key for key in unmatched if _formula(overrides[key]) != _formula(values)]
@@ -43,7 +49,7 @@ def claim(pool: Pool) -> None:
         module.claim("mlx", _PARTS, _build, settings, doubts)
         doubted |= bool(doubts)
     if not doubted:
-        strays.warn(pool, unmatched, config.source)
+        strays.warn(inventory, unmatched, config.source)
 
 
 def _spellings(layer: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from qtool.arrays import reshape, unpack_along
 from qtool.kernels.dtypes import E4M3, FLOAT4, FLOAT8, FLOATS
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly, strays
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -20,20 +20,20 @@ _STACK_PARTS = ("", "_weight_scale", "_weight_scale_2")
 _TILE = 128
 
 
-def claim(pool: Pool) -> None:
-    declared = pool.method.startswith("modelopt") or (
-        not pool.method and "quant_algo" in pool.quantization
+def claim(inventory: Inventory) -> None:
+    declared = inventory.method.startswith("modelopt") or (
+        not inventory.method and "quant_algo" in inventory.quantization
     )
-    config = _config(pool) if declared else Declared({}, pool.declarer)
+    config = _config(inventory) if declared else Declared({}, inventory.declarer)
     _algorithm(config, _MIXED)
     layers, static = config.section("quantized_layers"), StaticInputs(config)
-    strays.warn(pool, strays.unmatched(pool, layers.values), config.source)
+    strays.warn(inventory, strays.unmatched(inventory, layers.values), config.source)
     # Early exports have no groups, and do not say whether they quantize activations.
     by_algorithm = not config.values.get("config_groups") and any(
-        name.endswith("input_scale") for name in pool.origin
+        name.endswith("input_scale") for name in inventory.origin
     )
     doubtful = []
-    for module in _modules(pool, declared):
+    for module in _modules(inventory, declared):
         keys = (module.name, module.name.rpartition(".")[0])
         own = next((layers.section(key) for key in keys if key in layers.values), config)
         if module.weight:
@@ -43,7 +43,7 @@ def claim(pool: Pool) -> None:
         if implied or static.covers(module.name):
             module.needs_input_scale()
     if doubtful and all(doubtful):
-        pool.report(
+        inventory.report(
             "assumed_layout",
             "warning",
             "no config says that ModelOpt wrote these NVFP4 weights, but they are read as its; "
@@ -51,23 +51,23 @@ def claim(pool: Pool) -> None:
         )
 
 
-def _config(pool: Pool) -> Declared:
-    if pool.quantization.get("quant_algo"):
-        return Declared(pool.quantization, pool.declarer)
-    own = side_quantization(pool.side_file(_SIDE_FILE) or {})
-    return Declared(pool.quantization | own, _SIDE_FILE if own else pool.declarer)
+def _config(inventory: Inventory) -> Declared:
+    if inventory.quantization.get("quant_algo"):
+        return Declared(inventory.quantization, inventory.declarer)
+    own = side_quantization(inventory.side_file(_SIDE_FILE) or {})
+    return Declared(inventory.quantization | own, _SIDE_FILE if own else inventory.declarer)
 
 
-def _modules(pool: Pool, declared: bool) -> list[Module]:
+def _modules(inventory: Inventory, declared: bool) -> list[Module]:
     """Linear layers, and stacks of experts, whose names have no `.weight`."""
     telling = ("weight_scale_2", "weight_scale") if declared else ("weight_scale_2",)
     stacks = {
         name.removesuffix(ending): None
         for ending in (f"_{part}" for part in telling)
-        for name in pool.arrays
+        for name in inventory.arrays
         if name.endswith(ending)
     }
-    found = [*modules_with(pool, *telling), *(Module(pool, name, "") for name in stacks)]
+    found = [*modules_with(inventory, *telling), *(Module(inventory, name, "") for name in stacks)]
     return [module for module in found if module.dtype(module.weight) in ("uint8", *FLOAT8)]
 
 

@@ -2,7 +2,7 @@
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.producers import mlx
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module
@@ -15,12 +15,14 @@ _TYPES: dict[str, Json] = {
 }
 
 
-def claim(pool: Pool) -> None:
-    blobs_differ = len({tuple(map(contents.metadata.get, _KEYS)) for contents in pool.files}) > 1
-    for name in [name for name, array in pool.arrays.items() if array.dtype == "uint32"]:
-        module, header = Module(pool, name, ""), pool.origin[name].metadata
+def claim(inventory: Inventory) -> None:
+    blobs_differ = (
+        len({tuple(map(contents.metadata.get, _KEYS)) for contents in inventory.files}) > 1
+    )
+    for name in [name for name, array in inventory.arrays.items() if array.dtype == "uint32"]:
+        module, header = Module(inventory, name, ""), inventory.origin[name].metadata
         own = {key: header.get(f"{name}.{key}", header.get(key, "")) for key in _KEYS}
-        scale, is_matrix = module.get(".scale"), len(pool.arrays[name].shape) > 1
+        scale, is_matrix = module.get(".scale"), len(inventory.arrays[name].shape) > 1
         if is_matrix and (own["quant_type"] or (scale and len(scale.shape) > 1)):
             module.claim("ollama", _PARTS, _build, Declared(own, "its file's header"))
             if blobs_differ:

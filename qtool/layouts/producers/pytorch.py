@@ -8,19 +8,19 @@ from qtool.formats.pytorch import Facts
 from qtool.formats.pytorch.tensors import Parameters
 from qtool.kernels.dtypes import FLOATS, INTEGERS
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared.graphs import scaled_along
 from qtool.schemes.scaled import Scaled
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         if contents.container == "pytorch":
             for name, (parameters, parts) in contents.facts.quantized.items():
                 build = partial(_build, contents.arrays[name], parameters)
-                pool.claim(name, "pytorch", parts, build)
-            _drop_output_scales(pool, contents.facts)
-            _report_unlisted(pool, contents.file.label, contents.facts)
+                inventory.claim(name, "pytorch", parts, build)
+            _drop_output_scales(inventory, contents.facts)
+            _report_unlisted(inventory, contents.file.label, contents.facts)
 
 
 def _build(codes: Array, parameters: Parameters) -> Decoded:
@@ -41,20 +41,20 @@ def _offset(scale: Data, zero_point: Data) -> Data:
     return offset
 
 
-def _drop_output_scales(pool: Pool, facts: Facts) -> None:
+def _drop_output_scales(inventory: Inventory, facts: Facts) -> None:
     """A quantized layer's `scale` and `zero_point` describe its output, never its weight."""
     for name in facts.quantized:
         before, packed, _ = f".{name}".partition("._packed_params.")
         if packed or before.endswith(".weight"):
             layer = before if packed else before.removesuffix(".weight")
             pair = [f"{layer}.{part}"[1:] for part in ("scale", "zero_point")]
-            if all(part in pool.arrays and pool.arrays[part].size == 1 for part in pair):
-                pool.drop(*pair)
+            if all(part in inventory.arrays and inventory.arrays[part].size == 1 for part in pair):
+                inventory.drop(*pair)
 
 
-def _report_unlisted(pool: Pool, label: str, facts: Facts) -> None:
+def _report_unlisted(inventory: Inventory, label: str, facts: Facts) -> None:
     if facts.unlisted:
-        pool.report(
+        inventory.report(
             "unlisted_tensors",
             "warning",
             f"{label}: left out: {counted(len(facts.unlisted), 'storage')} of "
@@ -64,4 +64,4 @@ def _report_unlisted(pool: Pool, label: str, facts: Facts) -> None:
     if facts.constants:
         constants = counted(facts.constants, "constant")
         message = f"{label}: left out: {constants} of its TorchScript code, with no name"
-        pool.report("unlisted_tensors", "warning", message)
+        inventory.report("unlisted_tensors", "warning", message)

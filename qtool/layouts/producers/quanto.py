@@ -10,7 +10,7 @@ from qtool.arrays import Cast, Mapped, crop, reshape, unpack_along, whole
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -22,9 +22,9 @@ _PARTS = ("weight._data", "weight._data._data", "weight._scale", "weight._shift"
 _LAYER = re.compile(r"model\.layers\.\d+\.(?:self_attn|mlp)\.(\w+)|(lm_head)")
 
 
-def claim(pool: Pool) -> None:
-    qmap = Declared(pool.side_file(_MAP) or {}, _MAP)
-    for module in modules_with(pool, *_PARTS):
+def claim(inventory: Inventory) -> None:
+    qmap = Declared(inventory.side_file(_MAP) or {}, _MAP)
+    for module in modules_with(inventory, *_PARTS):
         module.claim("quanto", _PARTS, _build, qmap)
 
 
@@ -83,7 +83,7 @@ def _shape(module: Module, count: int) -> Shape:
 
 def _architecture_shape(module: Module) -> Shape | None:
     """The shape of a linear layer in a model built like Llama."""
-    config, layer = Declared(module.pool.config, "config.json"), _LAYER.fullmatch(module.name)
+    config, layer = Declared(module.inventory.config, "config.json"), _LAYER.fullmatch(module.name)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     if not (layer and hidden and heads):
         return None

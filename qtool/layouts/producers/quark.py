@@ -8,7 +8,7 @@ from qtool.arrays import Array, Mapped, crop, transpose, whole
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, FLOATS
 from qtool.kernels.operands import Data
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly, strays
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -23,10 +23,10 @@ _ORDERS = {"reorder": assembly.INTERLEAVED, "order": ()}
 _FORMULA_KEYS = ("dtype", "qscheme", "group_size")
 
 
-def claim(pool: Pool) -> None:
-    if pool.method != "quark":
+def claim(inventory: Inventory) -> None:
+    if inventory.method != "quark":
         return
-    config = Declared(pool.quantization, pool.declarer)
+    config = Declared(inventory.quantization, inventory.declarer)
     _refuse_rotations(config)
     by_class = config.section("layer_type_quant_config")
     general = by_class.section("Linear")
@@ -34,9 +34,9 @@ def claim(pool: Pool) -> None:
     overrides = config.section("layer_quant_config")
     globs = [key for key in overrides.values if is_pattern(key)]
     differing = [k for k in overrides.values if _formula(overrides.section(k)) != _formula(general)]
-    unmatched = strays.unmatched(pool, differing)
+    unmatched = strays.unmatched(inventory, differing)
     doubted = False
-    for module in modules_with(pool, "weight_scale", "weight_zero_point"):
+    for module in modules_with(inventory, "weight_scale", "weight_zero_point"):
         if module.dtype("weight") in FLOATS:
             continue
         named = [module.name] if module.name in overrides.values else []
@@ -50,7 +50,7 @@ def claim(pool: Pool) -> None:
         if isinstance(inputs, dict) and inputs.get("is_dynamic") is False:
             module.needs_input_scale()
     if not doubted:
-        strays.warn(pool, unmatched, config.source)
+        strays.warn(inventory, unmatched, config.source)
 
 
 def _refuse_rotations(config: Declared) -> None:

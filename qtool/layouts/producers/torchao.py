@@ -5,7 +5,7 @@ import re
 from qtool.errors import QtoolError
 from qtool.jsontext import parse_object
 from qtool.kernels.dtypes import FLOAT8, FLOATS
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module
@@ -18,15 +18,15 @@ _ACTIVATIONS = ("act_scale", "act_quant_scale", "act_quant_zero_point")
 _STORED = re.compile(r"(.*\.|)_(?:(weight)_\w+|(\w+)_qdata)")
 
 
-def claim(pool: Pool) -> None:
-    header = {key: text for contents in pool.files for key, text in contents.metadata.items()}
-    for match in filter(None, map(_STORED.fullmatch, list(pool.arrays))):
-        module = Module(pool, match[1], match[2] or match[3])
+def claim(inventory: Inventory) -> None:
+    header = {key: text for contents in inventory.files for key, text in contents.metadata.items()}
+    for match in filter(None, map(_STORED.fullmatch, list(inventory.arrays))):
+        module = Module(inventory, match[1], match[2] or match[3])
         parts = [f"_{module.weight}_{part}" for part in _PARTS]
         entry = header.get(module.prefix + module.weight)
         if module.has(parts[0]) or (entry and module.has(*parts)):
             module.claim("torchao", parts, _build, entry)
-            pool.drop(*[f"{module.prefix}_{module.weight}_{part}" for part in _ACTIVATIONS])
+            inventory.drop(*[f"{module.prefix}_{module.weight}_{part}" for part in _ACTIVATIONS])
 
 
 def _build(module: Module, text: str | None) -> Decoded:

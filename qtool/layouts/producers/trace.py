@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.layouts.shared.traces import HEADER_KEY
 from qtool.schemes.tensor import Tensor
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         for name in contents.arrays if HEADER_KEY in contents.metadata else ():
-            if name in pool.arrays and pool.params.glob_for(name) is None:
-                plain = Tensor.plain(name, pool.arrays.pop(name), contents.file.label)
-                pool.tensors.append(replace(plain, is_operand=True))
+            if name in inventory.arrays and inventory.params.glob_for(name) is None:
+                plain = Tensor.plain(name, inventory.arrays.pop(name), contents.file.label)
+                inventory.tensors.append(replace(plain, is_operand=True))

@@ -20,7 +20,7 @@ from qtool.arrays import (
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, E8M0, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded
+from qtool.layouts.inventory import Decoded
 from qtool.layouts.shared.modules import Module
 from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
 from qtool.schemes.scaled import Scaled, constant, one_block

@@ -10,7 +10,7 @@ from qtool.arrays.boxes import PIECE
 from qtool.errors import QtoolError, reason_of
 from qtool.formats.graphs import Constant
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.schemes.blocking import in_groups, per_axis
 from qtool.schemes.scaled import Scaled, checked_zero_point, one_block
 from qtool.schemes.tensor import Activation, Tensor
@@ -55,7 +55,9 @@ def is_mask(constant: Constant) -> bool:
     return int(sample.max()) - int(sample.min()) <= _MASK_SPAN
 
 
-def refuse_codes(pool: Pool, layout: str, name: str, constant: Constant, why: str) -> None:
+def refuse_codes(
+    inventory: Inventory, layout: str, name: str, constant: Constant, why: str
+) -> None:
     """List a constant that is taken for codes in an unknown way. `why` follows "it is int8"."""
     error = QtoolError(
         "unsupported",
@@ -63,29 +65,35 @@ def refuse_codes(pool: Pool, layout: str, name: str, constant: Constant, why: st
         "cannot tell the real values; --exclude leaves it out",
     )
     element, shape = constant.element, constant.shape
-    pool.claim(
+    inventory.claim(
         name, layout, [name], lambda: Decoded(Unreadable(shape, element, error), element, shape)
     )
 
 
-def place_tensors(pool: Pool, names: Sequence[str], place: Callable[[Tensor], Tensor]) -> None:
+def place_tensors(
+    inventory: Inventory, names: Sequence[str], place: Callable[[Tensor], Tensor]
+) -> None:
     """List the plain ones among these constants too, and let `place` say what the graph does."""
-    for name in filter(pool.arrays.__contains__, names):
-        pool.tensors.append(Tensor.plain(name, pool.arrays.pop(name), pool.origin[name].file.label))
+    for name in filter(inventory.arrays.__contains__, names):
+        inventory.tensors.append(
+            Tensor.plain(name, inventory.arrays.pop(name), inventory.origin[name].file.label)
+        )
     own = set(names)
-    pool.tensors[:] = [place(tensor) if tensor.name in own else tensor for tensor in pool.tensors]
+    inventory.tensors[:] = [
+        place(tensor) if tensor.name in own else tensor for tensor in inventory.tensors
+    ]
 
 
 def add_activation(
-    pool: Pool, activation: Activation, scale: Array, zero_point: Array | None
+    inventory: Inventory, activation: Activation, scale: Array, zero_point: Array | None
 ) -> None:
     """List an activation with these parameters, or say what is wrong with them."""
     try:
         scales, zero_points = _parameters(activation.type, scale, zero_point)
     except QtoolError as error:
-        pool.report(error.code, "error", f"activation '{activation.name}': {reason_of(error)}")
+        inventory.report(error.code, "error", f"activation '{activation.name}': {reason_of(error)}")
     else:
-        pool.activations.append(replace(activation, scale=scales, zero_point=zero_points))
+        inventory.activations.append(replace(activation, scale=scales, zero_point=zero_points))
 
 
 def _parameters(
@@ -101,10 +109,10 @@ def _parameters(
     return tuple(scales.tolist()), () if zeros is None else tuple(zeros.tolist())
 
 
-def mark_ends(pool: Pool, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+def mark_ends(inventory: Inventory, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Put the model's inputs first, and let `input` and `output` stand for its only ones."""
     ends = (("output", outputs), ("input", inputs))
     aliases = {names[0]: word for word, names in ends if len(names) == 1}
     order = {name: position for position, name in enumerate(inputs)}
-    marked = (replace(each, alias=aliases.get(each.name)) for each in pool.activations)
-    pool.activations[:] = sorted(marked, key=lambda each: order.get(each.name, len(inputs)))
+    marked = (replace(each, alias=aliases.get(each.name)) for each in inventory.activations)
+    inventory.activations[:] = sorted(marked, key=lambda each: order.get(each.name, len(inputs)))

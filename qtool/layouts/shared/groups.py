@@ -10,7 +10,7 @@ from qtool.arrays.boxes import extent, whole
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_range
 from qtool.kernels.operands import Blocking, Data, Overflow, Piece, Scaling
-from qtool.layouts.pool import Decoded
+from qtool.layouts.inventory import Decoded
 from qtool.schemes.scaled import Scaled, is_harmless
 
 

@@ -8,7 +8,7 @@ from qtool.arrays import Array
 from qtool.errors import QtoolError
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.operands import Data, Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared.scale_names import INPUT_SCALES
 from qtool.schemes.settings import Settings
 
@@ -18,7 +18,7 @@ _MAX_MARKER_BYTES = 1 << 16
 class Module(NamedTuple):
     """The arrays whose names are `prefix` and a part, such as `mlp.up_proj.` and `qweight`."""
 
-    pool: Pool
+    inventory: Inventory
     prefix: str
     weight: str = "weight"  # the part that names the logical tensor
 
@@ -30,14 +30,14 @@ class Module(NamedTuple):
     @property
     def will_be_read(self) -> bool:
         """If not, only its type and shape are needed, and its data can go unchecked."""
-        return self.pool.wanted is None or self.prefix + self.weight in self.pool.wanted
+        return self.inventory.wanted is None or self.prefix + self.weight in self.inventory.wanted
 
     def get(self, part: str) -> Array | None:
         """A part that nobody has claimed."""
-        return self.pool.arrays.get(self.prefix + part)
+        return self.inventory.arrays.get(self.prefix + part)
 
     def has(self, *parts: str) -> bool:
-        return any(self.prefix + part in self.pool.arrays for part in parts)
+        return any(self.prefix + part in self.inventory.arrays for part in parts)
 
     def dtype(self, part: str) -> str | None:
         array = self.get(part)
@@ -47,7 +47,7 @@ class Module(NamedTuple):
         self, part: str, dtypes: Collection[str], shape: Shape | None = None, rank: int = -1
     ) -> Array:
         """A part that must be there, and of this kind. Any shape of one element equals `()`."""
-        array = self.pool.stored(self.prefix + part)
+        array = self.inventory.stored(self.prefix + part)
         if array.dtype not in dtypes:
             wanted = " or ".join(dtypes)
         elif shape is not None and array.shape != shape and (shape or array.size != 1):
@@ -74,7 +74,7 @@ class Module(NamedTuple):
 
     def facts(self) -> Settings:
         """What `--params` says about the tensor. Ask only for what the files do not tell."""
-        return self.pool.facts(self.prefix + self.weight)
+        return self.inventory.facts(self.prefix + self.weight)
 
     def lacks(self, reason: str, glob: str | None = None, **example: Any) -> QtoolError:
         """The error for a fact that only the user can supply. `reason` ends in "and" or "or"."""
@@ -85,7 +85,7 @@ class Module(NamedTuple):
         """The error for a config that does not describe these tensors."""
         return QtoolError(
             "config_mismatch",
-            f"{source or self.pool.declarer} says {declared}, but {found}; "
+            f"{source or self.inventory.declarer} says {declared}, but {found}; "
             "are the config and the weights from the same model?",
         )
 
@@ -94,26 +94,28 @@ class Module(NamedTuple):
         tensor = self.prefix + self.weight
         stem = self.prefix if self.weight == "weight" else f"{tensor}_"
         names = [stem + part for part in parts or INPUT_SCALES]
-        if name := next((name for name in names if name in self.pool.origin), None):
-            self.pool.input_scales[tensor] = (name, self.pool.stored(name))
-        elif self.pool.absent.keys().isdisjoint(names):
-            self.pool.input_scales[tensor] = (names[0], None)
+        if name := next((name for name in names if name in self.inventory.origin), None):
+            self.inventory.input_scales[tensor] = (name, self.inventory.stored(name))
+        elif self.inventory.absent.keys().isdisjoint(names):
+            self.inventory.input_scales[tensor] = (names[0], None)
 
     def claim(
         self, layout: str, parts: Collection[str], build: Callable[..., Decoded], *arguments: Any
     ) -> None:
         """Make the tensor with `build(self, *arguments)`, from those `parts` that exist."""
         stored = [self.prefix + part for part in parts if self.has(part)]
-        self.pool.claim(self.prefix + self.weight, layout, stored, lambda: build(self, *arguments))
+        self.inventory.claim(
+            self.prefix + self.weight, layout, stored, lambda: build(self, *arguments)
+        )
 
 
-def modules_with(pool: Pool, *parts: str) -> list[Module]:
+def modules_with(inventory: Inventory, *parts: str) -> list[Module]:
     """The layers that have any of these parts unclaimed."""
-    candidates = [name for name in pool.arrays if name.endswith(parts)]
+    candidates = [name for name in inventory.arrays if name.endswith(parts)]
     prefixes = (
         name.removesuffix(part)
         for name in candidates
         for part in parts
         if name == part or name.endswith("." + part)
     )
-    return [Module(pool, prefix) for prefix in dict.fromkeys(prefixes)]
+    return [Module(inventory, prefix) for prefix in dict.fromkeys(prefixes)]

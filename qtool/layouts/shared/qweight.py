@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qtool.arrays.boxes import MAX_VALUES
 from qtool.errors import QtoolError
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.layouts.shared import strays
 from qtool.layouts.shared.assembly import likely_block
 from qtool.layouts.shared.declared import Declared
@@ -38,27 +38,27 @@ def auto_round_packing(config: Declared) -> str:
     raise config.unsupported("packing_format", ", ".join(_PACKINGS))
 
 
-def declared_family(pool: Pool) -> str:
+def declared_family(inventory: Inventory) -> str:
     """'gptq' or 'awq' if the config is one of theirs. Early ones have no `quant_method`."""
-    config = Declared(pool.quantization, pool.declarer)
-    if pool.method == "auto-round":
+    config = Declared(inventory.quantization, inventory.declarer)
+    if inventory.method == "auto-round":
         return auto_round_packing(config).removesuffix("_v2")
-    if pool.method:
-        return _FAMILIES.get(pool.method, "")
+    if inventory.method:
+        return _FAMILIES.get(inventory.method, "")
     if "w_bit" in config.values or "zero_point" in config.values:
         return "awq"
     # MLX's config has `bits` too.
-    return "gptq" if "bits" in config.values and modules_with(pool, "qweight") else ""
+    return "gptq" if "bits" in config.values and modules_with(inventory, "qweight") else ""
 
 
-def modules_of(pool: Pool, family: str) -> list[Module]:
+def modules_of(inventory: Inventory, family: str) -> list[Module]:
     """The layers of one family. The config decides, and failing that the shapes."""
-    declared = declared_family(pool)
-    if declared != family and (declared or pool.method):
+    declared = declared_family(inventory)
+    if declared != family and (declared or inventory.method):
         return []
     return [
         module
-        for module in modules_with(pool, "qweight", "qzeros")
+        for module in modules_with(inventory, "qweight", "qzeros")
         if declared or (module.has("qzeros", "scales") and _family(module) == family)
     ]
 
@@ -72,7 +72,7 @@ def _family(module: Module) -> str:
 class Widths:
     """The width and group size that a config gives, with its exceptions for some layers."""
 
-    def __init__(self, pool: Pool, config: Declared) -> None:
+    def __init__(self, inventory: Inventory, config: Declared) -> None:
         base = Setting(
             config.count("bits") or config.count("w_bit"),
             config.group_size() or config.group_size("q_group_size"),
@@ -96,7 +96,7 @@ class Widths:
             for target in config.section("extra_config").values
             if re.fullmatch(r"[\w.]+", target) and (self._named[target].bits or 0) < 16
         ]
-        strays.warn(pool, strays.unmatched(pool, exact), config.source)
+        strays.warn(inventory, strays.unmatched(inventory, exact), config.source)
 
     def group_sizes(self, module: Module, bits: int, columns: int, groups: int) -> list[int]:
         """The declared group sizes that fit the tensors; none if the config gives none."""

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from qtool.errors import listing
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared.modules import Module
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import is_pattern
 
 
-def unmatched(pool: Pool, keys: Iterable[str]) -> list[str]:
+def unmatched(inventory: Inventory, keys: Iterable[str]) -> list[str]:
     """The names and globs that no module answers to, in the shards at hand or in the index."""
     keys, modules = list(keys), set()
-    for name in (*pool.origin, *pool.absent) if keys else ():
+    for name in (*inventory.origin, *inventory.absent) if keys else ():
         while name and name not in modules:
             modules.add(name)
             name = name.rpartition(".")[0]
@@ -25,11 +25,11 @@ def unmatched(pool: Pool, keys: Iterable[str]) -> list[str]:
     ]
 
 
-def warn(pool: Pool, keys: list[str], source: str) -> None:
+def warn(inventory: Inventory, keys: list[str], source: str) -> None:
     """For settings that cannot change a value, since each layer's own tensors say what it is."""
     if keys:
         message = f"{_matching_nothing(keys, source)}; no value depends on that"
-        pool.report("unmatched_setting", "warning", message)
+        inventory.report("unmatched_setting", "warning", message)
 
 
 def vouched_for(module: Module, decoded: Decoded, keys: list[str], source: str) -> Decoded:

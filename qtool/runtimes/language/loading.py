@@ -9,8 +9,8 @@ import numpy as np
 
 from qtool.arrays import Cast
 from qtool.arrays.filling import materialize
-from qtool.arrays.foresight import foresee
 from qtool.arrays.pipeline import Advance
+from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.side_input import open_file
 from qtool.checkpoints.reading.source import PathName
@@ -84,7 +84,7 @@ class Language:
 
         Weights are read again for each batch, so those at a URL are first copied to scratch space.
         """
-        foresee((tensor.data for tensor in self._tensors), keep=True)
+        prefetch((tensor.data for tensor in self._tensors), keep=True)
         with progress.get()(tokens, False) as self._advance:
             yield
 

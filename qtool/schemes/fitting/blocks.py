@@ -8,16 +8,16 @@ from qtool import kernels
 from qtool.arrays import Array, Box, pieces
 from qtool.arrays.boxes import covered, extent, relative, replace_axis, touched
 from qtool.errors import QtoolError
-from qtool.kernels.anatomy import ANATOMIES, Anatomy, join_blocks
+from qtool.kernels.block_structs import BLOCK_STRUCTS, BlockStruct, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.groups import Feedback, GroupFit, GroupSearch
 from qtool.kernels.operands import Data, Piece, Shape
+from qtool.schemes.fitting.candidates import Effort, block_search, levels_of
 from qtool.schemes.fitting.fitter import nan_error
 from qtool.schemes.fitting.guessing import guessed_weights
-from qtool.schemes.fitting.moments import SPAN, Costs, spans, stacked
+from qtool.schemes.fitting.moments import SPAN, InputStatistics, spans, stacked
 from qtool.schemes.fitting.tally import Tally
-from qtool.schemes.fitting.tries import Effort, block_search, levels_of
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 
@@ -66,7 +66,11 @@ class EncodedBlocks(Array):
     def _encoded(self, values: Data, columns: slice, index: Shape) -> Data:
         """The blocks of some rows of one matrix."""
         recipe, (name, length, _) = self.recipe, self.block
-        costs = recipe.moments and not recipe.moments.transposed and Costs(recipe.moments, index)
+        costs = (
+            recipe.moments
+            and not recipe.moments.transposed
+            and InputStatistics(recipe.moments, index)
+        )
         measured = costs.weights() if costs else None
         effort: Effort = "plain" if measured is None else "calibrated"
         search = block_search(name, effort if recipe.method == "mse" else "cover")
@@ -83,7 +87,7 @@ class EncodedBlocks(Array):
             count = values.size // length
             blocks, scale, offset = (part.reshape(count, -1) for part in (values, scale, offset))
             codes = self._rounded(blocks, search, scale, offset)
-        return _joined(ANATOMIES[name], codes, fit).reshape(len(values), -1)
+        return _joined(BLOCK_STRUCTS[name], codes, fit).reshape(len(values), -1)
 
     def _rounded(
         self,
@@ -111,22 +115,22 @@ def _real(fit: GroupFit) -> tuple[Data, Data]:
     return fit.scale * fit.unit.repeat(groups, 1), fit.offset * fit.offset_unit.repeat(groups, 1)
 
 
-def _joined(anatomy: Anatomy, places: Data, fit: GroupFit) -> Data:
+def _joined(struct: BlockStruct, places: Data, fit: GroupFit) -> Data:
     count = fit.unit.size
-    if anatomy.element == FLOAT4:
+    if struct.element == FLOAT4:
         places = levels_of(FLOAT4)[1].take(places)
-    elif anatomy.element == "int8":
+    elif struct.element == "int8":
         places = places - np.uint8(127)
     parts, units = {"codes": places.reshape(count, -1)}, fit[:2]
-    if anatomy.groups > 1:
-        both = [part.reshape(count, -1) for part in fit[: 1 + anatomy.has_offset]]
-        multipliers = np.concatenate(both, 1) + np.float32(anatomy.multiplier_bias)
+    if struct.groups > 1:
+        both = [part.reshape(count, -1) for part in fit[: 1 + struct.has_offset]]
+        multipliers = np.concatenate(both, 1) + np.float32(struct.multiplier_bias)
         parts["multipliers"] = multipliers.astype(np.int8).view(np.uint8)
         units = fit.unit, -fit.offset_unit
     for part, unit in zip(("unit", "offset_unit"), units, strict=True):
-        stored = narrowed(unit, E8M0 if anatomy.element == FLOAT4 else "float16")
+        stored = narrowed(unit, E8M0 if struct.element == FLOAT4 else "float16")
         parts[part] = stored.reshape(count, 1).view(np.uint8)
-    return join_blocks(anatomy, parts)
+    return join_blocks(struct, parts)
 
 
 def _refuse_unfit(values: Data, type: str) -> None:
@@ -137,13 +141,13 @@ def _refuse_unfit(values: Data, type: str) -> None:
     if infinities:
         message = "it holds infinity, to which no scale can be fitted; mend or --exclude it"
         raise QtoolError("nonfinite", message)
-    anatomy, peak = ANATOMIES[type], max(-low.item(), high.item())
-    if peak <= _HALF_LIMIT or anatomy.element == FLOAT4:
+    struct, peak = BLOCK_STRUCTS[type], max(-low.item(), high.item())
+    if peak <= _HALF_LIMIT or struct.element == FLOAT4:
         return
-    levels, limit = block_search(type, "cover").levels, _HALF_LIMIT * (anatomy.multipliers[1] or 1)
-    if anatomy.has_offset:
-        groups = values.reshape(-1, anatomy.length).astype(np.float64)
-        least = groups.min(1, initial=0 if anatomy.groups > 1 else np.inf)
+    levels, limit = block_search(type, "cover").levels, _HALF_LIMIT * (struct.multipliers[1] or 1)
+    if struct.has_offset:
+        groups = values.reshape(-1, struct.length).astype(np.float64)
+        least = groups.min(1, initial=0 if struct.groups > 1 else np.inf)
         needed = max(np.abs(least).max(), (groups.max(1) - least).max() / levels.high)
     else:
         needed = peak / -levels.low

@@ -10,9 +10,9 @@ from qtool import kernels
 from qtool.arrays import Box, extent, grid_shape
 from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Codes, Data, Scaling
-from qtool.schemes.fitting.minmax import Fit
+from qtool.schemes.fitting.candidates import group_search, levels_of
+from qtool.schemes.fitting.minmax import FittedScales
 from qtool.schemes.fitting.moments import matrices, spans
-from qtool.schemes.fitting.tries import group_search, levels_of
 from qtool.schemes.recipe import Recipe
 
 
@@ -39,7 +39,9 @@ def weights_in(box: Box, recipe: Recipe) -> Data:
     return moments.upright(weights)
 
 
-def fit(values: Data, box: Box, recipe: Recipe, unit: float, plain: Callable[[], Fit]) -> Fit:
+def fit(
+    values: Data, box: Box, recipe: Recipe, unit: float, plain: Callable[[], FittedScales]
+) -> FittedScales:
     """Search the parameters of whole groups. Matrices without statistics get the `plain` ones."""
     moments, plain = recipe.moments, cache(plain)
     assert moments
@@ -65,7 +67,7 @@ def fit(values: Data, box: Box, recipe: Recipe, unit: float, plain: Callable[[],
         found = kernels.fit_groups(rows, weights, search)
         scale[index] = moments.upright(np.where(found.scale == 0, np.float32(1), found.scale))
         zero_point[index] = moments.upright(found.offset)
-    return Fit(scale, zero_point if recipe.fits_zero_point else None)
+    return FittedScales(scale, zero_point if recipe.fits_zero_point else None)
 
 
 def rounded(values: Data, box: Box, scaling: Scaling, recipe: Recipe) -> Codes:

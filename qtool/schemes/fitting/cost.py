@@ -13,7 +13,7 @@ import numpy as np
 from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.moments import SPAN, Costs, Moments, matrices, spans
+from qtool.schemes.fitting.moments import SPAN, InputStatistics, Moments, matrices, spans
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import clip_blocks
 
@@ -67,7 +67,7 @@ def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recip
     return replace(recipe, block_shape=blocks, zero_point=zero_point, moments=moments)
 
 
-def _alone(costs: Costs) -> Moments:
+def _alone(costs: InputStatistics) -> Moments:
     """The statistics of the inputs of one matrix in a stack."""
 
     def own(array: Array, rank: int) -> Array:
@@ -80,7 +80,7 @@ def _alone(costs: Costs) -> Moments:
     return Moments(own(moments.diagonal, 1), correlation, None, moments.transposed)
 
 
-def _row_costs(errors: Data, costs: Costs, columns: slice) -> Data:
+def _row_costs(errors: Data, costs: InputStatistics, columns: slice) -> Data:
     """`e H e` for each row of errors, which start at a span."""
     with np.errstate(all="ignore"):
         scaled = errors * np.sqrt(costs.diagonal()[columns])
@@ -93,7 +93,9 @@ def _row_costs(errors: Data, costs: Costs, columns: slice) -> Data:
     return total
 
 
-def _sample(shape: Shape, moments: Moments, rows: int) -> Iterator[tuple[Costs, Data, Data]]:
+def _sample(
+    shape: Shape, moments: Moments, rows: int
+) -> Iterator[tuple[InputStatistics, Data, Data]]:
     """Some matrices, some outputs of each, and how much sensitivity each of those stands for."""
     outputs = slice(0, shape[-3 - moments.axis])
     stack = [costs for _, costs in matrices(moments, whole(shape))] if prod(shape) else []
@@ -120,7 +122,7 @@ def _drawn(sizes: Data, count: int) -> tuple[Data, Data]:
     return chosen, times * step / sizes[chosen]
 
 
-def _rows(array: Array, costs: Costs, outputs: Data) -> Data:
+def _rows(array: Array, costs: InputStatistics, outputs: Data) -> Data:
     """Some outputs' values, as rows."""
     moments, stack = costs.moments, [slice(at, at + 1) for at in costs.index]
     inputs = slice(0, array.shape[moments.axis])

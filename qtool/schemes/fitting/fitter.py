@@ -14,9 +14,9 @@ from qtool.arrays.boxes import band, covered, flat_start, pieces_within, relativ
 from qtool.arrays.pipeline import BARRIER, Task, run_tasks
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS, E4M3
-from qtool.kernels.operands import Blocking, Data, Operand, Ranges, Scaling, Shape
+from qtool.kernels.operands import Blocking, BlockRanges, Data, Operand, Scaling, Shape
 from qtool.schemes.fitting import calibrated, mse
-from qtool.schemes.fitting.minmax import Fit, minmax, nvfp4_tensor_scale
+from qtool.schemes.fitting.minmax import FittedScales, minmax, nvfp4_tensor_scale
 from qtool.schemes.fitting.moments import SPAN
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
@@ -136,7 +136,7 @@ class Fitter:
     def _passes(self, in_passing: bool) -> Iterator[Task]:
         shape, blocks = self.source.shape, self.recipe.block_shape
         if self._peak is None:
-            found: list[Ranges] = []
+            found: list[BlockRanges] = []
             for box in pieces(shape):
                 work = partial(self._ranges, box, touched(box, one_block(shape))[1])
                 yield Task(work, found.append, prod(extent(box)))
@@ -161,7 +161,9 @@ class Fitter:
         self._keep(blocks, fit)
         return self._scaling(blocking, fit)
 
-    def _fitted(self, recipe: Recipe, box: Box, source: Operand, low: Data, high: Data) -> Fit:
+    def _fitted(
+        self, recipe: Recipe, box: Box, source: Operand, low: Data, high: Data
+    ) -> FittedScales:
         method, unit = _method(recipe), self._tensor_scale
         if method == "calibrated":
             plain = partial(self._fitted, replace(recipe, moments=None), box, source, low, high)
@@ -182,7 +184,7 @@ class Fitter:
                 blocks, blocking = touched(box, block_shape)
                 yield box, blocking, relative(blocks, region)
 
-        def widen(at: Box, ranges: Ranges) -> None:
+        def widen(at: Box, ranges: BlockRanges) -> None:
             low[at], high[at] = np.minimum(low[at], ranges.low), np.maximum(high[at], ranges.high)
 
         def try_out(box: Box, at: Box) -> list[Data]:
@@ -207,7 +209,7 @@ class Fitter:
                 yield Task(work, partial(add, at), self.weight * prod(extent(box)))
         yield Task(finish, late=True)
 
-    def _ranges(self, box: Box, blocking: Blocking, source: Operand | None = None) -> Ranges:
+    def _ranges(self, box: Box, blocking: Blocking, source: Operand | None = None) -> BlockRanges:
         ranges = kernels.ranges(source or self.source.operand(box), blocking)
         if ranges.nans and not self.recipe.lenient:
             raise nan_error()
@@ -218,7 +220,7 @@ class Fitter:
             )
         return ranges
 
-    def _note_peak(self, found: list[Ranges]) -> None:
+    def _note_peak(self, found: list[BlockRanges]) -> None:
         self._peak = max((max(-each.low.item(), each.high.item()) for each in found), default=0.0)
         self._spools["tensor_scale"].write(0, np.asarray(self._tensor_scale))
 
@@ -226,7 +228,7 @@ class Fitter:
     def _tensor_scale(self) -> np.float32:
         return nvfp4_tensor_scale(self._peak or 0.0)
 
-    def _candidates(self, low: Data, high: Data) -> Iterator[Fit]:
+    def _candidates(self, low: Data, high: Data) -> Iterator[FittedScales]:
         return mse.candidates(low, high, self.recipe, self._tensor_scale)
 
     def _errors(self, box: Box, source: Operand, low: Data, high: Data) -> Iterator[Data]:
@@ -237,16 +239,16 @@ class Fitter:
             source, scalings, np.asarray(np.maximum(-low, high)), recipe, weights
         )
 
-    def _midpoint(self, fit: Fit) -> Data | None:
+    def _midpoint(self, fit: FittedScales) -> Data | None:
         midpoint = self.recipe.zero_point
         return np.full(fit.scale.shape, midpoint.load().item(), np.int32) if midpoint else None
 
-    def _scaling(self, blocking: Blocking, fit: Fit) -> Scaling:
+    def _scaling(self, blocking: Blocking, fit: FittedScales) -> Scaling:
         scale = np.asarray(fit.scale * self._tensor_scale) if self._peak else fit.scale
         zero_point = self._midpoint(fit) if fit.zero_point is None else fit.zero_point
         return Scaling(blocking, scale, zero_point)
 
-    def _keep(self, blocks: Box, fit: Fit) -> None:
+    def _keep(self, blocks: Box, fit: FittedScales) -> None:
         stored = {"scale": narrowed(fit.scale, self.recipe.scale_dtype)}
         if fit.zero_point is not None:
             stored["zero_point"] = fit.zero_point.astype(CARRIERS[self.recipe.qtype.element])

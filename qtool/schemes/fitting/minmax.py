@@ -13,12 +13,12 @@ from qtool.schemes.recipe import Recipe
 _ONE = np.float32(1)
 
 
-class Fit(NamedTuple):
+class FittedScales(NamedTuple):
     scale: Data  # float32 values that the recipe's scale dtype holds exactly
     zero_point: Data | None = None  # int32, where it is fitted
 
 
-def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ONE) -> Fit:
+def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ONE) -> FittedScales:
     """Fit blocks whose finite values, and 0, lie from `low` to `high`. All steps are float32."""
     with np.errstate(all="ignore"):
         if recipe.fits_zero_point:
@@ -33,7 +33,7 @@ def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ON
             scale = np.maximum(nearest, kernels.code_values(E4M3)[1])
         else:
             scale = kernels.round_scale(np.asarray(peak / top), recipe.scale_dtype)
-        return Fit(np.where(peak == 0, _ONE, scale))
+        return FittedScales(np.where(peak == 0, _ONE, scale))
 
 
 def nvfp4_tensor_scale(peak: float) -> np.float32:
@@ -51,10 +51,10 @@ def _top(recipe: Recipe) -> np.float32:
     )
 
 
-def _asymmetric(low: Data, high: Data, recipe: Recipe) -> Fit:
+def _asymmetric(low: Data, high: Data, recipe: Recipe) -> FittedScales:
     lowest, highest = integer_range(recipe.qtype.element)
     steps, span = np.float32(highest - lowest), high - low
     scale = np.where(np.isinf(span), high / steps - low / steps, span / steps)
     scale = np.where(span == 0, _ONE, kernels.round_scale(scale, recipe.scale_dtype))
     zero_point = np.rint(np.float32(lowest) - low / scale).astype(np.float64)
-    return Fit(scale, np.asarray(np.clip(zero_point, lowest, highest), np.int32))
+    return FittedScales(scale, np.asarray(np.clip(zero_point, lowest, highest), np.int32))

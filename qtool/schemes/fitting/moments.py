@@ -60,7 +60,7 @@ class Moments:
 
 
 @dataclass(frozen=True, slots=True)
-class Costs:
+class InputStatistics:
     """The statistics of one matrix, in the forms that fitting uses."""
 
     moments: Moments
@@ -108,7 +108,7 @@ class Costs:
 
 
 @lru_cache(128)  # 16 MB: every piece of a matrix needs the same ones
-def _feedback(costs: Costs, span: int) -> Feedback | None:
+def _feedback(costs: InputStatistics, span: int) -> Feedback | None:
     if (weights := costs.weights()) is None:
         return None
     own, diagonal = slice(span * SPAN, (span + 1) * SPAN), costs.diagonal()
@@ -125,9 +125,9 @@ def stacked(box: Box) -> Iterator[tuple[Shape, Shape]]:
         yield tuple(at - part.start for at, part in zip(index, stack, strict=True)), index
 
 
-def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, Costs]]:
+def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, InputStatistics]]:
     """Each matrix that a box touches: its index within the box, and its statistics."""
-    return ((within, Costs(moments, index)) for within, index in stacked(box))
+    return ((within, InputStatistics(moments, index)) for within, index in stacked(box))
 
 
 def spans(columns: slice) -> Iterator[tuple[int, slice]]:

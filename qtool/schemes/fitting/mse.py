@@ -15,7 +15,7 @@ from qtool.arrays import grid_shape
 from qtool.kernels.dtypes import E8M0
 from qtool.kernels.grid import block_starts
 from qtool.kernels.operands import Blocking, Data, Operand, Piece, Scaling, Shape
-from qtool.schemes.fitting.minmax import Fit, minmax
+from qtool.schemes.fitting.minmax import FittedScales, minmax
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import code_dtype
 
@@ -36,7 +36,9 @@ def is_searchable(recipe: Recipe) -> bool:
     return qtype.is_integer and qtype.bits <= 16 and prod(recipe.block_shape) <= WHOLE_BLOCK
 
 
-def search(source: Operand, start: Fit, midpoint: Data | None, recipe: Recipe) -> Fit:
+def search(
+    source: Operand, start: FittedScales, midpoint: Data | None, recipe: Recipe
+) -> FittedScales:
     """Improve on the minmax fit of a piece made of whole blocks."""
     plain = isinstance(source, Piece) and source.scaling is None and not recipe.lenient
     piece = source if isinstance(source, Piece) and plain else Piece(_finite(source), "float32")
@@ -53,10 +55,12 @@ def search(source: Operand, start: Fit, midpoint: Data | None, recipe: Recipe) -
     )
     grid = start.scale.shape
     fitted = zero_point.reshape(grid) if zero_point is not None and midpoint is None else None
-    return Fit(scale.reshape(grid), fitted)
+    return FittedScales(scale.reshape(grid), fitted)
 
 
-def candidates(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32) -> Iterator[Fit]:
+def candidates(
+    low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32
+) -> Iterator[FittedScales]:
     factors: tuple[float, ...] = _INTEGER_FACTORS if recipe.qtype.is_integer else _FLOAT_FACTORS
     limit = np.finfo(np.float32).max
     for factor in map(np.float32, _POWER_FACTORS if recipe.scale_dtype == E8M0 else factors):
@@ -85,7 +89,7 @@ def trial_errors(
         yield _block_sums(np.asarray(errors * np.float32(unit), np.int64), scaling.blocking)
 
 
-def best(fits: Iterable[Fit], errors: Iterable[Data]) -> Fit:
+def best(fits: Iterable[FittedScales], errors: Iterable[Data]) -> FittedScales:
     """For each block, the first fit with the least error."""
     trials = zip(fits, errors, strict=True)
     (scale, zero_point), least = next(trials)
@@ -94,7 +98,7 @@ def best(fits: Iterable[Fit], errors: Iterable[Data]) -> Fit:
         least, scale = np.where(better, error, least), np.where(better, fit.scale, scale)
         if zero_point is not None and fit.zero_point is not None:
             zero_point = np.where(better, fit.zero_point, zero_point)
-    return Fit(scale, zero_point)
+    return FittedScales(scale, zero_point)
 
 
 def _finite(source: Operand) -> Data:

@@ -4,8 +4,8 @@ from qtool.arrays import Array, Cast, crop, grid_shape, reinterpret, reshape, tr
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
-from qtool.layouts.producers.comfyui.markers import Header, marker_of
+from qtool.layouts.inventory import Decoded, Inventory
+from qtool.layouts.producers.comfyui.markers import HeaderEntries, marker_of
 from qtool.layouts.shared import assembly, strays
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -18,34 +18,34 @@ _CODES = ("uint8", "int8", *FLOAT8)
 _GROUPS = {"nvfp4": 16, "mxfp8": 32}
 
 
-def claim(pool: Pool) -> None:
-    _claim_older(pool)
-    header, marked = Header(pool), modules_with(pool, "comfy_quant")
+def claim(inventory: Inventory) -> None:
+    _claim_older(inventory)
+    header, marked = HeaderEntries(inventory), modules_with(inventory, "comfy_quant")
     if not (marked or header.entries or header.unmatched):
         return
-    for module in [*marked, *(Module(pool, f"{layer}.") for layer in header.entries)]:
+    for module in [*marked, *(Module(inventory, f"{layer}.") for layer in header.entries)]:
         if module.has(*_PARTS[1:]) or module.dtype("weight") in _CODES:
             module.claim("comfyui", _PARTS, _newer, header)
     # Other producers have the same names for another order of nibbles and of scales.
-    for module in modules_with(pool, "weight_scale", "weight_scale_2"):
+    for module in modules_with(inventory, "weight_scale", "weight_scale_2"):
         is_tiled = module.has("weight_scale_2") or module.dtype("weight_scale") not in FLOATS
         if is_tiled or (header.unmatched and module.dtype("weight") in _CODES):
             module.claim("comfyui", _PARTS, _unmarked, header)
-    if not any(tensor.problem for tensor in pool.tensors):
-        strays.warn(pool, header.unmatched, header.source)
+    if not any(tensor.problem for tensor in inventory.tensors):
+        strays.warn(inventory, header.unmatched, header.source)
 
 
-def _claim_older(pool: Pool) -> None:
-    for module in modules_with(pool, "scale_weight"):
+def _claim_older(inventory: Inventory) -> None:
+    for module in modules_with(inventory, "scale_weight"):
         if module.dtype("weight") in FLOATS and _is_one(module.get("scale_weight")):
-            pool.drop(module.prefix + "scale_weight")
+            inventory.drop(module.prefix + "scale_weight")
         elif module.has("weight"):
             module.claim("comfyui", ("weight", "scale_weight"), _older)
-    for module in modules_with(pool, "scaled_fp8"):
+    for module in modules_with(inventory, "scaled_fp8"):
         marker = module.get("scaled_fp8")
         if marker and marker.size in (0, 2):
-            pool.drop(module.prefix + "scaled_fp8")
-            pool.implies_scales = f"the marker '{module.prefix}scaled_fp8'"
+            inventory.drop(module.prefix + "scaled_fp8")
+            inventory.implies_scales = f"the marker '{module.prefix}scaled_fp8'"
 
 
 def _is_one(scale: Array | None) -> bool:
@@ -58,14 +58,14 @@ def _older(module: Module) -> Decoded:
     )
 
 
-def _unmarked(module: Module, header: Header) -> Decoded:
+def _unmarked(module: Module, header: HeaderEntries) -> Decoded:
     message = "other layers have ComfyUI's markers, but it has none"
     if header.unmatched:
         message += f"; {header.source} has {listing(header.unmatched)}, which matches no module"
     raise QtoolError("undecodable", f"{message}; mend the marker, or go back to the original file")
 
 
-def _newer(module: Module, header: Header) -> Decoded:
+def _newer(module: Module, header: HeaderEntries) -> Decoded:
     marker = marker_of(module, header)
     format = marker.word("format")
     if format != "nvfp4" and module.has("weight_scale_2"):

@@ -5,7 +5,7 @@ from collections import Counter
 from qtool.errors import QtoolError
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.dtypes import FLOATS
-from qtool.layouts.pool import Pool
+from qtool.layouts.inventory import Inventory
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module
 
@@ -18,33 +18,37 @@ _OPTIONS = (
 )
 
 
-class Header:
+class HeaderEntries:
     """The header's entries by the name of their module, and the keys that name none."""
 
     source = f"the header entry '{_HEADER_KEY}'"
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, inventory: Inventory) -> None:
         listed: Json = {}
-        for text in {contents.metadata.get(_HEADER_KEY) for contents in pool.files} - {None}:
+        for text in {contents.metadata.get(_HEADER_KEY) for contents in inventory.files} - {None}:
             document = Declared(parse_object(text or "", self.source), self.source)
             listed |= document.section("layers").values
-        modules = {n.rpartition(".")[0] for n in (*pool.origin, *pool.absent)} if listed else set()
+        modules = (
+            {n.rpartition(".")[0] for n in (*inventory.origin, *inventory.absent)}
+            if listed
+            else set()
+        )
         self.entries = {key: value for key, value in listed.items() if key in modules}
         short = listed.keys() - modules
-        prefix = _shared_prefix(pool, short, modules - listed.keys())
+        prefix = _shared_prefix(inventory, short, modules - listed.keys())
         self.entries |= {
             prefix + key: listed[key] for key in sorted(short) if prefix + key in modules
         }
         self.unmatched = [key for key in listed if key in short and prefix + key not in modules]
 
 
-def _shared_prefix(pool: Pool, keys: set[str], modules: set[str]) -> str:
+def _shared_prefix(inventory: Inventory, keys: set[str], modules: set[str]) -> str:
     """The one under which most keys name a quantized layer; '' if there is a tie."""
     counts = Counter(
         module[: at + 1]
         for module in (modules if keys else ())
-        if f"{module}.weight_scale" in pool.origin
-        or Module(pool, f"{module}.").dtype("weight") not in (None, *FLOATS)
+        if f"{module}.weight_scale" in inventory.origin
+        or Module(inventory, f"{module}.").dtype("weight") not in (None, *FLOATS)
         for at, character in enumerate(module)
         if character == "." and module[at + 1 :] in keys
     )
@@ -52,7 +56,7 @@ def _shared_prefix(pool: Pool, keys: set[str], modules: set[str]) -> str:
     return best[0][0] if best and [count for _, count in best].count(best[0][1]) == 1 else ""
 
 
-def marker_of(module: Module, header: Header) -> Declared:
+def marker_of(module: Module, header: HeaderEntries) -> Declared:
     """All that is said of a layer, refused unless it is consistent and can be followed."""
     found = []
     if module.has("comfy_quant"):

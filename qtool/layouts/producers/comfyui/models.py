@@ -34,7 +34,7 @@ _IN_BLOCK = re.compile(r"(blocks?|layers?|refiner)\.\d+\.|_blocks\.")
 _SIZES = "ComfyUI reads the model's sizes from such layers, and nvfp4 halves their rows' length"
 
 
-class Loading:
+class ComfyLoader:
     """How ComfyUI will treat one file."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:

@@ -19,7 +19,7 @@ from qtool.arrays import (
 )
 from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Data, Shape
-from qtool.layouts.producers.comfyui.models import Loading
+from qtool.layouts.producers.comfyui.models import ComfyLoader
 from qtool.layouts.shared.linear import LinearWriter, holds
 from qtool.layouts.writer import Model
 from qtool.models.roles import module_of
@@ -38,7 +38,7 @@ class ComfyWriter(LinearWriter):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._loading = Loading(model.tensors)
+        self._loading = ComfyLoader(model.tensors)
         if model.is_folder and model.config:
             raise self.refusal(
                 "is a single file: a loader that went by this folder's config.json would take "

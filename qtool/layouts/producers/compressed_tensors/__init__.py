@@ -9,8 +9,8 @@ from qtool.arrays.boxes import checked_shape, replace_axis
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import E4M3, FLOAT8, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
-from qtool.layouts.producers.compressed_tensors.config import Config, Scheme
+from qtool.layouts.inventory import Decoded, Inventory
+from qtool.layouts.producers.compressed_tensors.config import ConfigGroups, DeclaredScheme
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.groups import grouped
@@ -30,14 +30,15 @@ _PARTS = (
 _WIDTHS = range(2, 9)
 
 
-def claim(pool: Pool) -> None:
-    declared = pool.method in ("compressed-tensors", "compressed_tensors") or (
-        not pool.method and bool(pool.quantization.keys() & {"config_groups", "sparsity_config"})
+def claim(inventory: Inventory) -> None:
+    declared = inventory.method in ("compressed-tensors", "compressed_tensors") or (
+        not inventory.method
+        and bool(inventory.quantization.keys() & {"config_groups", "sparsity_config"})
     )
-    described = Declared(pool.quantization if declared else {}, pool.declarer)
-    config, static = Config(described), StaticInputs(described)
+    described = Declared(inventory.quantization if declared else {}, inventory.declarer)
+    config, static = ConfigGroups(described), StaticInputs(described)
     ignored, doubtful = [], []
-    for module in modules_with(pool, "weight_packed", "weight_shape", "weight_scale"):
+    for module in modules_with(inventory, "weight_packed", "weight_shape", "weight_scale"):
         if _is_evident(module) or (declared and _has_codes(module)):
             codes = "weight_packed" if module.has("weight_packed") else "weight"
             if not declared and module.dtype(codes) == E4M3:
@@ -48,15 +49,15 @@ def claim(pool: Pool) -> None:
             elif static.covers(module.name):
                 module.needs_input_scale()
     if doubtful and all(doubtful):
-        pool.report(
+        inventory.report(
             "assumed_layout",
             "warning",
             "no config says that the scales of these MXFP8 weights are in row order, but they are "
             "read so; if they are ComfyUI's and have lost their markers, the values are wrong",
         )
     if ignored:
-        message = f"{pool.declarer} ignores {listing(ignored)}, which is stored quantized"
-        pool.report("config_mismatch", "error", f"{message}; qtool goes by the tensors")
+        message = f"{inventory.declarer} ignores {listing(ignored)}, which is stored quantized"
+        inventory.report("config_mismatch", "error", f"{message}; qtool goes by the tensors")
 
 
 def _has_codes(module: Module) -> bool:
@@ -75,7 +76,7 @@ def _is_evident(module: Module) -> bool:
     return module.has("weight_g_idx") and _has_codes(module)
 
 
-def _build(module: Module, config: Config) -> Decoded:
+def _build(module: Module, config: ConfigGroups) -> Decoded:
     errors = []
     for scheme in config.schemes(module.name):
         try:
@@ -85,7 +86,7 @@ def _build(module: Module, config: Config) -> Decoded:
     raise errors[0]
 
 
-def _decode(module: Module, scheme: Scheme, pads_words: bool | None) -> Decoded:
+def _decode(module: Module, scheme: DeclaredScheme, pads_words: bool | None) -> Decoded:
     if module.dtype("weight_packed") == "uint8":
         return _floats(module, scheme, _fp4(module))
     if module.dtype("weight") in FLOAT8 and not module.has("weight_packed"):
@@ -132,7 +133,7 @@ def _fp4(module: Module) -> Decoded:
     return assembly.microscaled("nvfp4", codes, quotient)
 
 
-def _fp8(module: Module, scheme: Scheme) -> Decoded:
+def _fp8(module: Module, scheme: DeclaredScheme) -> Decoded:
     _refuse_parts(module, "weight_global_scale")
     codes, scale = module.need("weight", FLOAT8), module.need("weight_scale", assembly.SCALES)
     if scale.dtype in assembly.EXPONENTS and codes.dtype == E4M3:
@@ -141,7 +142,7 @@ def _fp8(module: Module, scheme: Scheme) -> Decoded:
     return Decoded(Scaled(codes, codes.dtype, assembly.real_scale(scale), blocks), codes.dtype)
 
 
-def _floats(module: Module, scheme: Scheme, decoded: Decoded) -> Decoded:
+def _floats(module: Module, scheme: DeclaredScheme, decoded: Decoded) -> Decoded:
     """Small floats, once they are seen to be what the config says."""
     qtype = TYPES[decoded.type]
     fixed_blocks = qtype.scale_format and scheme.tile not in (None, (1, qtype.blocks))
@@ -171,7 +172,7 @@ def _checked_symmetry(module: Module, symmetric: bool | None, zero: Array | None
     return None
 
 
-def _blocks(module: Module, scheme: Scheme, shape: Shape, scale: Array) -> Shape:
+def _blocks(module: Module, scheme: DeclaredScheme, shape: Shape, scale: Array) -> Shape:
     if scheme.tile:
         blocks = in_tiles(shape, scheme.tile)
     elif scheme.strategy in ("tensor", "channel") and shape:
@@ -189,7 +190,7 @@ def _blocks(module: Module, scheme: Scheme, shape: Shape, scale: Array) -> Shape
 
 
 def _packing(
-    module: Module, scheme: Scheme, packed: Array, shape: Shape, pads_words: bool | None
+    module: Module, scheme: DeclaredScheme, packed: Array, shape: Shape, pads_words: bool | None
 ) -> tuple[int, bool]:
     """The width of a code, and whether each word ends in unused bits."""
     found = f"shape {list(shape)} is packed into words of shape {list(packed.shape)}"
@@ -241,7 +242,7 @@ def _signed_fields(words: Array, bits: int, count: int, padded: bool) -> Array:
     return Mapped(partial(np.add, np.int8(-1 << (bits - 1))), "int8", reinterpret(fields, "int8"))
 
 
-def _describe(scheme: Scheme) -> str:
+def _describe(scheme: DeclaredScheme) -> str:
     facts = {
         "type": scheme.type,
         "num_bits": scheme.bits,

@@ -16,7 +16,7 @@ _FORMATS = (
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 
 
-class Scheme(NamedTuple):
+class DeclaredScheme(NamedTuple):
     """The `weights` of one config group. None is "not said"."""
 
     bits: int | None = None
@@ -27,15 +27,15 @@ class Scheme(NamedTuple):
     act_order: bool = False
 
 
-class Config:
+class ConfigGroups:
     """The groups of a config, by target."""
 
     def __init__(self, declared: Declared) -> None:
         _refuse_unreadable(declared)
-        self._named: dict[str, list[Scheme]] = {}
-        patterns: dict[Scheme, list[str]] = {}
+        self._named: dict[str, list[DeclaredScheme]] = {}
+        patterns: dict[DeclaredScheme, list[str]] = {}
         groups = declared.section("config_groups")
-        self._schemes: dict[Scheme, None] = {}
+        self._schemes: dict[DeclaredScheme, None] = {}
         for key, value in groups.values.items():
             # A list of targets under a preset's name says nothing that the tensors do not.
             group = Declared({}, "") if isinstance(value, list) else groups.section(key)
@@ -66,7 +66,7 @@ class Config:
     def ignores(self, layer: str) -> bool:
         return layer in self._ignored or self._ignored_patterns.match(layer)
 
-    def schemes(self, layer: str) -> list[Scheme]:
+    def schemes(self, layer: str) -> list[DeclaredScheme]:
         """Those that may be the layer's, by name, else by pattern, else by class.
 
         Files do not record classes, and loaders rename layers, so the tensors have the last word.
@@ -76,11 +76,11 @@ class Config:
             or [scheme for scheme, patterns in self._patterns.items() if patterns.match(layer)]
             or self._classes
             or list(self._schemes)
-            or [Scheme()]
+            or [DeclaredScheme()]
         )
 
 
-def _scheme(weights: Declared) -> Scheme:
+def _scheme(weights: Declared) -> DeclaredScheme:
     strategy, size = weights.word("strategy"), weights.group_size()
     if strategy and strategy not in _STRATEGIES:
         raise weights.unsupported("strategy", ", ".join(_STRATEGIES))
@@ -93,7 +93,7 @@ def _scheme(weights: Declared) -> Scheme:
         tile = weights.counts("block_structure", 2)
     elif size and strategy not in ("tensor", "channel"):
         tile = (1, size)
-    return Scheme(
+    return DeclaredScheme(
         weights.count("num_bits"),
         weights.word("type") or None,
         weights.get("symmetric", bool),

@@ -20,7 +20,7 @@ PACKED, UNPACKED = "pack-quantized", "int-quantized"
 _BIT_STREAM_VERSION = "0.18.0"
 
 
-class Scheme(NamedTuple):
+class WrittenScheme(NamedTuple):
     """How the weights of one config group are stored."""
 
     format: str
@@ -57,10 +57,10 @@ class Scheme(NamedTuple):
 
 
 def describe(
-    schemes: Mapping[str, Scheme], tensors: list[Tensor], layers: Layers, config: Json
+    schemes: Mapping[str, WrittenScheme], tensors: list[Tensor], layers: Layers, config: Json
 ) -> Json:
     """The config of a model with these tensors, whose quantized layers have these schemes."""
-    members: dict[Scheme, list[str]] = defaultdict(list)
+    members: dict[WrittenScheme, list[str]] = defaultdict(list)
     for layer in sorted(schemes, key=is_expert, reverse=True):  # transformers looks first for them
         members[schemes[layer]].append(layer)
     floats, unseen = float_layers(tensors), layers.unseen(schemes)
@@ -97,7 +97,7 @@ def _targets(names: list[str], linear: list[str], others: list[str]) -> list[str
     return [*dict.fromkeys(names), *(f"re:{pattern}" for pattern in patterns)]
 
 
-def _require_loadable_experts(schemes: Mapping[str, Scheme], floats: list[str]) -> None:
+def _require_loadable_experts(schemes: Mapping[str, WrittenScheme], floats: list[str]) -> None:
     """Transformers fuses a layer's experts, and decodes them all by one group's settings."""
     kinds = {scheme for layer, scheme in schemes.items() if is_expert(layer)}
     if left := list(filter(is_expert, floats)):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from qtool.errors import QtoolError
-from qtool.layouts.producers.compressed_tensors.description import PACKED, Scheme
+from qtool.layouts.producers.compressed_tensors.description import PACKED, WrittenScheme
 from qtool.layouts.writer import Model
 from qtool.models import model_types
 from qtool.models.roles import is_expert
@@ -16,7 +16,7 @@ from qtool.models.roles import is_expert
 _SENSES = re.compile(r"vision|visual|image|audio|speech|projector|connector")
 
 
-class Loading:
+class TransformersLoader:
     """How transformers will treat one model."""
 
     def __init__(self, model: Model) -> None:
@@ -33,11 +33,11 @@ class Loading:
             or model_types.renames_layers(model.config)
         )
 
-    def decodes_at_once(self, schemes: Mapping[str, Scheme]) -> bool:
+    def decodes_at_once(self, schemes: Mapping[str, WrittenScheme]) -> bool:
         too_late = self._is_seq2seq or self._has_senses or self._trips(schemes)
         return too_late and not _is_mixed(schemes)
 
-    def trouble(self, schemes: Mapping[str, Scheme]) -> tuple[str, str] | None:
+    def trouble(self, schemes: Mapping[str, WrittenScheme]) -> tuple[str, str] | None:
         """The code and text of a warning. A model that could never generate is refused."""
         if not _is_mixed(schemes):
             return None
@@ -60,9 +60,9 @@ class Loading:
             )
         return None
 
-    def _trips(self, schemes: Mapping[str, Scheme]) -> bool:
+    def _trips(self, schemes: Mapping[str, WrittenScheme]) -> bool:
         return self.trips_over_packed and any(PACKED in s.format for s in schemes.values())
 
 
-def _is_mixed(schemes: Mapping[str, Scheme]) -> bool:
+def _is_mixed(schemes: Mapping[str, WrittenScheme]) -> bool:
     return len({scheme for layer, scheme in schemes.items() if not is_expert(layer)}) > 1

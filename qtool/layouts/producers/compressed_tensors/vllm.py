@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 from qtool.errors import listing
 from qtool.kernels.operands import Shape
-from qtool.layouts.producers.compressed_tensors.description import PACKED, UNPACKED, Scheme
+from qtool.layouts.producers.compressed_tensors.description import PACKED, UNPACKED, WrittenScheme
 from qtool.models.roles import fused_with, is_expert
 
 _TILE = (128, 128)
 
 
-def objections(schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape]) -> Iterator[str]:
+def objections(schemes: Mapping[str, WrittenScheme], shapes: Mapping[str, Shape]) -> Iterator[str]:
     """Each is what it rejects and the way out, given the quantized layers' schemes and shapes."""
     found: dict[str, list[str]] = {}
     for layer, scheme in schemes.items():
@@ -26,7 +26,7 @@ def _later(layer: str) -> list[str]:
     return layers[layers.index(layer) + 1 :]
 
 
-def _objection(scheme: Scheme, of_expert: bool, inner_shape: Shape | None) -> str | None:
+def _objection(scheme: WrittenScheme, of_expert: bool, inner_shape: Shape | None) -> str | None:
     """`inner_shape` is that of a layer which another follows when they are fused."""
     if scheme.format in (PACKED, UNPACKED) and not scheme.activations:
         if scheme.strategy not in ("channel", "group"):

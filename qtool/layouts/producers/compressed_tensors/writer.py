@@ -15,10 +15,10 @@ from qtool.layouts.producers.compressed_tensors import vllm
 from qtool.layouts.producers.compressed_tensors.description import (
     PACKED,
     UNPACKED,
-    Scheme,
+    WrittenScheme,
     describe,
 )
-from qtool.layouts.producers.compressed_tensors.transformers import Loading
+from qtool.layouts.producers.compressed_tensors.transformers import TransformersLoader
 from qtool.layouts.shared.linear import ConfiguredWriter, holds
 from qtool.layouts.writer import Model
 from qtool.models.roles import is_expert, module_of
@@ -43,7 +43,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.scale_dtype = self.config_dtype = model.dtype  # loaders cast the scales to it
-        self._schemes: dict[str, Scheme] = {}
+        self._schemes: dict[str, WrittenScheme] = {}
         # A block shape is cut to its tensor's size, so a row of 128 in groups of 128 looks like a
         # channel. These are the blocks as they were meant, by type.
         self._tiles: dict[str, set[Shape]] = defaultdict(set)
@@ -52,7 +52,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         if self._activations and not model.is_folder:
             raise self.refusal("declares activations in config.json; end DST with / for a folder")
         self._usual_type = _ACTIVATIONS[self._activations or "int8"][0]
-        self._loading = Loading(model)
+        self._loading = TransformersLoader(model)
 
     def choices(self) -> tuple[str, ...]:
         """vLLM has kernels for 4 and 8 bits on every GPU."""
@@ -133,7 +133,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
             parts["weight_zero_point"] = reshape(_signed(zero_point, qtype.bits), grid)
         return parts
 
-    def _scheme(self, name: str, qtype: QType, scaled: Scaled, symmetric: bool) -> Scheme:
+    def _scheme(self, name: str, qtype: QType, scaled: Scaled, symmetric: bool) -> WrittenScheme:
         shape, blocks = scaled.shape, scaled.block_shape
         meant = (t for t in sorted(self._tiles[qtype.name], reverse=True) if t[1] == blocks[1])
         tile = next((t for t in meant if clip_blocks(t, shape) == blocks), None)
@@ -146,7 +146,9 @@ class CompressedTensorsWriter(ConfiguredWriter):
         if not qtype.is_integer:
             format = _MX_FORMATS.get(qtype.name, "float-quantized")
             activations = self._activations == "fp8" and strategy != "group"
-            return Scheme(format, "float", qtype.bits, symmetric, strategy, tile, activations)
+            return WrittenScheme(
+                format, "float", qtype.bits, symmetric, strategy, tile, activations
+            )
         # Transformers takes experts only packed, and vLLM's 8-bit kernels only bytes.
         may_be_bytes = qtype.bits == 8 and strategy != "group" and not is_expert(name)
         activations = self._activations == "int8" and may_be_bytes and symmetric and not tile
@@ -155,7 +157,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         for_vllm = may_pack and strategy == "channel"
         as_bytes = activations or (may_be_bytes and not for_vllm and not self.layers.has_experts)
         format = UNPACKED if as_bytes else PACKED
-        return Scheme(format, "int", qtype.bits, symmetric, strategy, tile, activations)
+        return WrittenScheme(format, "int", qtype.bits, symmetric, strategy, tile, activations)
 
     def quantization_config(self, tensors: list[Tensor]) -> Json | None:
         self._require_activations()
@@ -206,7 +208,7 @@ def _packed(codes: Array, bits: int) -> Array:
     return Packed(codes, bits, "int32")
 
 
-def _is_evident(scheme: Scheme, scaled: Scaled) -> bool:
+def _is_evident(scheme: WrittenScheme, scaled: Scaled) -> bool:
     """Whether the shapes of the stored arrays give away the width and the blocks."""
     if scheme.format == PACKED:
         return scheme.strategy != "block" and scaled.shape[1] % 32 == 0

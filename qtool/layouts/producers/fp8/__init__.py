@@ -4,7 +4,7 @@ from qtool.arrays import Array
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, E8M0, FLOAT4, FLOAT8
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import assembly
 from qtool.layouts.shared.declared import Declared
 from qtool.layouts.shared.modules import Module, modules_with
@@ -15,17 +15,19 @@ USUAL_TILE = (128, 128)
 _CODES = (*FLOAT8, FLOAT4, "int8")
 
 
-def claim(pool: Pool) -> None:
-    declared = pool.method in ("fp8", "mxfp8")
-    config = Declared(pool.quantization if declared else {}, pool.declarer)
-    tile = config.counts("weight_block_size", 2) or ((1, 32) if pool.method == "mxfp8" else None)
+def claim(inventory: Inventory) -> None:
+    declared = inventory.method in ("fp8", "mxfp8")
+    config = Declared(inventory.quantization if declared else {}, inventory.declarer)
+    tile = config.counts("weight_block_size", 2) or (
+        (1, 32) if inventory.method == "mxfp8" else None
+    )
     # Stacks of experts have no `.weight`, so the suffix may follow any name.
-    for name in [name for name in pool.arrays if name.endswith("_scale_inv")]:
+    for name in [name for name in inventory.arrays if name.endswith("_scale_inv")]:
         layer, dot, weight = name.removesuffix("_scale_inv").rpartition(".")
-        _claim(Module(pool, layer + dot, weight), f"{weight}_scale_inv", tile, config)
-    for module in modules_with(pool, "weight_scale") if declared else ():
+        _claim(Module(inventory, layer + dot, weight), f"{weight}_scale_inv", tile, config)
+    for module in modules_with(inventory, "weight_scale") if declared else ():
         _claim(module, "weight_scale", tile, config)
-    for module in modules_with(pool, "scale"):
+    for module in modules_with(inventory, "scale"):
         telling = module.dtype("weight") in FLOAT8 or module.dtype("scale") in assembly.EXPONENTS
         if declared or (module.prefix and telling and not module.has("weight_scale")):
             _claim(module, "scale", tile, config)
@@ -58,7 +60,7 @@ def _fp4(module: Module, codes: Array, scale: Array, tile: Shape | None) -> Deco
     exponents, blocks = scale.dtype in assembly.EXPONENTS, in_groups(codes.shape, 32)
     if exponents and assembly.fits(codes.shape, blocks, scale):
         return assembly.microscaled("mxfp4", codes, scale)
-    if module.pool.method != "fp8" and module.dtype(module.weight) == "int8":
+    if module.inventory.method != "fp8" and module.dtype(module.weight) == "int8":
         raise QtoolError(
             "ambiguous",
             "it is int8 with a scale named as in block FP8, so each byte may be one integer or two "

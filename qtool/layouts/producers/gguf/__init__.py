@@ -11,7 +11,7 @@ from qtool.errors import QtoolError
 from qtool.formats.base import Contents
 from qtool.kernels.dtypes import FLOAT8, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.scaled import Scaled, one_block
 
@@ -19,8 +19,8 @@ from qtool.schemes.scaled import Scaled, one_block
 TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         if contents.container != "gguf":
             continue
         header = contents.facts
@@ -28,11 +28,13 @@ def claim(pool: Pool) -> None:
             scales = _outer_scales(contents, name)
             is_plain = name not in header.types and TRUE_SHAPE + name not in header.values
             if (
-                name in pool.arrays
+                name in inventory.arrays
                 and (scales or not is_plain)
                 and not isinstance(array, Unreadable)
             ):
-                pool.claim(name, "gguf", [name, *scales], partial(_build, contents, name, scales))
+                inventory.claim(
+                    name, "gguf", [name, *scales], partial(_build, contents, name, scales)
+                )
 
 
 def _outer_scales(contents: Contents, name: str) -> list[str]:

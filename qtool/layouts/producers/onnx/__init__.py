@@ -9,7 +9,7 @@ from qtool.arrays import Array, Unreadable
 from qtool.errors import QtoolError, listing
 from qtool.formats.onnx import Graph
 from qtool.kernels.dtypes import FLOAT4, OUTPUT_FLOATS, integer_bits
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.producers.onnx import roles
 from qtool.layouts.producers.onnx.activations import activation_of
 from qtool.layouts.producers.onnx.operators import Use, Wiring
@@ -19,13 +19,13 @@ from qtool.layouts.shared.graphs import add_activation, mark_ends, place_tensors
 from qtool.schemes.scaled import Scaled
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         if contents.container == "onnx":
-            _claim_graph(pool, contents.facts)
+            _claim_graph(inventory, contents.facts)
 
 
-def _claim_graph(pool: Pool, graph: Graph) -> None:
+def _claim_graph(inventory: Inventory, graph: Graph) -> None:
     wiring = Wiring(graph)
     weights: dict[str, list[Use]] = defaultdict(list)
     computed: dict[str, Use] = {}
@@ -44,16 +44,16 @@ def _claim_graph(pool: Pool, graph: Graph) -> None:
         if uses := weights.get(name):
             own = () if uses[0].input_scale else (uses[0].scale, uses[0].zero_point)
             parts = [name, *filter(None, map(wiring.constant, own))]
-            pool.claim(name, "onnx", parts, partial(_build, wiring, uses))
+            inventory.claim(name, "onnx", parts, partial(_build, wiring, uses))
         elif name not in parameters and (why := suspicion.about(name, found)):
-            refuse_codes(pool, "onnx", name, found, why)
+            refuse_codes(inventory, "onnx", name, found, why)
         elif name in parameters or name in graph.literals or _is_whole_or_packed(found.element):
-            pool.arrays.pop(name, None)  # part of the program, not of the weights
-    place_tensors(pool, list(graph.constants), partial(roles.placed, wiring))
+            inventory.arrays.pop(name, None)  # part of the program, not of the weights
+    place_tensors(inventory, list(graph.constants), partial(roles.placed, wiring))
 
     for found_activation in filter(None, (activation_of(wiring, use) for use in computed.values())):
-        add_activation(pool, *found_activation)
-    mark_ends(pool, graph.inputs, graph.outputs)
+        add_activation(inventory, *found_activation)
+    mark_ends(inventory, graph.inputs, graph.outputs)
 
 
 def _build(wiring: Wiring, uses: list[Use]) -> Decoded:

@@ -1,13 +1,13 @@
 """Codes that an ONNX model computes, and the names under which they are listed."""
 
 from qtool.arrays import Array
-from qtool.formats.onnx import Declared
+from qtool.formats.onnx import ValueInfo
 from qtool.formats.onnx.data import ELEMENTS
 from qtool.layouts.producers.onnx.operators import Use, Wiring
 from qtool.layouts.producers.onnx.weights import SCALE_ELEMENTS, is_code
 from qtool.schemes.tensor import Activation
 
-UNDECLARED = Declared(None, None)
+UNDECLARED = ValueInfo(None, None)
 
 
 def listed_name(wiring: Wiring, codes: str) -> str:

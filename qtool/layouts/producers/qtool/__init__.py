@@ -10,7 +10,7 @@ from qtool.formats.base import Contents
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.dtypes import CARRIERS, FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.schemes.scaled import Scaled, code_dtype, one_block
 from qtool.schemes.types import SCALED_TYPES, QType, float_name
 
@@ -20,19 +20,23 @@ HEADER_KEY = "qtool"
 PARTS = ("codes", "scale", "zero_point", "tensor_scale")
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         with blame(contents.file.label):
             descriptions = _descriptions(contents)
         for name in list(descriptions):
             description = descriptions.pop(name)  # so that the tensor can have its memory
             stored = [description.get(part) for part in PARTS]
-            present = [part for part in stored if isinstance(part, str) and part in pool.arrays]
+            present = [
+                part for part in stored if isinstance(part, str) and part in inventory.arrays
+            ]
             if present:
                 name = present[0] if present[0] == name else name
-                pool.claim(name, "qtool", present, partial(_build, pool, description))
+                inventory.claim(name, "qtool", present, partial(_build, inventory, description))
             else:
-                pool.refuse("damaged", f"the qtool header describes '{name}', which is not stored")
+                inventory.refuse(
+                    "damaged", f"the qtool header describes '{name}', which is not stored"
+                )
 
 
 def _descriptions(contents: Contents) -> dict[str, Json]:
@@ -68,7 +72,7 @@ def _shared(seen: dict[str, Any], names: dict[str, str], description: Json) -> J
     return description
 
 
-def _build(pool: Pool, description: Json) -> Decoded:
+def _build(inventory: Inventory, description: Json) -> Decoded:
     unknown = description.keys() - {"type", "shape", "block_shape", "dtype", *PARTS}
     qtype = SCALED_TYPES.get(str(description.get("type")))
     if qtype is None or unknown:
@@ -77,7 +81,7 @@ def _build(pool: Pool, description: Json) -> Decoded:
     shape, blocks = (checked_shape(description.get(key)) for key in ("shape", "block_shape"))
     if len(blocks) != len(shape) or 0 in blocks:
         raise QtoolError("damaged", f"blocks of {list(blocks)} do not fit shape {list(shape)}")
-    part = partial(_part, pool, description)
+    part = partial(_part, inventory, description)
     grid = grid_shape(shape, blocks)
     scale = part("scale", grid, (qtype.scale_format,) if qtype.scale_format else FLOATS)
     if qtype.name == "nvfp4":
@@ -98,11 +102,13 @@ def _codes(part: "partial[Array]", qtype: QType, shape: Shape) -> Array:
     return reshape(unpack(packed, qtype.bits, count, signed=qtype.element.startswith("int")), shape)
 
 
-def _part(pool: Pool, description: Json, role: str, shape: Shape, dtypes: tuple[Any, ...]) -> Array:
+def _part(
+    inventory: Inventory, description: Json, role: str, shape: Shape, dtypes: tuple[Any, ...]
+) -> Array:
     name = description.get(role)
     if not isinstance(name, str):
         raise QtoolError("damaged", f"the qtool header names no {role} for it")
-    array = pool.stored(name)
+    array = inventory.stored(name)
     if array.shape != shape or array.dtype not in dtypes:
         raise QtoolError(
             "damaged",

@@ -8,10 +8,10 @@ from math import prod
 from qtool.arrays import Array, Unreadable, grid_shape, reshape
 from qtool.errors import QtoolError, listing
 from qtool.formats.graphs import Constant
-from qtool.formats.tflite.model import Model, Operator, Quantization, Subgraph
+from qtool.formats.tflite.model import Operator, Quantization, Subgraph, TfliteModel
 from qtool.kernels.dtypes import FLOATS, integer_bits
 from qtool.kernels.operands import Shape
-from qtool.layouts.pool import Decoded, Pool
+from qtool.layouts.inventory import Decoded, Inventory
 from qtool.layouts.shared import graphs
 from qtool.schemes.tensor import Activation, Tensor
 
@@ -34,40 +34,42 @@ _WEIGHTS: dict[str, Shape] = {
 _Reader = tuple[Operator, int]
 
 
-def claim(pool: Pool) -> None:
-    for contents in pool.files:
+def claim(inventory: Inventory) -> None:
+    for contents in inventory.files:
         if contents.container == "tflite":
-            _claim_weights(pool, contents.facts)
-            _list_activations(pool, contents.facts)
+            _claim_weights(inventory, contents.facts)
+            _list_activations(inventory, contents.facts)
 
 
-def _claim_weights(pool: Pool, model: Model) -> None:
+def _claim_weights(inventory: Inventory, model: TfliteModel) -> None:
     readers, unexplained = _readers(model), []
     for name, (constant, quantization, parts) in model.weights.items():
         bits = integer_bits(constant.element)
         for parameter in parts[1:]:
-            del pool.arrays[parameter]
+            del inventory.arrays[parameter]
         if isinstance(constant.stored, Unreadable):
             continue
         if bits and quantization:
-            pool.claim(name, "tflite", parts, partial(_build, constant, quantization))
+            inventory.claim(name, "tflite", parts, partial(_build, constant, quantization))
         elif name in model.parameters:
-            del pool.arrays[name]
+            del inventory.arrays[name]
         elif 0 < bits <= 16 and (op := _takes_codes(constant, readers[name])):
             why = f"with no scale that the operator {op} reads"
-            graphs.refuse_codes(pool, "tflite", name, constant, why)
+            graphs.refuse_codes(inventory, "tflite", name, constant, why)
         elif bits or constant.element == "bool":
-            del pool.arrays[name]  # shapes, axes, masks: part of the program, not of the weights
+            del inventory.arrays[
+                name
+            ]  # shapes, axes, masks: part of the program, not of the weights
             if 0 < bits <= 16 and _may_be_codes(constant, readers[name]):
                 unexplained.append(name)
-    graphs.place_tensors(pool, list(model.weights), partial(_placed, readers))
-    _mention_compiled(pool, model, readers)
+    graphs.place_tensors(inventory, list(model.weights), partial(_placed, readers))
+    _mention_compiled(inventory, model, readers)
     if unexplained:
         message = f"integer constants with no scale are left out: {listing(unexplained)}"
-        pool.report("unscaled_constants", "warning", message)
+        inventory.report("unscaled_constants", "warning", message)
 
 
-def _readers(model: Model) -> dict[str, list[_Reader]]:
+def _readers(model: TfliteModel) -> dict[str, list[_Reader]]:
     """By constant. What reads the result of a DEQUANTIZE counts as reading its input too."""
     readers: dict[str, list[_Reader]] = defaultdict(list)
     for graph in model.subgraphs:
@@ -106,7 +108,9 @@ def _placed(readers: dict[str, list[_Reader]], tensor: Tensor) -> Tensor:
     return replace(tensor, is_operand=bool(own) and not any(is_weight(*each) for each in own))
 
 
-def _mention_compiled(pool: Pool, model: Model, readers: dict[str, list[_Reader]]) -> None:
+def _mention_compiled(
+    inventory: Inventory, model: TfliteModel, readers: dict[str, list[_Reader]]
+) -> None:
     ops = {operator.op for graph in model.subgraphs for operator in graph.operators}
     for op in filter(ops.__contains__, COMPILED):
         own = [name for name in model.weights if any(each.op == op for each, _ in readers[name])]
@@ -115,7 +119,7 @@ def _mention_compiled(pool: Pool, model: Model, readers: dict[str, list[_Reader]
             f"{f'({listing(own)}) ' if own else ''}are not among the tensors; the model from "
             "before compiling has them"
         )
-        pool.report("compiled", "note", message)
+        inventory.report("compiled", "note", message)
 
 
 def _build(constant: Constant, quantization: Quantization) -> Decoded:
@@ -142,21 +146,21 @@ def _on_grid(parameter: Array, codes: Array, blocks: Shape) -> Array:
     return parameter
 
 
-def _list_activations(pool: Pool, model: Model) -> None:
+def _list_activations(inventory: Inventory, model: TfliteModel) -> None:
     for graph in model.subgraphs:
         for name, element, _, shape, _, quantization in graph.values.values():
             if quantization and integer_bits(element):
                 activation = Activation(
                     name, element, shape, (), (), quantization.axis, "half_away"
                 )
-                graphs.add_activation(pool, activation, *quantization[:2])
+                graphs.add_activation(inventory, activation, *quantization[:2])
     main = model.subgraphs[0]
     codes = codes_at_ends(main)
     inputs, outputs = (
         [main.values[at].name if (at := codes[index]) in main.values else "" for index in end]
         for end in (main.inputs, main.outputs)
     )
-    graphs.mark_ends(pool, inputs, outputs)
+    graphs.mark_ends(inventory, inputs, outputs)
 
 
 def codes_at_ends(graph: Subgraph) -> dict[int, int]:

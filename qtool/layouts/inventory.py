@@ -29,7 +29,7 @@ class Decoded(NamedTuple):
 
 
 @dataclass
-class Pool:
+class Inventory:
     """Layouts take arrays from `arrays` by claiming them; what is left is plain."""
 
     files: list[Contents]

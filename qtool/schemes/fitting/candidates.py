@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from qtool import kernels
-from qtool.kernels.anatomy import ANATOMIES
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.dtypes import E8M0, integer_bits, integer_range
 from qtool.kernels.floats import scale_format
 from qtool.kernels.groups import BEST, COVERING, MIRRORED, GroupSearch, Levels
@@ -38,15 +38,15 @@ def levels_of(element: str, table: tuple[int, ...] = (), midpoint: int = 0) -> t
 @cache
 def block_search(type: str, effort: Effort) -> GroupSearch:
     """The search for one of GGML's types."""
-    anatomy = ANATOMIES[type]
-    levels = levels_of(anatomy.element, anatomy.table)[0]
-    if anatomy.element == "int8":
+    struct = BLOCK_STRUCTS[type]
+    levels = levels_of(struct.element, struct.table)[0]
+    if struct.element == "int8":
         levels = Levels(-127.0, 127.0)  # llama.cpp never writes -128, and its kernels negate codes
-    offset: Offset = "free" if anatomy.has_offset else "none"
-    is_power = anatomy.count("unit") == 1
+    offset: Offset = "free" if struct.has_offset else "none"
+    is_power = struct.count("unit") == 1
     negative = offset == "none" and not is_power and levels.low != -levels.high
     form = E8M0 if is_power else "float16"
-    return _search(levels, anatomy.length, offset, negative, form, effort, anatomy.multipliers)
+    return _search(levels, struct.length, offset, negative, form, effort, struct.multipliers)
 
 
 @lru_cache(256)

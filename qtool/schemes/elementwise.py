@@ -7,7 +7,7 @@ from qtool.errors import QtoolError
 from qtool.kernels.operands import Binary, Data, Piece, Shape
 
 
-class Computed(Array):
+class Elementwise(Array):
     """`operation(a, b)` on real values, in float32, with NumPy's broadcasting."""
 
     __slots__ = ("operation", "sides")

@@ -30,7 +30,7 @@ class _Finder(pickle.Pickler):
         return 0 if isinstance(part, Stored | Spool | np.ndarray) else None
 
 
-def foresee(groups: Iterable[object], keep: bool = False) -> None:
+def prefetch(groups: Iterable[object], keep: bool = False) -> None:
     """Each group, an array or anything that holds some, will be read through, in this order.
 
     With `keep`, more than once, so it is fetched now. It costs nothing unless some file is remote.

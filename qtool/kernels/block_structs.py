@@ -21,7 +21,7 @@ class Field(NamedTuple):
     shift: int = 0
 
 
-class Anatomy(NamedTuple):
+class BlockStruct(NamedTuple):
     """A value is `unit * multiplier * level + offset_unit * multiplier`, in groups of `length`.
 
     Units are float16, but MXFP4's is E8M0. With multipliers, the offsets' unit is stored negated.
@@ -75,46 +75,46 @@ def _multipliers(bits: int, run: int = 1, shift: int = 0) -> Field:
 _UNIT, _OFFSET, _NIBBLES = Field("unit"), Field("offset_unit"), _codes(4, 16)
 _K_HEAD = _UNIT, _OFFSET, _multipliers(6)
 
-ANATOMIES = {
-    "Q8_0": Anatomy("int8", 32, (_UNIT, Field("codes"))),
-    "Q4_0": Anatomy("int4", 32, (_UNIT, _NIBBLES)),
-    "Q4_1": Anatomy("uint4", 32, (_UNIT, _OFFSET, _NIBBLES)),
-    "Q5_0": Anatomy("int5", 32, (_UNIT, _codes(1, 1, 4), _NIBBLES)),
-    "Q5_1": Anatomy("uint5", 32, (_UNIT, _OFFSET, _codes(1, 1, 4), _NIBBLES)),
-    "Q2_K": Anatomy("uint2", 16, (_multipliers(4, 16), _codes(2, 32), _UNIT, _OFFSET), (0, 15)),
-    "Q3_K": Anatomy(
+BLOCK_STRUCTS = {
+    "Q8_0": BlockStruct("int8", 32, (_UNIT, Field("codes"))),
+    "Q4_0": BlockStruct("int4", 32, (_UNIT, _NIBBLES)),
+    "Q4_1": BlockStruct("uint4", 32, (_UNIT, _OFFSET, _NIBBLES)),
+    "Q5_0": BlockStruct("int5", 32, (_UNIT, _codes(1, 1, 4), _NIBBLES)),
+    "Q5_1": BlockStruct("uint5", 32, (_UNIT, _OFFSET, _codes(1, 1, 4), _NIBBLES)),
+    "Q2_K": BlockStruct("uint2", 16, (_multipliers(4, 16), _codes(2, 32), _UNIT, _OFFSET), (0, 15)),
+    "Q3_K": BlockStruct(
         "int3",
         16,
         (_codes(1, 32, 2), _codes(2, 32), _multipliers(4, 8), _multipliers(2, 4, 4), _UNIT),
         (-32, 31),
     ),
-    "Q4_K": Anatomy("uint4", 32, (*_K_HEAD, _codes(4, 32)), (0, 63)),
-    "Q5_K": Anatomy("uint5", 32, (*_K_HEAD, _codes(1, 32, 4), _codes(4, 32)), (0, 63)),
-    "Q6_K": Anatomy(
+    "Q4_K": BlockStruct("uint4", 32, (*_K_HEAD, _codes(4, 32)), (0, 63)),
+    "Q5_K": BlockStruct("uint5", 32, (*_K_HEAD, _codes(1, 32, 4), _codes(4, 32)), (0, 63)),
+    "Q6_K": BlockStruct(
         "int6", 16, (_codes(4, 64), _codes(2, 32, 4), _multipliers(8), _UNIT), (-128, 127)
     ),
-    "IQ4_NL": Anatomy("uint4", 32, (_UNIT, _NIBBLES), table=IQ4_VALUES),
-    "IQ4_XS": Anatomy(
+    "IQ4_NL": BlockStruct("uint4", 32, (_UNIT, _NIBBLES), table=IQ4_VALUES),
+    "IQ4_XS": BlockStruct(
         "uint4",
         32,
         (_UNIT, _multipliers(2, 1, 4), _multipliers(4), _NIBBLES),
         (-32, 31),
         IQ4_VALUES,
     ),
-    "MXFP4": Anatomy(FLOAT4, 32, (_UNIT, _NIBBLES)),
+    "MXFP4": BlockStruct(FLOAT4, 32, (_UNIT, _NIBBLES)),
 }
 
 
-def join_blocks(anatomy: Anatomy, parts: dict[str, Data]) -> Data:
+def join_blocks(struct: BlockStruct, parts: dict[str, Data]) -> Data:
     """Blocks `[n, bytes]` from uint8 parts `[n, entries]`."""
-    return np.concatenate([_packed(parts[field.part], field) for field in anatomy.fields], 1)
+    return np.concatenate([_packed(parts[field.part], field) for field in struct.fields], 1)
 
 
-def block_part(anatomy: Anatomy, blocks: Data, part: str) -> Data:
+def block_part(struct: BlockStruct, blocks: Data, part: str) -> Data:
     """One uint8 part `[n, entries]` of blocks `[n, bytes]`."""
-    entries, start = np.zeros((len(blocks), anatomy.count(part)), np.uint8), 0
-    for field in anatomy.fields:
-        stop = start + anatomy.count(field.part) * field.bits // 8
+    entries, start = np.zeros((len(blocks), struct.count(part)), np.uint8), 0
+    for field in struct.fields:
+        stop = start + struct.count(field.part) * field.bits // 8
         if field.part == part:
             entries |= _unpacked(blocks[:, start:stop], field) << field.shift
         start = stop
