@@ -39,7 +39,11 @@ def sampling_keys(folder: SideFiles, findings: list[Finding]) -> Keys:
 
 
 def card_keys(
-    folder: SideFiles, config: Json, counts: tuple[int, int, int], findings: list[Finding]
+    folder: SideFiles,
+    config: Json,
+    counts: tuple[int, int, int],
+    tokenizer: Keys,
+    findings: list[Finding],
 ) -> Keys:
     """Name, size, licence and the like. `counts`: shared values, values of one expert, experts."""
     gguf = optional_package("gguf", purpose=_PURPOSE)

@@ -7,8 +7,8 @@ from qtool.conversion.arranging import TWO_STEPS, arrange, table
 from qtool.conversion.card import card_keys, sampling_keys
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
-from qtool.conversion.tokenizers import PRE, Tokenizer
-from qtool.errors import Finding, QtoolError, listing
+from qtool.conversion.tokenizers import PRE, tokenizer_keys
+from qtool.errors import Finding, QtoolError
 from qtool.formats.gguf.values import plain_values, value_of
 from qtool.models.architectures import ARCHITECTURES, architecture_of
 from qtool.models.gguf_names import EMBEDDING, HEAD, Naming
@@ -58,18 +58,11 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
         raise QtoolError("shape", "the output head and the embedding differ in shape")
     if settings.count("vocab_size", size) != size:
         raise settings.wrong("vocab_size", f"{size}, the number of rows of the embedding")
-    tokenizer = Tokenizer(folder, config, model, size, split_type(edits.get(PRE, ""))[1])
-    findings += tokenizer.findings
+    tokenizer, faults = tokenizer_keys(folder, config, size, split_type(edits.get(PRE, ""))[1])
+    findings += faults
     keys = {"general.architecture": value_of(model.name), "general.type": value_of("model")}
     keys |= sampling_keys(folder, findings)
-    keys |= card_keys(folder, config, _counts(made), findings) | own | tokenizer.keys
-    name = edits.get("general.name", keys["general.name"].plain)
-    if tokenizer.stripping and not re.search("phi-?3", name, re.IGNORECASE):
-        message = (
-            f"the token {listing(tokenizer.stripping)} swallows spaces beside it, which llama.cpp "
-            "imitates only for a model with Phi-3 in its general.name"
-        )
-        findings.append(Finding("tokenizer", "warning", message))
+    keys |= card_keys(folder, config, _counts(made), tokenizer, findings) | own | tokenizer
     names = {name: one.source_names() for name, one in arranged.items()}
     return [Converted(keys, made, names, lambda name: arranged[name].blocks(), findings=findings)]
 
