@@ -12,7 +12,8 @@ Json = dict[str, Any]
 MAX_JSON_BYTES = 100_000_000
 #: Far deeper than any real file, and shallow enough to be copied and written out again.
 MAX_DEPTH = 64
-#: Each takes two bytes of text and sixty of memory. A tensor in a header has three.
+#: The most lists and objects. Each takes two bytes of text but sixty of memory, and a header has
+#: three for every tensor.
 MAX_BRACKETS = 4_000_000
 _NESTED = (dict, list, tuple)
 
@@ -41,8 +42,6 @@ def parse_object(
     if brackets > MAX_BRACKETS:
         raise QtoolError("limit", f"{what} is over the limit of {MAX_BRACKETS:,} lists and objects")
     try:
-        if isinstance(text, bytes):  # as `loads` would, but letting the bytes go
-            text = text.decode(json.detect_encoding(text), "surrogatepass")
         value = json.loads(text, object_pairs_hook=unique)
         too_deep = _is_too_deep(value)
     except RecursionError:

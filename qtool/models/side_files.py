@@ -1,5 +1,8 @@
 """The small files beside a model's weights, read as people save them."""
 
+import math
+import re
+
 from qtool.errors import QtoolError, from_os_error, located
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object, served_instead
 from qtool.storage.datafile import DataFile
@@ -42,7 +45,19 @@ class SideFiles:
 
 
 def decoded_text(data: bytes, label: str) -> str:
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise QtoolError("damaged", "it is not UTF-8 text; save it as that", label) from None
+    """A text file's contents, with `\\n` for every line end.
+
+    It is UTF-8, or UTF-16 or UTF-32 with a byte-order mark. No legacy encoding is ever guessed.
+    """
+    from charset_normalizer import from_bytes
+
+    # The threshold is for text that looks garbled, as a vocabulary or a template may.
+    text = from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "utf_32"],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if text is None:
+        raise QtoolError("damaged", "it is not UTF-8 text; save it as that", label)
+    return re.sub(r"\r\n?", "\n", str(text))
