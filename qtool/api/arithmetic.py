@@ -41,13 +41,15 @@ def quantize(
     `out` is an array to hold the codes.
     """
     with Run(threads) as run:
-        settings = run.settings(parameter_options(options | {"type": type}), OUTPUT_KEYS)
+        settings = run.options.settings(parameter_options(options | {"type": type}), OUTPUT_KEYS)
         if settings.type and settings.type not in TYPES:
             message = f"{settings.type} is not a quantized type; qtool.dequantize casts to floats"
             raise QtoolError("usage", message)
         tensor = _numeric(x)
         recipe = replace(recipe_for(tensor.shape, settings), saturate=saturate)
-        return _encoded(tensor.data, recipe, tensor.original_dtype, run.threads, _out(out, tensor))
+        return _encoded(
+            tensor.data, recipe, tensor.original_dtype, run.scheduler.threads, _out(out, tensor)
+        )
 
 
 def dequantize(
@@ -83,13 +85,13 @@ def elementwise(
     """
     with Run(threads) as run:
         op = choice("op", op, OPERATIONS)
-        settings = run.settings(parameter_options(options), OUTPUT_KEYS)
+        settings = run.options.settings(parameter_options(options), OUTPUT_KEYS)
         x, y = (number_tensor(float(v)) if isinstance(v, Real) else _numeric(v) for v in (a, b))
         model = y if isinstance(a, Real) else x
         data, recipe = result_of(op, x, y, model, settings)
         if recipe is None:
-            return _plain(data, run.threads, _out(out, x, y))
-        return _encoded(data, recipe, model.original_dtype, run.threads, _out(out, x, y))
+            return _plain(data, run.scheduler.threads, _out(out, x, y))
+        return _encoded(data, recipe, model.original_dtype, run.scheduler.threads, _out(out, x, y))
 
 
 def _numeric(value: Any) -> Tensor:

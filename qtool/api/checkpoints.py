@@ -11,12 +11,14 @@ from qtool.api.qtensor import QTensor, as_tensor
 from qtool.arrays import Cast
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.sources import Source
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.commands.run import Run, Source, require_readable
+from qtool.commands.run import Run
 from qtool.errors import NoSuchTensor, QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
 from qtool.planning.outputs import Outputs
 from qtool.results.records import Result
+from qtool.schemes.selection import require_readable
 from qtool.schemes.settings import JsonSource
 
 
@@ -71,11 +73,11 @@ def load(src: PathName, *, params: JsonSource | None = None) -> Tensors:
     """
     with Run() as run:
         checkpoint = run.open(src, params)
-        for note in run.notes:
+        for note in run.notes.findings:
             if note.severity == "warning":
                 warnings.warn(note.message, RuntimeWarning, stacklevel=2)
-        tensors = Tensors(checkpoint, run.sources)
-        run.sources.clear()  # the mapping closes them
+        tensors = Tensors(checkpoint, run.sources.checkpoints)
+        run.sources.checkpoints.clear()  # the mapping closes them
         return tensors
 
 

@@ -10,9 +10,10 @@ from qtool.calibration.reading import is_plausible, read_entries
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.side_input import open_file
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Run
+from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
+from qtool.notes import Notes
 from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.tensor import Tensor
 
@@ -24,15 +25,20 @@ class Calibration:
     """
 
     def __init__(
-        self, run: Run, path: PathName, source: Checkpoint, tensors: Mapping[str, Tensor]
+        self,
+        sources: Sources,
+        notes: Notes,
+        path: PathName,
+        source: Checkpoint,
+        tensors: Mapping[str, Tensor],
     ) -> None:
-        entries = read_entries(open_file(run, path, "--calibration", is_plausible))
+        entries = read_entries(open_file(sources, path, "--calibration", is_plausible))
         self.label = entries.label
         #: Whether costs are in nats of KL. An imatrix does not say how much each output matters.
         self.predicts_kl = not entries.is_imatrix
         #: By the tensor's name. A stack may have zeros for some of its experts.
         self.moments: dict[str, Moments] = {}
-        self._run = run
+        self._notes = notes
         self._idle: dict[str, list[str]] = {}
         for name, moments in match(entries, source, tensors).items():
             if moments.sensitivity:
@@ -55,4 +61,4 @@ class Calibration:
             message += (
                 f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"
             )
-            self._run.note("no_statistics", "warning", message)
+            self._notes.add("no_statistics", "warning", message)

@@ -81,10 +81,12 @@ def perform(
     Options that were not given are left out, so the function's own defaults hold. `--quiet` hides
     the report of a success, unless that report is all that the command is for.
     """
-    from qtool.commands import run
+    from qtool import scheduler
 
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
-    token = run.progress.set(progress.bar if sys.stderr.isatty() and not quiet else run.no_progress)
+    token = scheduler.progress.set(
+        progress.bar if sys.stderr.isatty() and not quiet else scheduler.no_progress
+    )
     try:
         with signals.unwinding():
             result = function(**{key: value for key, value in options.items() if value is not None})
@@ -93,7 +95,7 @@ def perform(
             raise
         return 2  # the reader has gone, as `head` does, and needs no telling
     finally:
-        run.progress.reset(token)
+        scheduler.progress.reset(token)
     if as_json:
         output.results().json(result)
     elif report_is_the_point or not quiet or not result.ok:

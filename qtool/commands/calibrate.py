@@ -46,10 +46,10 @@ def calibrate(
         destination = parse_destination(dst, source_is_folder=True)
         if destination.kind == "folder" or destination.container != statistics.CONTAINER:
             raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)
-        passage = None if text is None else Text(run, text)
+        passage = None if text is None else Text(run.sources, text)
         source = run.open(src)
         output = Output(run, source, destination, None, Options())
-        with Language(run, source, device) as language:
+        with Language(source, device, run.scheduler.threads, run.notes) as language:
             from qtool.runtimes.language import measuring, writing
 
             model, length = language.model, language.window(tokens)
@@ -75,7 +75,7 @@ def calibrate(
 def _save(output: Output, sink: Sink, dry_run: bool) -> None:
     plan, destination = replace(output.plan), output.destination
     plan.shards = {destination.path.name: Shard(destination.label, sink, {}, {})}
-    commit(plan, output.run, dry_run)
+    commit(plan, output.run.scheduler, output.run.sources, dry_run)
 
 
 def _note_unreached(
@@ -88,7 +88,7 @@ def _note_unreached(
             names += [f"{name}[{expert}]" for expert in np.flatnonzero(~own.moments.any(-1))]
     if names:
         message = f"no token reached {counted(len(names), 'tensor')}: {listing(names)}"
-        run.note("no_statistics", "warning", f"{message}; they will be quantized plainly")
+        run.notes.add("no_statistics", "warning", f"{message}; they will be quantized plainly")
 
 
 def _entry(name: str, source: Checkpoint, own: Measured) -> Record:

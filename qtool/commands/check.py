@@ -9,12 +9,14 @@ from itertools import starmap
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
-from qtool.commands.run import Cluster, Globs, Run, select
+from qtool.commands.run import Run
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection import structure, values
 from qtool.inspection.scan import Scan, scanned
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, records
+from qtool.scheduler import Cluster
+from qtool.schemes.selection import Globs, select
 from qtool.schemes.settings import JsonSource, Rules
 from qtool.schemes.tensor import Tensor
 
@@ -37,12 +39,16 @@ def check(
     in the `findings` of a tensor.
     """
     with Run(threads, cluster) as run:
-        checkpoint = _open(run, src, run.params(params))
+        checkpoint = _open(run, src, run.options.params(params))
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []
         tensors, scales = [known[n] for n in names], list(structure.activation_scales(checkpoint))
-        found = scanned(run, tensors, values.health_scan, _tensor_findings)
-        sides = scanned(run, scales, values.health_scan, values.side_finding) if scales else []
+        found = scanned(run.scheduler, tensors, values.health_scan, _tensor_findings)
+        sides = (
+            scanned(run.scheduler, scales, values.health_scan, values.side_finding)
+            if scales
+            else []
+        )
         overall = [*_file_findings(checkpoint), *filter(None, sides)]
         for position, tensor in enumerate(tensors):
             if not tensor.problem:
@@ -62,7 +68,7 @@ def check(
 def _open(run: Run, src: PathName, params: Rules) -> Checkpoint:
     path = split_source(src)[0]
     try:
-        checkpoint = run.survey(src, params, tolerant=True)
+        checkpoint = run.sources.survey(src, params, tolerant=True)
     except QtoolError as error:
         if error.code == "not_found" and not os.path.isfile(path):
             raise

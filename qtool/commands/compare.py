@@ -8,7 +8,8 @@ from operator import attrgetter
 from qtool.arrays import Array
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Cluster, Globs, Run, Source, require_readable
+from qtool.checkpoints.sources import Source
+from qtool.commands.run import Run
 from qtool.compare import traces
 from qtool.compare.advice import advising
 from qtool.compare.entries import Ledger
@@ -22,6 +23,8 @@ from qtool.compare.verdicts import findings_of, pairing_findings
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.results.records import Result, records
+from qtool.scheduler import Cluster
+from qtool.schemes.selection import Globs, require_readable
 from qtool.schemes.settings import JsonSource, Rules
 from qtool.schemes.types import type_name
 
@@ -59,13 +62,16 @@ def compare(
     dtype = None if round_to is None else type_name(round_to, OUTPUT_FLOATS, "--round-to")
     renames = parse_renames(rename)
     with Run(threads, cluster) as run:
-        rules = run.params(params_a, "--params-a"), run.params(params_b, "--params-b")
+        rules = (
+            run.options.params(params_a, "--params-a"),
+            run.options.params(params_b, "--params-b"),
+        )
         sides = first, second = _opened(run, (a, b), rules)
-        everything = traces.matched(run, pair_up(run, *sides, renames), sides, rules)
-        everything = with_ties(run, everything, *sides)
+        everything = traces.matched(run.notes, pair_up(run.notes, *sides, renames), sides, rules)
+        everything = with_ties(run.notes, everything, *sides)
         pairs = narrowed(everything, include, exclude)
         for side in "ab":
-            with advising(run, side):
+            with advising(run.notes, side):
                 require_readable(filter(None, map(attrgetter(side), pairs)))
         producers = first.folded_by, second.folded_by
         folded_by = "" if all(producers) else "".join(producers)
@@ -75,15 +81,15 @@ def compare(
         if html is not None:
             from qtool.compare import report
 
-            report.check_destination(run, html)
+            report.check_destination(run.sources, html)
         if calibration is not None:
             from qtool.compare.costs import Costs
 
-            costs = Costs(run, calibration, *sides)
+            costs = Costs(run.scheduler, run.sources, run.notes, calibration, *sides)
         traced = traces.traces_of(sides)
 
         # Two large models fill most of the memory, so each part goes once it has done its job.
-        for source in run.sources:
+        for source in run.sources.checkpoints:
             source.tensors, source.files = {}, []
         overall = list(pairing_findings(pairs))
         examined = _examined(run, pairs, everything, method)
@@ -104,7 +110,9 @@ def compare(
             kinds=ledger.kinds(),
         )
         if shortlist and html is not None:
-            report.write_report(run, html, result, shortlist, (first.label, second.label))
+            report.write_report(
+                run.scheduler, run.sources, html, result, shortlist, (first.label, second.label)
+            )
         return result
 
 
@@ -115,7 +123,7 @@ def _opened(
     b, opened = sources[1], {}
     is_on_disk = not isinstance(b, Checkpoint) and (os.path.isfile(b) or os.path.isdir(b))
     for side in (1, 0) if is_on_disk else (0, 1):
-        with advising(run, "ab"[side]):
+        with advising(run.notes, "ab"[side]):
             opened[side] = run.open(sources[side], rules[side])
         if not isinstance(sources[side], Checkpoint):
             unwanted: dict[str, Array] = {}
@@ -126,14 +134,14 @@ def _opened(
 
 def _examined(run: Run, pairs: list[Pair], everything: list[Pair], method: Method) -> Examined:
     """Each pair by itself, and then what only the whole model shows."""
-    outcomes = run.spread(partial(examine, method), pairs, partial(workload, method))
+    outcomes = run.scheduler.spread(partial(examine, method), pairs, partial(workload, method))
     examined = list(zip(pairs, outcomes, strict=True))
     if any(outcome.is_unlike or outcome.probe for _, outcome in examined):
         from qtool.compare.strays import name_strays
 
-        name_strays(run, examined, everything, method)
+        name_strays(run.scheduler, examined, everything, method)
     if method.folded_by:
-        run.relay(excuse_folding(examined, method.folded_by))
+        run.notes.relay(excuse_folding(examined, method.folded_by))
     return examined
 
 
@@ -159,7 +167,7 @@ def _require_codes(run: Run, gates: Gates, pairs: list[Pair], method: Method) ->
             b.place,
         )
     if without and not gates.decide(Outcome()):
-        run.note(
+        run.notes.add(
             "no_codes",
             "warning",
             f"--max-steps finds no codes to count in {listing(name for name, *_ in without)}, "

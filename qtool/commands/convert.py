@@ -3,12 +3,14 @@
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
-from qtool.commands.run import Cluster, Globs, Run
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.layouts import is_found_in
 from qtool.planning.model_output import Output
 from qtool.planning.outputs import Assignments, Outputs
 from qtool.results.records import Result
+from qtool.scheduler import Cluster
+from qtool.schemes.selection import Globs
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 
@@ -60,7 +62,7 @@ def _add_all(output: Output, keeps: bool) -> None:
         output.plan.tensors += source.dropped.values()
     elif source.dropped and not source.single:
         message = f"only weights are carried over, not {listing(source.dropped)}"
-        output.run.note("dropped", "warning", message)
+        output.run.notes.add("dropped", "warning", message)
     if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
         _restore_order(output)
 

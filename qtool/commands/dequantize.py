@@ -6,13 +6,15 @@ from typing import Any, get_args
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.commands.run import Cluster, Globs, Run
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Overflow
 from qtool.planning.model_output import Output, is_bare
 from qtool.planning.outputs import Assignments, Outputs
 from qtool.results.records import Result
+from qtool.scheduler import Cluster
+from qtool.schemes.selection import Globs
 from qtool.schemes.settings import CODE_KEYS, JsonSource, Rules, choice
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import type_name
@@ -48,7 +50,7 @@ def dequantize(
         dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
         policy = choice("--overflow", overflow, get_args(Overflow))
         cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()
-        flags, rules = run.settings(described, CODE_KEYS), run.params(params)
+        flags, rules = run.options.settings(described, CODE_KEYS), run.options.params(params)
         if flags.said():
             entries = {glob: entry.over(flags) for glob, entry in rules.entries.items()}
             rules = Rules(entries | {"*": entries.get("*", flags)}, rules.option)
@@ -59,7 +61,7 @@ def dequantize(
         outputs.select(include, exclude)
         decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
         if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):
-            run.note("nothing_quantized", "note", _nothing_quantized(source, dtype))
+            run.notes.add("nothing_quantized", "note", _nothing_quantized(source, dtype))
         summary = outputs.write(dry_run) | {"decoded": decoded}
         rows = outputs.entries(lambda output, name: {"source_type": output.tensors[name].type})
         return run.result(summary, rows)
@@ -71,7 +73,7 @@ def _add_all(
     """Returns how many tensors are decoded."""
     decoded = {t.name for t in output.selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
     _vet_bare_codes(output, output.selected, decoded, rules)
-    output.run.remember(dtype, policy, sorted(decoded))
+    output.run.sources.remember(dtype, policy, sorted(decoded))
     dtypes: Counter[str] = Counter()
     for tensor in output.tensors.values():
         if tensor.name in decoded:

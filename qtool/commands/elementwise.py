@@ -12,7 +12,7 @@ from qtool.arrays import Array, Cast, InMemory, Mapped
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.commands.run import Globs, Run, require_readable, select
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS, Rounding, Shape
@@ -21,6 +21,7 @@ from qtool.results.records import Result
 from qtool.schemes.elementwise import Elementwise
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import one_block
+from qtool.schemes.selection import Globs, require_readable, select
 from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Settings, choice, flag
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import SCALED_TYPES, TYPES
@@ -49,7 +50,7 @@ def elementwise(
     The further keywords describe the output, and are those of `qtool.quantize`.
     """
     with Run(threads) as run:
-        op, settings = choice("OP", op, OPERATIONS), run.settings(options, OUTPUT_KEYS)
+        op, settings = choice("OP", op, OPERATIONS), run.options.settings(options, OUTPUT_KEYS)
         numbers = [_as_number(side) for side in (a, b)]
         if None not in numbers:
             raise QtoolError("usage", "A and B are both numbers; at least one must be a source")
@@ -62,7 +63,7 @@ def elementwise(
             raise QtoolError("unsupported", message, destination.label)
         outputs = Outputs(run, named, destination)
         pairs = _pairs(named, other, allow_missing, include, exclude)
-        run.remember(op, numbers, list(pairs))
+        run.sources.remember(op, numbers, list(pairs))
         for output in outputs:
             for tensor in output.tensors.values():
                 with blame(tensor.place):
@@ -79,7 +80,9 @@ def elementwise(
         summary = outputs.write(dry_run)
         tallies = ((o.prefix + name, t) for o in outputs for name, t in o.plan.tallies.items())
         if nans := {name: count for name, tally in tallies if (count := tally.totals()[2])}:
-            run.note("nan", "warning", f"{nan_warning(sum(nans.values()))}, in {listing(nans)}")
+            run.notes.add(
+                "nan", "warning", f"{nan_warning(sum(nans.values()))}, in {listing(nans)}"
+            )
         return run.result(summary | {"computed": len(pairs)}, outputs.entries())
 
 
@@ -154,7 +157,7 @@ def number_tensor(number: float) -> Tensor:
 
 
 def _open(run: Run, side: Any, params: JsonSource | None, option: str) -> Checkpoint:
-    rules = run.params(params, option)
+    rules = run.options.params(params, option)
     if (number := _as_number(side)) is None:
         return run.open(side, rules)
     if rules.entries:

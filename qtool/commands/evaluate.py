@@ -45,16 +45,16 @@ def evaluate(
     if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
         raise QtoolError("usage", f"--max-kl takes a number from 0 up, not {max_kl!r:.60}")
     with Run(threads) as run:
-        passage = Text(run, text)
+        passage = Text(run.sources, text)
         original, others = run.open(reference), [run.open(path) for path in paths]
-        with Language(run, original, device) as language:
+        with Language(original, device, run.scheduler.threads, run.notes) as language:
             from qtool.runtimes.language.scoring import score
 
             models = [_paired(run, language, original, other) for other in others]
             windows = language.windows(passage, tokens, _length(language, tokens, context))
             with language.working(windows.size * (1 + len(models))):
                 scores = score(language.model, models, windows)
-        run.verify_sources()
+        run.sources.verify()
         if not np.isfinite(scores[0].reference_surprise).all():
             message = "the reference's predictions are NaN or infinite; try `qtool check`"
             raise QtoolError("nan", message, original.label)
@@ -84,7 +84,7 @@ def _length(language: Language, tokens: int, context: int | None) -> int:
 def _paired(run: Run, language: Language, original: Checkpoint, other: Checkpoint) -> "Model":
     """The model on a candidate's weights, which must be all that it needs, and no others."""
     tensors, findings = undo_renaming(other.files, other.tensors, original.files, original.tensors)
-    run.relay(finding for finding in findings if finding.severity != "note")
+    run.notes.relay(finding for finding in findings if finding.severity != "note")
     model = language.variant(tensors, other.label)
     strays = [n for n in model.weights.unused if n not in language.model.weights.unused]
     if strays := [name for name in strays if not model.weights.is_disposable(name)]:
@@ -111,7 +111,7 @@ def _entry(run: Run, candidate: Checkpoint, scores: "Scores", max_kl: float | No
     kl, windows = finite(scores.kl.mean()), len(scores.kl)
     if kl is None:
         message = f"{candidate.label}: its predictions are NaN or infinite; try `qtool check`"
-        run.note("nan", "warning", message)
+        run.notes.add("nan", "warning", message)
     has_spread = kl is not None and windows > 1
     return Record(
         source=candidate.label,

@@ -6,13 +6,14 @@ from itertools import starmap
 from typing import Any
 
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Globs, Run, select
+from qtool.commands.run import Run
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection.distribution import Statistics, statistics_scan
 from qtool.inspection.scan import Scan, scanned
 from qtool.layouts import without_layout
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, bits_per_value, finite, records
+from qtool.schemes.selection import Globs, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Activation, Tensor
 
@@ -31,17 +32,17 @@ def inspect(
     Only headers are read, unless `stats` asks for statistics of each tensor's values.
     """
     with Run(threads) as run:
-        checkpoint = run.survey(src, params, reads_values=stats)
+        checkpoint = run.sources.survey(src, run.options.params(params), reads_values=stats)
         for problem in checkpoint.problems:
             if stats and problem.code == "truncated":
                 raise problem
-        run.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
-        run.relay(checkpoint.findings)
+        run.notes.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
+        run.notes.relay(checkpoint.findings)
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]
         summary = _summary(tensors) | {"files": len(checkpoint.files)}
         outcomes: list[Any] = [None] * len(tensors)
         if stats:
-            outcomes = scanned(run, tensors, statistics_scan, _outcome)
+            outcomes = scanned(run.scheduler, tensors, statistics_scan, _outcome)
         return run.result(
             summary,
             starmap(_entry, drained(checkpoint, tensors, outcomes)),

@@ -12,7 +12,7 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
-from qtool.commands.run import Cluster, Globs, Run
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import WRITERS
@@ -22,6 +22,8 @@ from qtool.planning.model_output import Output, is_bare
 from qtool.planning.outputs import Assignments, Outputs
 from qtool.planning.tuning import Tuning
 from qtool.results.records import SQNR_LIMIT, Record, Result, bits_per_value, sqnr_db
+from qtool.scheduler import Cluster
+from qtool.schemes.selection import Globs
 from qtool.schemes.settings import (
     NO_SETTINGS,
     OUTPUT_KEYS,
@@ -69,8 +71,8 @@ def quantize(
         # Fail before a pipe is drained. For a whole model, `type` may name a mix of types.
         takes_mix = parse_destination(dst, source_is_folder=True).format.holds == "model"
         mix_name = options.pop("type", None) if takes_mix else None
-        flags = run.settings(options, OUTPUT_KEYS)
-        per_tensor = run.rules(rules, "--rules", OUTPUT_KEYS)
+        flags = run.options.settings(options, OUTPUT_KEYS)
+        per_tensor = run.options.rules(rules, "--rules", OUTPUT_KEYS)
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
         _require_layout(source, destination, layout)
@@ -80,7 +82,7 @@ def quantize(
         _note_shadowed(outputs, per_tensor)
         outputs.select(include, exclude)
         min_rank = _least_rank(outputs, min_rank)
-        run.remember(outputs.each[0].writer.name, mix_name)
+        run.sources.remember(outputs.each[0].writer.name, mix_name)
         tuning, wanted = Tuning(outputs, calibration), []
         for output in outputs:
             _note_too_flat(output, min_rank, per_tensor, include)
@@ -96,14 +98,16 @@ def quantize(
         _note_declined(outputs, declined)
         summary = outputs.write(dry_run)
         entries = outputs.entries(partial(_loss, dry_run))
-        return tuning.result(summary | _measured(outputs, entries, dry_run), entries)
+        return tuning.result(run, summary | _measured(outputs, entries, dry_run), entries)
 
 
 def _rehearse(
     real: Outputs, layout: str | None, given: dict[str, Any], wanted: list[dict[str, Settings]]
 ) -> Outputs:
     """Outputs that are never written, and whose notes nobody reads, for a budget to measure."""
-    outputs = Outputs(Run(real.run.threads), real.source, real.destination, layout, **given)
+    outputs = Outputs(
+        Run(real.run.scheduler.threads), real.source, real.destination, layout, **given
+    )
     for output, own in zip(outputs, wanted, strict=False):
         output.writer.mix(None, calibrated=False)
         _add_all(output, own, defaultdict(list))
@@ -126,7 +130,7 @@ def _wanted(
 
 
 def _add_all(output: Output, wanted: dict[str, Settings], declined: dict[str, list[str]]) -> None:
-    output.run.remember(sorted(wanted))
+    output.run.sources.remember(sorted(wanted))
     for tensor in output.tensors.values():
         with blame(tensor.place):
             if tensor.name in wanted:
@@ -141,7 +145,7 @@ def _note_shadowed(outputs: Outputs, rules: Rules) -> None:
         used = {rules.glob_for(*o.names(name)) for o in outputs for name in o.tensors}
         if unused := [glob for glob in rules.entries if glob not in used and glob != "*"]:
             message = f"--rules {listing(unused)} never applies: an earlier glob matches first"
-            outputs.run.note("unused_rules", "warning", message)
+            outputs.run.notes.add("unused_rules", "warning", message)
 
 
 def _note_too_flat(output: Output, min_rank: int, rules: Rules, include: Globs) -> None:
@@ -151,7 +155,7 @@ def _note_too_flat(output: Output, min_rank: int, rules: Rules, include: Globs) 
     if flat := [tensor for tensor in flat if not named.isdisjoint(output.names(tensor.name))]:
         rank = min(len(tensor.shape) for tensor in flat)
         message = f"{listing(t.name for t in flat)} has too few axes to be selected, so is copied"
-        output.run.note("left_float", "warning", f"{message}; add --min-rank {rank}")
+        output.run.notes.add("left_float", "warning", f"{message}; add --min-rank {rank}")
 
 
 def _add_unchosen(output: Output, tensor: Tensor) -> Facts:
@@ -200,7 +204,7 @@ def _add(output: Output, tensor: Tensor, given: Settings, declined: dict[str, li
             f"'{tensor.name}' has shape {list(tensor.shape)}, but --like names an activation of "
             f"{list(given.shape)}; to reorder the axes, give `permute` in --params"
         )
-        output.run.note("shape", "warning", message)
+        output.run.notes.add("shape", "warning", message)
     writer = output.writer
     recipe = output.recipe_for(tensor.shape, writer.settings(given))
     if reason := writer.declines(tensor, recipe):
@@ -225,7 +229,7 @@ def _note_declined(outputs: Outputs, declined: dict[str, list[str]]) -> None:
             message = f"layout {outputs.each[0].writer.name} can quantize nothing here; {message}"
             message += "; layout qtool takes any tensor"
             raise QtoolError("nothing_to_do", message, outputs.source.label)
-        outputs.run.note("left_float", "note", message)
+        outputs.run.notes.add("left_float", "note", message)
 
 
 def _loss(dry_run: bool, output: Output, name: str) -> dict[str, Any]:
@@ -247,7 +251,7 @@ def _measured(outputs: Outputs, entries: list[Record], dry_run: bool) -> dict[st
     poor = [e for e in entries if not dry_run and e["sqnr_db"] < floors[e["type"]]]
     if poor:
         poor.sort(key=lambda entry: entry.sqnr_db)
-        outputs.run.note(
+        outputs.run.notes.add(
             "low_sqnr",
             "warning",
             f"poor SQNR, down to {poor[0].sqnr_db:.1f} dB, for {listing(e.name for e in poor)}; "

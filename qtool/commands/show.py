@@ -10,7 +10,7 @@ from qtool.arrays import Array, Box, Gathered, InMemory, whole
 from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Globs, Run, require_readable, select
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.inspection import slices
 from qtool.inspection.distribution import Statistics, bin_counts, statistics_scan
@@ -19,6 +19,7 @@ from qtool.inspection.slices import Selection
 from qtool.kernels.operands import Data, Shape
 from qtool.planning.entry import describe
 from qtool.results.records import Record, Result
+from qtool.schemes.selection import Globs, require_readable, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 
@@ -122,7 +123,7 @@ def _histogram(run: Run, tensor: Tensor, statistics: Statistics) -> Record | Non
 
 
 def _outcome(run: Run, scan: Scan[Summary]) -> Summary:
-    run.execute(scan.tasks(), scan.tensor.nbytes)
+    run.scheduler.execute(scan.tasks(), scan.tensor.nbytes)
     if scan.problem:
         raise scan.problem
     return scan.summary

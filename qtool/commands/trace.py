@@ -9,7 +9,7 @@ from qtool.arrays import Array, InMemory, Stored
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.checkpoints.writing.destination import parse_destination
-from qtool.commands.run import Globs, Run, select
+from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, listing, reason_of, suggest
 from qtool.formats.base import Contents
 from qtool.formats.graphs import Constant
@@ -22,6 +22,7 @@ from qtool.results.records import Record, Result
 from qtool.runtimes import graphs
 from qtool.runtimes.feeds import expectation, feeds_for
 from qtool.schemes.scaled import Scaled, constant
+from qtool.schemes.selection import Globs, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
@@ -57,13 +58,15 @@ def trace(
                 raise QtoolError("no_match", message)
         names = select(program.kept if only is None else [only], include, exclude)
         kept = {name: program.kept[name] for name in names}
-        feeds = feeds_for(run, program.ports, run.open(input, params), run.params(params))
+        feeds = feeds_for(
+            run.notes, program.ports, run.open(input, params), run.options.params(params)
+        )
 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-")))
         keys = _keys(kept, feeds)
         staged = runtime.stage(contents, keys, folder / "model")
         try:
-            job = graphs.GraphJob(runtime.__name__, str(staged), feeds, keys, run.threads)
+            job = graphs.GraphJob(runtime.__name__, str(staged), feeds, keys, run.scheduler.threads)
             outcome = graphs.run_apart(job, folder)
         except QtoolError as error:
             advice = f"; {expectation(program.ports)}" if error.code == "runtime" else ""
@@ -87,7 +90,7 @@ def trace(
 def _open(run: Run, model: PathName) -> Checkpoint:
     """The runtime decodes the weights, so it does not matter whether qtool could."""
     try:
-        return run.survey(model)
+        return run.sources.survey(model)
     except QtoolError as error:
         if error.code != "missing_package":
             raise
@@ -142,10 +145,12 @@ def _tensors(
                     name, scaled, value.element, scaled.block_shape, dtype="float32"
                 )
         except QtoolError as error:
-            run.note(error.code, "warning", f"'{name}' is kept with no scale: {reason_of(error)}")
+            run.notes.add(
+                error.code, "warning", f"'{name}' is kept with no scale: {reason_of(error)}"
+            )
     if lacking := [name for name in kept if name not in tensors]:
         message = f"left out, as the runtime gives no array of numbers for them: {listing(lacking)}"
-        run.note("not_traced", "warning", message)
+        run.notes.add("not_traced", "warning", message)
     return tensors
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qtool.commands.run import Run
 from qtool.errors import QtoolError, located, reason_of
+from qtool.notes import Notes
 
 _PARAMS = re.compile(r"--params(?![\w-])")
 #: Options of other commands, which here are keys of the parameters.
@@ -30,11 +30,13 @@ def advised(error: QtoolError, side: str) -> QtoolError:
 
 
 @contextmanager
-def advising(run: Run, side: str) -> Iterator[None]:
+def advising(notes: Notes, side: str) -> Iterator[None]:
     """Reword the errors and the notes that come of reading one side."""
-    known = len(run.notes)
+    known = len(notes.findings)
     try:
         yield
     except QtoolError as error:
         raise advised(error, side) from error.__cause__
-    run.notes[known:] = [n._replace(message=reworded(n.message, side)) for n in run.notes[known:]]
+    notes.findings[known:] = [
+        n._replace(message=reworded(n.message, side)) for n in notes.findings[known:]
+    ]

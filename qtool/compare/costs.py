@@ -10,12 +10,14 @@ from qtool.arrays.pipeline import Execute, Task
 from qtool.calibration.loading import Calibration
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Run
+from qtool.checkpoints.sources import Sources
 from qtool.compare.outcome import Method, Outcome
 from qtool.compare.pairing import Pair
 from qtool.compare.renaming import undo_renaming
 from qtool.errors import counted, listing
+from qtool.notes import Notes
 from qtool.results.records import finite
+from qtool.scheduler import Scheduler
 from qtool.schemes.fitting.cost import predicted_kl
 from qtool.schemes.fitting.moments import Moments
 
@@ -30,17 +32,25 @@ class _Item(NamedTuple):
 class Costs:
     """Statistics that fit A, in the form in which its tensors were paired."""
 
-    def __init__(self, run: Run, path: PathName, a: Checkpoint, b: Checkpoint) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sources: Sources,
+        notes: Notes,
+        path: PathName,
+        a: Checkpoint,
+        b: Checkpoint,
+    ) -> None:
         tensors = undo_renaming(a.files, a.tensors, b.files, b.tensors)[0]
         self._names = {tensor.name: name for name, tensor in reversed(tensors.items())}
         named = {name: replace(tensors[name], name=name) for name in self._names.values()}
-        calibration = Calibration(run, path, a, named)
-        self._run, self._label = run, calibration.label
+        calibration = Calibration(sources, notes, path, a, named)
+        self._scheduler, self._notes, self._label = scheduler, notes, calibration.label
         self._moments = calibration.moments
         if not calibration.predicts_kl:
             self._moments = {}
             message = f"{self._label} does not say how much each output matters, so it predicts "
-            run.note(
+            notes.add(
                 "no_statistics", "warning", message + "no KL; make a file with qtool calibrate"
             )
 
@@ -60,8 +70,8 @@ class Costs:
                 unknown.append(name)
         if unknown and self._moments:
             message = f"{self._label} has no statistics for {counted(len(unknown), 'tensor')}"
-            self._run.note("no_statistics", "note", f"{message} with errors: {listing(unknown)}")
-        found = self._run.spread(_predicted, list(items.values()), lambda item: item.a.nbytes)
+            self._notes.add("no_statistics", "note", f"{message} with errors: {listing(unknown)}")
+        found = self._scheduler.spread(_predicted, list(items.values()), lambda item: item.a.nbytes)
         pairs = zip(items, found, strict=True)
         return kls | {name: kl for name, kl in pairs if finite(kl) is not None}
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.commands.run import Globs, Run, select
 from qtool.compare.renaming import undo_renaming
 from qtool.errors import QtoolError
+from qtool.notes import Notes
+from qtool.schemes.selection import Globs, select
 from qtool.schemes.tensor import Tensor
 
 #: `REGEX=TEXT`, several of those, or a mapping from regular expression to text.
@@ -57,26 +58,26 @@ def _rename(pattern: str, text: str) -> Rename:
     return rule
 
 
-def pair_up(run: Run, a: Checkpoint, b: Checkpoint, renames: list[Rename]) -> list[Pair]:
+def pair_up(notes: Notes, a: Checkpoint, b: Checkpoint, renames: list[Rename]) -> list[Pair]:
     """A's tensors in their order, and then those that only B has."""
     unused = set(renames)
-    ours, theirs = _renamed(run, a, b, renames, unused), _renamed(run, b, a, renames, unused)
+    ours, theirs = _renamed(notes, a, b, renames, unused), _renamed(notes, b, a, renames, unused)
     for rule in filter(unused.__contains__, renames):
-        run.note("unused_rename", "warning", f"--rename '{rule}' changes no name")
+        notes.add("unused_rename", "warning", f"--rename '{rule}' changes no name")
     if len(ours) == len(theirs) == 1:
         (name, first), (other, second) = *ours.items(), *theirs.items()
         if name != other and not (a.single or b.single):
-            run.note("paired", "note", f"paired '{name}' with '{other}', the only tensors here")
+            notes.add("paired", "note", f"paired '{name}' with '{other}', the only tensors here")
         return [Pair(name, first, second)]
     pairs = [Pair(name, tensor, theirs.get(name)) for name, tensor in ours.items()]
     return pairs + [Pair(name, None, tensor) for name, tensor in theirs.items() if name not in ours]
 
 
 def _renamed(
-    run: Run, side: Checkpoint, other: Checkpoint, renames: list[Rename], unused: set[Rename]
+    notes: Notes, side: Checkpoint, other: Checkpoint, renames: list[Rename], unused: set[Rename]
 ) -> Mapping[str, Tensor]:
     tensors, findings = undo_renaming(side.files, side.tensors, other.files, other.tensors)
-    run.relay(findings)
+    notes.relay(findings)
     if not renames:
         return tensors
     renamed: dict[str, Tensor] = {}

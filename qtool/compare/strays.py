@@ -10,7 +10,6 @@ import numpy as np
 
 from qtool.arrays import Box
 from qtool.arrays.pipeline import Execute
-from qtool.commands.run import Run
 from qtool.compare.measure import Measurement
 from qtool.compare.outcome import Method, Outcome
 from qtool.compare.pairing import Pair
@@ -19,6 +18,7 @@ from qtool.compare.parts.moves import nearest_rows
 from qtool.errors import Finding
 from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.results.records import sqnr_db
+from qtool.scheduler import Scheduler
 from qtool.schemes.tensor import Tensor
 
 #: A few values of each suspect are set against the same few of each tensor of its shape.
@@ -49,7 +49,10 @@ class _Match(NamedTuple):
 
 
 def name_strays(
-    run: Run, examined: Sequence[tuple[Pair, Outcome]], everything: Sequence[Pair], method: Method
+    scheduler: Scheduler,
+    examined: Sequence[tuple[Pair, Outcome]],
+    everything: Sequence[Pair],
+    method: Method,
 ) -> None:
     """Where B matches another tensor of A among `everything`, make its cause say so."""
     outcomes: dict[str, Outcome] = {}
@@ -71,7 +74,7 @@ def name_strays(
         *(_Search(p[:_MOST_SUSPECTS], donors[s], _middle(s), method) for s, p in unlike.items()),
     ]
     searches = [search for search in searches if len(search.donors) > 1]
-    matches = list(chain.from_iterable(run.spread(_searched, searches, lambda _: 0)))
+    matches = list(chain.from_iterable(scheduler.spread(_searched, searches, lambda _: 0)))
     _explain(matches, outcomes)
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.commands.run import Run
 from qtool.compare.pairing import Pair
 from qtool.models.config import values_of
 from qtool.models.kinds import may_be_tied
+from qtool.notes import Notes
 from qtool.schemes.tensor import Tensor
 
 #: One of two tied tensors may be quantized coarsely. Untied ones are nowhere near so alike.
@@ -14,7 +14,7 @@ _LEAST_COSINE = 0.7
 _MOST_TENSORS = 16
 
 
-def with_ties(run: Run, pairs: list[Pair], a: Checkpoint, b: Checkpoint) -> list[Pair]:
+def with_ties(notes: Notes, pairs: list[Pair], a: Checkpoint, b: Checkpoint) -> list[Pair]:
     """A tensor that repeats its own side's embedding pairs with the other side's embedding."""
     if all(pair.a and pair.b for pair in pairs):
         return pairs
@@ -27,7 +27,7 @@ def with_ties(run: Run, pairs: list[Pair], a: Checkpoint, b: Checkpoint) -> list
             if twin.a and twin.b and stored and _are_alike(stored, twin.a if ours else twin.b):
                 tied[name] = Pair(name, ours or twin.a, theirs or twin.b)
                 message = f"only {'A' if ours else 'B'} stores '{name}', which is tied to "
-                run.note("tied", "note", f"{message}'{twin.name}', so it was compared with that")
+                notes.add("tied", "note", f"{message}'{twin.name}', so it was compared with that")
                 break
     return [tied.get(pair.name, pair) for pair in pairs]
 

@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 from qtool.arrays import Array, Box, extent, reinterpret, reshape
 from qtool.arrays.pipeline import Execute, Task
-from qtool.commands.run import Run
 from qtool.errors import QtoolError, located
 from qtool.kernels.dtypes import INTEGERS
 from qtool.kernels.operands import Data
+from qtool.scheduler import Scheduler
 from qtool.schemes.tensor import Tensor
 
 Summary = TypeVar("Summary")
@@ -79,14 +79,16 @@ class Scan(Generic[Summary]):
 
 
 def scanned(
-    run: Run,
+    scheduler: Scheduler,
     tensors: Sequence[Tensor],
     scan_of: Callable[[Tensor], Scan[Summary]],
     conclude: Callable[[Scan[Summary]], Outcome],
 ) -> list[Outcome]:
     """Read all the tensors under one progress bar, keeping only what is concluded of each."""
     function = partial(_concluded, scan_of, conclude)
-    return run.spread(function, tensors, lambda tensor: 0 if tensor.problem else tensor.nbytes)
+    return scheduler.spread(
+        function, tensors, lambda tensor: 0 if tensor.problem else tensor.nbytes
+    )
 
 
 def _concluded(

@@ -8,13 +8,13 @@ from qtool.arrays import Array, Cast, Packed
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan
-from qtool.commands.run import Run
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import integer_bits
 from qtool.kernels.operands import Overflow
 from qtool.layouts import writer_for
 from qtool.layouts.guards.companions import is_mask_or_positions
 from qtool.layouts.writer import Model, Options
+from qtool.planning.context import Context
 from qtool.planning.entry import Facts, facts_of
 from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.recipe import Recipe, recipe_for
@@ -31,7 +31,7 @@ class Output:
 
     def __init__(
         self,
-        run: Run,
+        run: Context,
         source: Checkpoint,
         destination: Destination,
         layout: str | None,
@@ -131,7 +131,7 @@ class Output:
             message = (
                 f"8- or 16-bit integers with no scale are copied as they are: {listing(names)}"
             )
-            self.run.note("no_parameters", "warning", message)
+            self.run.notes.add("no_parameters", "warning", message)
 
     def _add(self, tensor: Tensor) -> Facts:
         self.plan.tensors.append(tensor)

@@ -9,11 +9,12 @@ from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import joined
-from qtool.commands.run import Globs, Run, require_readable, selector
 from qtool.errors import QtoolError, listing
 from qtool.layouts.writer import Options
+from qtool.planning.context import Context
 from qtool.planning.model_output import Output
 from qtool.results.records import Record
+from qtool.schemes.selection import Globs, require_readable, selector
 from qtool.schemes.settings import flag
 
 #: `--set`: texts such as "KEY=VALUE", or a mapping.
@@ -23,7 +24,7 @@ Assignments = str | Iterable[str] | Mapping[str, Any]
 class Outputs:
     def __init__(
         self,
-        run: Run,
+        run: Context,
         source: Checkpoint,
         destination: Destination,
         layout: str | None = None,
@@ -34,8 +35,8 @@ class Outputs:
         given = {key: value for key, value in flags.items() if value}
         if "set" in given:
             given["set"] = _assignments(given["set"])
-        run.remember(given)
-        if run.cluster is not None and destination.kind not in ("folder", "parts"):
+        run.sources.remember(given)
+        if run.scheduler.cluster is not None and destination.kind not in ("folder", "parts"):
             message = "workers each write a file of their own, so --cluster needs several: "
             message += "name a folder, or split a GGUF file with --max-shard-size"
             raise QtoolError("usage", message, destination.label)
@@ -82,9 +83,9 @@ class Outputs:
         plan = plans.get("") or joined(plans, self.source, self.destination)
         if left := listing(plan.left_behind):
             message = f"not copied, as they are other weights or links to no file: {left}"
-            self.run.note("left_behind", "note", message)
-        commit(plan, self.run, dry_run)
-        self.run.relay(plan.findings + [f for output in self for f in output.writer.findings])
+            self.run.notes.add("left_behind", "note", message)
+        commit(plan, self.run.scheduler, self.run.sources, dry_run)
+        self.run.notes.relay(plan.findings + [f for output in self for f in output.writer.findings])
         return {
             "tensors": sum(len(output.written) for output in self),
             "source_bytes": sum(tensor.nbytes for tensor in self.source.tensors.values()),

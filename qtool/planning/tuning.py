@@ -10,6 +10,7 @@ from qtool.results.records import Record, Result, finite
 from qtool.schemes.settings import Rules
 
 if TYPE_CHECKING:
+    from qtool.commands.run import Run
     from qtool.planning.budget.planner import Choice, Rehearse, Wanted
 
 
@@ -27,7 +28,9 @@ class Tuning:
             if output.prefix:
                 message = "--calibration is for one language model, and this is a pipeline"
                 raise QtoolError("usage", message, outputs.source.label)
-            self.calibration = Calibration(outputs.run, path, output.source, output.tensors)
+            self.calibration = Calibration(
+                outputs.run.sources, outputs.run.notes, path, output.source, output.tensors
+            )
             output.moments = self.calibration.moments
 
     def fit(self, limit: Limit, wanted: "Wanted", pins: Rules, rehearse: "Rehearse") -> "Wanted":
@@ -35,11 +38,10 @@ class Tuning:
         from qtool.planning.budget.planner import choose
 
         self.choice = choose(limit, self.outputs, wanted, pins, rehearse)
-        self.outputs.run.remember(self.choice.rules)
+        self.outputs.run.sources.remember(self.choice.rules)
         return self.choice.wanted
 
-    def result(self, summary: dict[str, Any], entries: list[Record]) -> Result:
-        run = self.outputs.run
+    def result(self, run: "Run", summary: dict[str, Any], entries: list[Record]) -> Result:
         if self.calibration:
             self.calibration.warn_of_missing(self.outputs.each[0].plan.tallies)
         if not self.choice:

@@ -8,12 +8,12 @@ import numpy as np
 from qtool import kernels
 from qtool.arrays import Array, Cast, InMemory, Unreadable, whole
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import CARRIERS, FLOATS, INTEGERS, OUTPUT_FLOATS, integer_range
 from qtool.kernels.operands import Data, Piece
 from qtool.layouts.shared.graphs import scaled_along
 from qtool.layouts.shared.retyping import retyped
+from qtool.notes import Notes
 from qtool.runtimes.graphs import Computed, Port
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
@@ -24,7 +24,9 @@ def expectation(ports: Sequence[Port]) -> str:
     return f"the model expects {', '.join(map(str, ports)) or 'no input'}"
 
 
-def feeds_for(run: Run, ports: Sequence[Port], source: Checkpoint, params: Rules) -> list[Computed]:
+def feeds_for(
+    notes: Notes, ports: Sequence[Port], source: Checkpoint, params: Rules
+) -> list[Computed]:
     with blame(source.label):
         tensors = _paired(ports, source.tensors)
     feeds = []
@@ -34,7 +36,7 @@ def feeds_for(run: Run, ports: Sequence[Port], source: Checkpoint, params: Rules
                 raise QtoolError("unsupported", f"qtool cannot make the model's input {port}")
             tensor = _described(tensor, port, params.get(tensor.name))
             _require_shape(tensor, port)
-            data = np.array(_converted(run, tensor, port), CARRIERS[port.dtype], order="C")
+            data = np.array(_converted(notes, tensor, port), CARRIERS[port.dtype], order="C")
         feeds.append(Computed(port.key, port.dtype, tensor.shape, data))
     return feeds
 
@@ -86,7 +88,7 @@ def _require_shape(tensor: Tensor, port: Port) -> None:
     raise QtoolError("shape", message)
 
 
-def _converted(run: Run, tensor: Tensor, port: Port) -> Data:
+def _converted(notes: Notes, tensor: Tensor, port: Port) -> Data:
     codes, takes_floats = port.codes, port.dtype in FLOATS
     if tensor.data.dtype.startswith("complex"):
         raise QtoolError("usage", f"it is {tensor.type}, but the model expects {port}")
@@ -99,7 +101,7 @@ def _converted(run: Run, tensor: Tensor, port: Port) -> Data:
     data = tensor.data
     if codes and not tensor.real and data.dtype == codes.type:
         message = f"'{tensor.name}' is {codes.type}, so it is taken as the codes of '{codes.name}'"
-        run.note("codes", "note", message)
+        notes.add("codes", "note", message)
         data = _scaled(data, codes)
     if data.dtype == port.dtype:
         return data.load()

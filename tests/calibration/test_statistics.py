@@ -21,7 +21,7 @@ ARGUMENTS = "quantize", "model", "out.safetensors", "--type=int4", "--calibratio
 def moments_of(source, path):
     with Run() as job:
         checkpoint = job.open(source)
-        return Calibration(job, path, checkpoint, checkpoint.tensors).moments
+        return Calibration(job.sources, job.notes, path, checkpoint, checkpoint.tensors).moments
 
 
 def decoded(name, path="out.safetensors"):

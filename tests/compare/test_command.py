@@ -13,8 +13,8 @@ import pytest
 from qtool.cli.compare import render
 from qtool.cli.output import Printer
 from qtool.commands.compare import compare
-from qtool.commands.run import progress
 from qtool.errors import QtoolError
+from qtool.scheduler import progress
 from tests.support.helpers import SAMPLES, peak_megabytes, refused, run, write_safetensors
 from tests.support.plain_quantization import causes, checkpoint, quantized, weights
 

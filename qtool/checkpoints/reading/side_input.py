@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName, path_text
-from qtool.commands.run import Run
+from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import locate
 from qtool.storage.pipes import spooled
 
 
-def open_file(run: Run, path: PathName, option: str, whole: Callable[[bytes], bool]) -> DataFile:
-    """The run guards it as it does a source: never overwritten, checked for change, and closed.
+def open_file(
+    sources: Sources, path: PathName, option: str, whole: Callable[[bytes], bool]
+) -> DataFile:
+    """It is guarded as a source is: never overwritten, checked for change, and closed.
 
     A pipe is read beyond its first megabyte only if `whole` says so of that.
     """
@@ -25,5 +26,5 @@ def open_file(run: Run, path: PathName, option: str, whole: Callable[[bytes], bo
         raise QtoolError("usage", f"{option} takes a file, not a folder", str(place))
     else:
         file = DataFile(place)
-    run.sources.append(Checkpoint(file.label, {}, opened=[file]))
+    sources.keep(file)
     return file

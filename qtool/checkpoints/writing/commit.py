@@ -2,16 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Protocol
+from typing import IO, TYPE_CHECKING
 
-from qtool.arrays.pipeline import Execute, Job
+from qtool.arrays.pipeline import Job
+from qtool.checkpoints.sources import Sources
 from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan, as_text
 from qtool.errors import Finding, counted
+from qtool.scheduler import Scheduler
 from qtool.storage.atomic import (
     creating,
     refuse_sources,
@@ -19,7 +21,6 @@ from qtool.storage.atomic import (
     require_replaceable,
     require_room,
 )
-from qtool.storage.datafile import DataFile
 from qtool.storage.location import Url
 from qtool.storage.pipes import streaming
 
@@ -28,38 +29,27 @@ if TYPE_CHECKING:
     from qtool.storage.staging import Staging
 
 
-class Command(Protocol):
-    """What committing needs of the command in progress."""
-
-    @property
-    def files(self) -> list[DataFile]: ...
-    def executing(self, total: int) -> AbstractContextManager[Execute]: ...
-    def perform(self, jobs: list[Job], place: object) -> Generator[tuple[int, Any], None, None]: ...
-    def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str: ...
-    def verify_sources(self) -> None: ...
-
-
-def commit(plan: Plan, command: Command, dry_run: bool) -> None:
+def commit(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
     """Check the destination; then, unless `dry_run`, write it whole or not at all."""
     destination = plan.destination
     if destination.kind in ("folder", "parts"):
-        _commit_staged(plan, command, dry_run)
+        _commit_staged(plan, scheduler, sources, dry_run)
         return
     (shard,), is_file = plan.shards.values(), destination.kind == "file"
     size, path, label = shard.sink.size, destination.path, destination.label
     if is_file:
-        refuse_sources(path, command.files)
+        refuse_sources(path, sources.files)
         if isinstance(path, Path):
             require_room(Path(os.path.realpath(path)), size, label)
     elif label == "-":
-        refuse_sources(1, command.files, "stdout")
+        refuse_sources(1, sources.files, "stdout")
     if not dry_run:
         opened = replacing(path, size) if is_file else streaming(label)
         if isinstance(path, Url) and shard.sink.has_members:
             opened = _seekable(opened)
-        with opened as stream, command.executing(size) as execute:
+        with opened as stream, scheduler.executing(size) as execute:
             shard.write(stream, execute)
-            command.verify_sources()
+            sources.verify()
 
 
 @contextmanager
@@ -86,12 +76,12 @@ def _staging(destination: Destination, fingerprint: str) -> "Staging | ObjectSta
     return (Staging if is_folder else Parts)(path, fingerprint)
 
 
-def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
+def _commit_staged(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
     shards, destination = plan.shards, plan.destination
-    fingerprint = command.fingerprint(shard.sink.header for shard in shards.values())
+    fingerprint = sources.fingerprint(shard.sink.header for shard in shards.values())
     staging = _staging(destination, fingerprint)
     for name in shards if destination.kind == "parts" else ():
-        refuse_sources(part := destination.path.with_name(name), command.files)
+        refuse_sources(part := destination.path.with_name(name), sources.files)
         require_replaceable(part)
     staging.require_room(plan.total_bytes)
     if dry_run:
@@ -102,11 +92,11 @@ def _commit_staged(plan: Plan, command: Command, dry_run: bool) -> None:
         jobs = [
             Job(save, shards[name].sink.size) for name, save in zip(pending, saves, strict=True)
         ]
-        with closing(command.perform(jobs, staging.root)) as receipts:
+        with closing(scheduler.perform(jobs, staging.root)) as receipts:
             for position, receipt in receipts:
                 staging.record(pending[position], receipt)
         staging.tidy()
-        command.verify_sources()  # once will do: a changed source also stops shards being resumed
+        sources.verify()  # once will do: a changed source also stops shards being resumed
         for name, path in plan.copies.items():
             copy = creating(staging.path_for(name), str(destination.path / name), 0)
             with path.open("rb") as original, copy as stream:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Run
+from qtool.checkpoints.sources import Sources
 from qtool.compare.report.error_map import Plot
 from qtool.compare.report.overview import SHADES, overview
 from qtool.compare.report.ranking import BY_KL, decibels, headline, is_nonfinite, state
@@ -15,6 +15,7 @@ from qtool.compare.report.shortlist import Shortlist
 from qtool.errors import QtoolError, counted
 from qtool.models.kinds import kind_of, layer_of
 from qtool.results.records import Record, Result
+from qtool.scheduler import Scheduler
 from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.version import VERSION
 
@@ -24,10 +25,10 @@ _WORST = 6
 _METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine", "predicted_kl")
 
 
-def check_destination(run: Run, destination: PathName) -> None:
+def check_destination(sources: Sources, destination: PathName) -> None:
     """Refuse, before the work is done, a place where the report cannot go."""
     path = Path(destination)
-    refuse_sources(path, run.files)
+    refuse_sources(path, sources.files)
     text = os.fspath(destination)
     if text == "-" or text.endswith(("/", os.sep)) or (path.exists() and not path.is_file()):
         raise QtoolError("usage", "--html needs the name of a file, such as report.html", text)
@@ -35,7 +36,8 @@ def check_destination(run: Run, destination: PathName) -> None:
 
 
 def write_report(
-    run: Run,
+    scheduler: Scheduler,
+    sources: Sources,
     destination: PathName,
     result: Result,
     shortlist: Shortlist,
@@ -44,10 +46,10 @@ def write_report(
     """The tensors of the shortlist are read again, for their plots."""
     import jinja2
 
-    check_destination(run, destination)
+    check_destination(sources, destination)
     ranking = shortlist.ranking
     ranked = sorted(result.tensors, key=ranking.severity)
-    plots = shortlist.plots(run)
+    plots = shortlist.plots(scheduler)
     worst = (entry for entry in ranked if not entry.ok or entry.name in plots)
 
     environment = jinja2.Environment(

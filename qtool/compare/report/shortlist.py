@@ -1,10 +1,10 @@
 """The tensors that get plots: the worst of those that differ."""
 
 from qtool.arrays import Array
-from qtool.commands.run import Run
 from qtool.compare.report.error_map import COARSE, FINE, Plot, Subject, plotted
 from qtool.compare.report.ranking import BY_KL, BY_SQNR, is_nonfinite
 from qtool.results.records import Record
+from qtool.scheduler import Scheduler
 
 #: These keep the plots within about 4 MB.
 _MOST_PLOTS = 1500
@@ -30,12 +30,14 @@ class Shortlist:
         self._kept.sort(key=lambda kept: self.ranking.severity(kept[0]))
         del self._kept[_MOST_PLOTS:]
 
-    def plots(self, run: Run) -> dict[str, Plot]:
+    def plots(self, scheduler: Scheduler) -> dict[str, Plot]:
         """By the tensor's name."""
         self._trim()
         subjects = [
             Subject(a, b, entry.max_abs_error or 0.0, FINE if at < _FINE_PLOTS else COARSE)
             for at, (entry, a, b) in enumerate(self._kept)
         ]
-        plots = run.spread(plotted, subjects, lambda subject: subject.a.nbytes + subject.b.nbytes)
+        plots = scheduler.spread(
+            plotted, subjects, lambda subject: subject.a.nbytes + subject.b.nbytes
+        )
         return {entry.name: plot for (entry, *_), plot in zip(self._kept, plots, strict=True)}

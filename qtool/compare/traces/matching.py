@@ -9,12 +9,12 @@ import numpy as np
 
 from qtool.arrays import Array, Unreadable, reinterpret, reshape
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.commands.run import Run
 from qtool.compare.pairing import Pair
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.operands import Shape
 from qtool.layouts.shared.retyping import retyped
 from qtool.layouts.shared.traces import Trace, trace_in
+from qtool.notes import Notes
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Tensor
@@ -34,7 +34,7 @@ def traces_of(sides: Sequence[Checkpoint]) -> list[Trace | None]:
 
 
 def matched(
-    run: Run, pairs: list[Pair], sides: Sequence[Checkpoint], rules: Sequence[Rules]
+    notes: Notes, pairs: list[Pair], sides: Sequence[Checkpoint], rules: Sequence[Rules]
 ) -> list[Pair]:
     """The pairs again, in the order of execution, with all that a trace lets be paired."""
     traces = traces_of(sides)
@@ -45,13 +45,13 @@ def matched(
     if traces[0] and traces[1]:
         if traces[0].runtime != traces[1].runtime:
             message = f"A was run by {traces[0].runtime}, and B by {traces[1].runtime}"
-            run.note("runtimes", "note", message)
-        ours, theirs = _by_originals(run, traces[1], theirs, traces[0], ours)[::-1]
-        ours, theirs = _by_originals(run, traces[0], ours, traces[1], theirs)
+            notes.add("runtimes", "note", message)
+        ours, theirs = _by_originals(notes, traces[1], theirs, traces[0], ours)[::-1]
+        ours, theirs = _by_originals(notes, traces[0], ours, traces[1], theirs)
     elif traces[0]:
-        ours, theirs = _with_dumps(run, traces[0], ours, theirs, sides[1], rules[1])
+        ours, theirs = _with_dumps(notes, traces[0], ours, theirs, sides[1], rules[1])
     elif traces[1]:
-        theirs, ours = _with_dumps(run, traces[1], theirs, ours, sides[0], rules[0])
+        theirs, ours = _with_dumps(notes, traces[1], theirs, ours, sides[0], rules[0])
     first, second = (ours, theirs) if traces[0] else (theirs, ours)
     return [Pair(name, ours.get(name), theirs.get(name)) for name in _merged(first, second)]
 
@@ -74,7 +74,7 @@ def _merged(first: Tensors, second: Tensors) -> list[str]:
 
 
 def _by_originals(
-    run: Run, trace: Trace, own: Tensors, other: Trace, others: Tensors
+    notes: Notes, trace: Trace, own: Tensors, other: Trace, others: Tensors
 ) -> tuple[Tensors, Tensors]:
     """Give a quantized model's codes the names of the float values that they stand for."""
     readers = Counter(name for step in other.steps for name in step.inputs)
@@ -101,13 +101,13 @@ def _by_originals(
         message = (
             f"paired {counted(changed, 'tensor')} of codes with the floats that they stand for"
         )
-        run.note("renamed", "note", message)
+        notes.add("renamed", "note", message)
     both = others | lent
     return renamed, {name: both[name] for name in _merged(others, renamed) if name in both}
 
 
 def _with_dumps(
-    run: Run, trace: Trace, traced: Tensors, dumps: Tensors, side: Checkpoint, rules: Rules
+    notes: Notes, trace: Trace, traced: Tensors, dumps: Tensors, side: Checkpoint, rules: Rules
 ) -> tuple[Tensors, Tensors]:
     aliases = _aliases(trace, traced)
     paired: Tensors = {}
@@ -127,7 +127,7 @@ def _with_dumps(
         paired[partner] = dump
     if strays:
         message = f"no tensor of the trace has the name or operator number of {listing(strays)}"
-        run.note("unpaired_dumps", "warning", message)
+        notes.add("unpaired_dumps", "warning", message)
     # Devices dump what their operators make, and a number reaches only an operator's first output.
     optional = {*trace.inputs, *(name for step in trace.steps for name in step.outputs[1:])}
     is_lone = side.single and not traced.keys().isdisjoint(paired)

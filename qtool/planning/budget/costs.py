@@ -10,9 +10,9 @@ from functools import partial
 
 from qtool.arrays import broadcast, reshape
 from qtool.arrays.pipeline import Execute, Task
-from qtool.commands.run import Run
 from qtool.errors import QtoolError
 from qtool.models.gguf_names import without_expert
+from qtool.scheduler import Scheduler
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.moments import Moments
 from qtool.schemes.recipe import Recipe
@@ -49,12 +49,12 @@ class Trial:
         return bool(self.moments and self.moments.sensitivity)
 
 
-def measure(run: Run, trials: list[Trial]) -> None:
+def measure(scheduler: Scheduler, trials: list[Trial]) -> None:
     """Fill in the costs: in nats if there are statistics, else in units that only rank them."""
     for trial in trials:
         trial.costs = [0.0] * len(trial.recipes)
     tried = [trial for trial in trials if trial.tensor.size and any(trial.recipes)]
-    for trial, outcome in zip(tried, run.spread(_try_all, tried, _values), strict=True):
+    for trial, outcome in zip(tried, scheduler.spread(_try_all, tried, _values), strict=True):
         trial.costs, trial.signal = outcome
     # Guesses are put on the scale of the predictions, if there are any.
     guesses = list(zip(tried, _importances([trial.tensor.name for trial in tried]), strict=True))

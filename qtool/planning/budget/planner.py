@@ -56,12 +56,12 @@ def choose(
         raise limit.refusal(spent, spent - free if free else 0, values)
 
     trials = [member.trial for group in groups for member in group]
-    measure(outputs.run, trials)
+    measure(outputs.run.scheduler, trials)
     if not any(trial.predicts_kl for trial in trials):
         has_imatrix = any(trial.moments for trial in trials)
         why = "an imatrix does not say which outputs matter" if has_imatrix else "no --calibration"
         message = f"the choice of types is a guess ({why}); `qtool calibrate` measures what matters"
-        outputs.run.note("guess", "warning", message)
+        outputs.run.notes.add("guess", "warning", message)
     lists, room = [_options(group) for group in groups], taken(least) + allowed - spent
     # Headers and padding depend a little on the types, so a plan may have to give some bytes back.
     while (excess := limit.spent(rehearse(wanted(plan := solve(lists, room)))) - allowed) > 0:

@@ -14,10 +14,12 @@ from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.side_input import open_file
 from qtool.checkpoints.reading.source import PathName
-from qtool.commands.run import Run, progress
+from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError, blame, counted
 from qtool.extras import optional_package
 from qtool.kernels.operands import Data
+from qtool.notes import Notes
+from qtool.scheduler import progress
 from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -31,18 +33,18 @@ _CHARACTERS_PER_TOKEN = 8
 class Language:
     """A causal language model's folder, for the length of a `with` block."""
 
-    def __init__(self, run: Run, source: Checkpoint, device: str) -> None:
+    def __init__(self, source: Checkpoint, device: str, threads: int, notes: Notes) -> None:
         for package in ("torch", "transformers"):
             optional_package(package, "models", "running a model")
         from qtool.runtimes.language import setup
         from qtool.runtimes.language.model import Context, Model
 
-        self._run = run
+        self._threads, self._notes = threads, notes
         self._advance: Advance = None
         self._tokens_done = 0.0
         self._tensors = list(source.tensors.values())
         with ExitStack() as stack:
-            usable = stack.enter_context(setup.session(device, run.threads))
+            usable = stack.enter_context(setup.session(device, threads))
             config = setup.config_of(source)
             self._context = Context(config, usable, self._read, self._count)
             self.model = Model(self._context, source.tensors, source.label)
@@ -71,7 +73,7 @@ class Language:
     def _read(self, tensor: Tensor) -> Data:
         values = Cast(tensor.data, "float32", "inf", "")
         with blame(tensor.place):
-            return materialize(values, self._run.threads)
+            return materialize(values, self._threads)
 
     def _count(self, tokens: float) -> None:
         before, self._tokens_done = self._tokens_done, self._tokens_done + tokens
@@ -106,7 +108,7 @@ class Language:
         rows = min(wanted, len(found)) // length
         if len(found) < wanted:
             used = f"{rows * length:,} are used in place of {wanted:,}"
-            self._run.note("short_text", "warning", f"{text.label}: {has}, so {used}")
+            self._notes.add("short_text", "warning", f"{text.label}: {has}, so {used}")
         windows = np.array(found[: rows * length], np.int64).reshape(rows, length)
         if self._bos is not None:
             windows[:, 0] = self._bos
@@ -119,8 +121,8 @@ class Language:
 class Text:
     """A file of UTF-8, of which only the start may be needed. Line ends all become `\\n`."""
 
-    def __init__(self, run: Run, path: PathName) -> None:
-        self._file = open_file(run, path, "--text", lambda head: b"\0" not in head)
+    def __init__(self, sources: Sources, path: PathName) -> None:
+        self._file = open_file(sources, path, "--text", lambda head: b"\0" not in head)
         self.label = self._file.label
         if not self.start(4096):
             raise QtoolError("short_text", "the text is empty", self.label)

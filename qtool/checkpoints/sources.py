@@ -1,0 +1,134 @@
+"""All that one command has opened for reading."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.pipelines import models_of, open_model
+from qtool.checkpoints.reading.source import PathName, split_source
+from qtool.errors import QtoolError
+from qtool.layouts import LAYOUT_FILES, MODEL_CONFIGS
+from qtool.notes import Notes
+from qtool.schemes.settings import Rules
+from qtool.storage.datafile import DataFile, identity, verify_all
+from qtool.version import VERSION
+
+#: A path, or a checkpoint that the Python API made of tensors in memory.
+Source = PathName | Checkpoint
+
+
+class Sources:
+    """Opens sources and keeps them, so that none is overwritten, changed unseen or left open."""
+
+    def __init__(self, notes: Notes, *, for_cluster: bool = False) -> None:
+        self.checkpoints: list[Checkpoint] = []
+        self._notes = notes
+        self._for_cluster = for_cluster
+        self._read_stdin = False
+        self._borrowed: list[Checkpoint] = []  # open already, and not ours to close
+        self._options: list[Any] = []
+
+    def close(self) -> None:
+        for checkpoint in self.checkpoints:
+            checkpoint.close()
+
+    def survey(
+        self,
+        source: Source,
+        params: Rules | None = None,
+        *,
+        tolerant: bool = False,
+        reads_values: bool = True,
+    ) -> Checkpoint:
+        """Open a source whatever its problems, as `inspect` and `check` do."""
+        rules = Rules({}, "--params") if params is None else params
+        if self._for_cluster and _is_private(source):
+            advice = "save it as a file that they all see, or leave out --cluster"
+            raise QtoolError("usage", f"workers cannot read a pipe or this memory; {advice}")
+        if isinstance(source, Checkpoint):
+            if rules.entries:
+                advice = "for tensors in memory, make a QTensor or pass `params` to qtool.load"
+                raise QtoolError("usage", f"{rules.option} describes files; {advice}")
+            self._borrowed.append(source)
+            return source
+        if split_source(source)[0] == "-":
+            if self._read_stdin:
+                raise QtoolError("usage", "only one source can be standard input")
+            self._read_stdin = True
+        self.checkpoints.append(open_model(source, rules, tolerant, reads_values))
+        self.remember(split_source(source)[1])
+        return self.checkpoints[-1]
+
+    def open(self, source: Source, params: Rules | None = None) -> Checkpoint:
+        """Open a source in order to read values. Tensors may still have problems of their own."""
+        checkpoint = self.survey(source, params)
+        if checkpoint.problems:
+            raise checkpoint.problems[0]
+        # To a command that reads values, weights that are compiled away are a loss.
+        self._notes.relay(
+            f._replace(severity="warning") if f.code == "compiled" else f
+            for f in checkpoint.findings
+        )
+        return checkpoint
+
+    def keep(self, file: DataFile) -> None:
+        """Guard a file that is no checkpoint, such as a text, as the sources are guarded."""
+        self.checkpoints.append(Checkpoint(file.label, {}, opened=[file]))
+
+    def landmarks(self) -> dict[Path, str]:
+        """One local file of each source, by which to test that a cluster's workers see it."""
+        first_files = {each.opened[0].path: each.label for each in self.checkpoints if each.opened}
+        return {
+            path.absolute(): f"the source {label}"
+            for path, label in first_files.items()
+            if isinstance(path, Path)
+        }
+
+    @property
+    def files(self) -> list[DataFile]:
+        """Every file that the command reads."""
+        return [file for source in (*self.checkpoints, *self._borrowed) for file in source.opened]
+
+    def verify(self) -> None:
+        """Refuse to vouch for output if a source has changed since it was opened."""
+        verify_all(self.files)
+
+    def remember(self, *options: Any) -> None:
+        """Note options on which the written bytes depend."""
+        self._options.append(options)
+
+    def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str:
+        """Equal for two runs only if they write the same bytes. Tensors in memory never match."""
+        import hashlib
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+        states = [identity(file.path, file.stat) for file in self.files]
+        folders = [
+            source.folder
+            for each in self.checkpoints
+            for source in models_of(each).values()
+            if source.folder
+        ]
+        names = ("config.json", *sorted(LAYOUT_FILES | MODEL_CONFIGS))
+        paths = [folder / name for folder in folders for name in names]
+        states += [identity(path) for path in paths if path.is_file()]
+        unique = os.urandom(16).hex() if self._borrowed else ""
+        digest = hashlib.sha256(
+            json.dumps([VERSION, unique, states, self._options], default=plain).encode()
+        )
+        for header in headers:
+            digest.update(header)
+        return digest.hexdigest()
+
+
+def _is_private(source: Source) -> bool:
+    if isinstance(source, Checkpoint):
+        return True
+    path = split_source(source)[0]
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return path == "-" or is_special or path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/"))
