@@ -9,6 +9,7 @@ import click
 from qtool.cli import output, progress, signals
 from qtool.cli.output import Printer
 from qtool.errors import QtoolError
+from qtool.notes import ALLOWABLE
 
 if TYPE_CHECKING:
     from qtool.results.records import Result
@@ -56,6 +57,12 @@ cluster_option = click.option(
 )
 
 running = together(
+    click.option(
+        "--allow",
+        metavar="CODE",
+        multiple=True,
+        help=f"Only warn of faults with this code: {', '.join(ALLOWABLE)}.",
+    ),
     click.option(
         "--threads", metavar="N", type=int, help="Threads to use.  [default: the CPUs available]"
     ),

@@ -13,7 +13,7 @@ from qtool.errors import counted
 @common.path_argument("dst")
 @writing.layout_option
 @writing.activations_option
-@writing.set_option
+@writing.gguf_options
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     help="For values that the dtype cannot hold: error, saturate or inf.  [default: error]",
 )
 @writing.code_options("The type of source tensors that do not record theirs.")
-@writing.set_option
+@writing.gguf_options
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

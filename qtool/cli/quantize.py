@@ -32,7 +32,7 @@ _WORST_ROWS = 12
 @writing.layout_option
 @writing.activations_option
 @click.option("--pure", is_flag=True, help="In GGUF, give every matrix the one type, not a mix.")
-@writing.set_option
+@writing.gguf_options
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

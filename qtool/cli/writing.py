@@ -32,11 +32,14 @@ activations_option = click.option(
     help="Have compressed-tensors' loaders quantize activations too: fp8 or int8.",
 )
 
-set_option = click.option(
-    "--set",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Set a key of a GGUF file. Also KEY=TYPE:VALUE and KEY=@FILE.",
+gguf_options = common.together(
+    click.option(
+        "--set",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Set a key of a GGUF file. Also KEY=TYPE:VALUE and KEY=@FILE.",
+    ),
+    click.option("--unset", metavar="KEY", multiple=True, help="Remove a key of a GGUF file."),
 )
 
 

@@ -18,6 +18,7 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, counted, listing
 from qtool.formats.base import Sink
 from qtool.layouts.writer import Options
+from qtool.notes import Allow
 from qtool.planning.model_output import Output
 from qtool.results.records import Record, Result
 from qtool.runtimes.language.loading import Language, Text
@@ -37,12 +38,13 @@ def calibrate(
     tokens: int = 16384,
     seed: int = 0,
     device: str = "cpu",
+    allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
     """Run the model in the folder `src` on `text`, or on its own writing, and save statistics."""
     tokens = whole_number("--tokens", tokens, _LEAST_TOKENS)
     seed = whole_number("--seed", seed, 0) % (1 << 63)
-    with Run(threads) as run:
+    with Run(threads, allow=allow) as run:
         destination = parse_destination(dst, source_is_folder=True)
         if destination.kind == "folder" or destination.container != statistics.CONTAINER:
             raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)

@@ -13,6 +13,7 @@ from qtool.commands.run import Run
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection import structure, values
 from qtool.inspection.scan import Scan, scanned
+from qtool.notes import Allow
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, records
 from qtool.scheduler import Cluster
@@ -30,6 +31,7 @@ def check(
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow: Allow = None,
     threads: int | None = None,
     cluster: Cluster = None,
 ) -> Result:
@@ -38,7 +40,7 @@ def check(
     Damage is a finding, not an exception: in `findings` if it concerns whole files, and otherwise
     in the `findings` of a tensor.
     """
-    with Run(threads, cluster) as run:
+    with Run(threads, cluster, allow=allow) as run:
         checkpoint = _open(run, src, run.options.params(params))
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []

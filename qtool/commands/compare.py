@@ -22,6 +22,7 @@ from qtool.compare.ties import with_ties
 from qtool.compare.verdicts import findings_of, pairing_findings
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
+from qtool.notes import Allow
 from qtool.results.records import Result, records
 from qtool.scheduler import Cluster
 from qtool.schemes.selection import Globs, require_readable
@@ -49,6 +50,7 @@ def compare(
     params_b: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow: Allow = None,
     threads: int | None = None,
     cluster: Cluster = None,
 ) -> Result:
@@ -61,7 +63,7 @@ def compare(
     gates = Gates(min_sqnr, atol, rtol, max_steps, bool(exact))
     dtype = None if round_to is None else type_name(round_to, OUTPUT_FLOATS, "--round-to")
     renames = parse_renames(rename)
-    with Run(threads, cluster) as run:
+    with Run(threads, cluster, allow=allow) as run:
         rules = (
             run.options.params(params_a, "--params-a"),
             run.options.params(params_b, "--params-b"),

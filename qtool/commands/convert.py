@@ -1,11 +1,14 @@
 """`convert`: the same values in another container, layout or shard size."""
 
+from collections.abc import Iterable
+
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
 from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.layouts import is_found_in
+from qtool.notes import Allow
 from qtool.planning.model_output import Output
 from qtool.planning.outputs import Assignments, Outputs
 from qtool.results.records import Result
@@ -25,20 +28,24 @@ def convert(
     layout: str | None = None,
     activations: str | None = None,
     set: Assignments = (),
+    unset: str | Iterable[str] = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     dry_run: bool = False,
+    allow: Allow = None,
     threads: int | None = None,
     cluster: Cluster = None,
 ) -> Result:
     """Write `src` again with no value changed, or refuse."""
-    with Run(threads, cluster) as run:
+    with Run(threads, cluster, allow=allow) as run:
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        outputs = Outputs(run, source, destination, layout, activations=activations, set=set)
+        outputs = Outputs(
+            run, source, destination, layout, activations=activations, set=set, unset=unset
+        )
         outputs.select(include, exclude)
         for output in outputs:
             _add_all(output, keeps=layout is None and _travels_whole(output.source, destination))

@@ -1,6 +1,7 @@
 """`dequantize`: every quantized tensor as floats."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -10,6 +11,7 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Overflow
+from qtool.notes import Allow
 from qtool.planning.model_output import Output, is_bare
 from qtool.planning.outputs import Assignments, Outputs
 from qtool.results.records import Result
@@ -32,11 +34,13 @@ def dequantize(
     cast: str | None = None,
     overflow: str = "error",
     set: Assignments = (),
+    unset: str | Iterable[str] = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     dry_run: bool = False,
+    allow: Allow = None,
     threads: int | None = None,
     cluster: Cluster = None,
     **described: Any,
@@ -46,7 +50,7 @@ def dequantize(
     The further keywords `type`, `scale`, `zero_point`, `per_tensor`, `axis`, `group_size` and
     `block_shape` describe the tensors whose file lacks those facts.
     """
-    with Run(threads, cluster) as run:
+    with Run(threads, cluster, allow=allow) as run:
         dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
         policy = choice("--overflow", overflow, get_args(Overflow))
         cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()
@@ -57,7 +61,7 @@ def dequantize(
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, rules)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        outputs = Outputs(run, source, destination, set=set)
+        outputs = Outputs(run, source, destination, set=set, unset=unset)
         outputs.select(include, exclude)
         decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
         if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):

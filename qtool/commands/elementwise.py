@@ -16,6 +16,7 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS, Rounding, Shape
+from qtool.notes import Allow
 from qtool.planning.outputs import Outputs
 from qtool.results.records import Result
 from qtool.schemes.elementwise import Elementwise
@@ -42,6 +43,7 @@ def elementwise(
     include: Globs = (),
     exclude: Globs = (),
     dry_run: bool = False,
+    allow: Allow = None,
     threads: int | None = None,
     **options: Any,
 ) -> Result:
@@ -49,7 +51,7 @@ def elementwise(
 
     The further keywords describe the output, and are those of `qtool.quantize`.
     """
-    with Run(threads) as run:
+    with Run(threads, allow=allow) as run:
         op, settings = choice("OP", op, OPERATIONS), run.options.settings(options, OUTPUT_KEYS)
         numbers = [_as_number(side) for side in (a, b)]
         if None not in numbers:

@@ -13,6 +13,7 @@ from qtool.commands.run import Run
 from qtool.compare.renaming import undo_renaming
 from qtool.errors import QtoolError, listing
 from qtool.kernels.operands import Data
+from qtool.notes import Allow
 from qtool.results.records import Record, Result, bits_per_value, finite
 from qtool.runtimes.language.loading import Language, Text
 from qtool.schemes.settings import whole_number
@@ -32,6 +33,7 @@ def evaluate(
     context: int | None = None,
     max_kl: float | None = None,
     device: str = "cpu",
+    allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
     """Run the model in the folder `reference` on `text`, then again with each candidate's weights.
@@ -44,7 +46,7 @@ def evaluate(
     tokens = whole_number("--tokens", tokens, _LEAST_WINDOW)
     if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
         raise QtoolError("usage", f"--max-kl takes a number from 0 up, not {max_kl!r:.60}")
-    with Run(threads) as run:
+    with Run(threads, allow=allow) as run:
         passage = Text(run.sources, text)
         original, others = run.open(reference), [run.open(path) for path in paths]
         with Language(original, device, run.scheduler.threads, run.notes) as language:

@@ -11,6 +11,7 @@ from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection.distribution import Statistics, statistics_scan
 from qtool.inspection.scan import Scan, scanned
 from qtool.layouts import without_layout
+from qtool.notes import Allow
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, bits_per_value, finite, records
 from qtool.schemes.selection import Globs, select
@@ -25,13 +26,14 @@ def inspect(
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
     """List the logical tensors of `src`, including those that cannot be decoded.
 
     Only headers are read, unless `stats` asks for statistics of each tensor's values.
     """
-    with Run(threads) as run:
+    with Run(threads, allow=allow) as run:
         checkpoint = run.sources.survey(src, run.options.params(params), reads_values=stats)
         for problem in checkpoint.problems:
             if stats and problem.code == "truncated":

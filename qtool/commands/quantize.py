@@ -16,6 +16,7 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing, reason_of
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import WRITERS
+from qtool.notes import Allow
 from qtool.planning.budget.limit import Limit
 from qtool.planning.entry import Facts
 from qtool.planning.model_output import Output, is_bare
@@ -52,11 +53,13 @@ def quantize(
     activations: str | None = None,
     pure: bool = False,
     set: Assignments = (),
+    unset: str | Iterable[str] = (),
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     dry_run: bool = False,
+    allow: Allow = None,
     threads: int | None = None,
     cluster: Cluster = None,
     **options: Any,
@@ -65,7 +68,7 @@ def quantize(
 
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
-    with Run(threads, cluster) as run:
+    with Run(threads, cluster, allow=allow) as run:
         said = [key for key, value in options.items() if value is not None] + ["pure"] * bool(pure)
         limit = Limit.parse(max_size, max_bits, choose_from, said)
         # Fail before a pipe is drained. For a whole model, `type` may name a mix of types.
@@ -76,7 +79,7 @@ def quantize(
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
         _require_layout(source, destination, layout)
-        given = {"activations": activations, "pure": pure, "set": set}
+        given = {"activations": activations, "pure": pure, "set": set, "unset": unset}
         outputs = Outputs(run, source, destination, layout, **given)
         per_tensor.require_matches(outputs.names())
         _note_shadowed(outputs, per_tensor)

@@ -17,6 +17,7 @@ from qtool.inspection.distribution import Statistics, bin_counts, statistics_sca
 from qtool.inspection.scan import Scan, Summary, numbers, real_array
 from qtool.inspection.slices import Selection
 from qtool.kernels.operands import Data, Shape
+from qtool.notes import Allow
 from qtool.planning.entry import describe
 from qtool.results.records import Record, Result
 from qtool.schemes.selection import Globs, require_readable, select
@@ -35,6 +36,7 @@ def show(
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
     """A part of the tensor `SRC::NAME`, with statistics and a histogram of the whole.
@@ -43,7 +45,7 @@ def show(
     for each block of `scale_block_shape` that it touches: that is `block_shape`, unless the blocks
     are scattered or run across rows. In all of these NaN is None, and infinities are text.
     """
-    with Run(threads) as run:
+    with Run(threads, allow=allow) as run:
         tensor = _chosen(run.open(src, params), include, exclude)
         require_readable([tensor])
         with blame(tensor.place):

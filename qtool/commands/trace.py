@@ -16,6 +16,7 @@ from qtool.formats.graphs import Constant
 from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.shared.graphs import scaled_along
 from qtool.layouts.shared.traces import Trace
+from qtool.notes import Allow
 from qtool.planning.model_output import Output
 from qtool.planning.outputs import Outputs
 from qtool.results.records import Record, Result
@@ -36,6 +37,7 @@ def trace(
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
     """Run a TFLite or ONNX `model` on `input`; write its inputs and each operator's output.
@@ -43,7 +45,7 @@ def trace(
     Quantized tensors keep their codes and parameters. `params` describes `input`. A `model` that
     ends in `::NAME` gives only that tensor.
     """
-    with Run(threads) as run, ExitStack() as stack:
+    with Run(threads, allow=allow) as run, ExitStack() as stack:
         destination = parse_destination(dst)
         if destination.format.holds == "model":
             message = "a trace is not a model; write .safetensors, .npz or .h"

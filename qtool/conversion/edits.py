@@ -50,6 +50,14 @@ def edited(keys: Keys, edits: Mapping[str, str]) -> Keys:
     return keys
 
 
+def without(keys: Keys, unset: Iterable[str]) -> Keys:
+    if unknown := [key for key in unset if key not in keys]:
+        raise QtoolError(
+            "usage", f"--unset {unknown[0]}: there is no such key{suggest(unknown[0], keys)}"
+        )
+    return {key: value for key, value in keys.items() if key not in unset}
+
+
 def _value(key: str, given: str, keys: Keys) -> Value:
     if key in SPLIT_KEYS:
         raise QtoolError("usage", "qtool writes this key itself; see --max-shard-size")

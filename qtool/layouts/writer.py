@@ -20,6 +20,7 @@ class Options(NamedTuple):
     activations: str | None = None
     pure: bool = False
     set: tuple[str, ...] = ()
+    unset: tuple[str, ...] = ()
 
 
 class Model(NamedTuple):

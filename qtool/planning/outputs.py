@@ -35,6 +35,8 @@ class Outputs:
         given = {key: value for key, value in flags.items() if value}
         if "set" in given:
             given["set"] = _assignments(given["set"])
+        if "unset" in given:
+            given["unset"] = _assignments(given["unset"])
         run.sources.remember(given)
         if run.scheduler.cluster is not None and destination.kind not in ("folder", "parts"):
             message = "workers each write a file of their own, so --cluster needs several: "
@@ -84,6 +86,8 @@ class Outputs:
         if left := listing(plan.left_behind):
             message = f"not copied, as they are other weights or links to no file: {left}"
             self.run.notes.add("left_behind", "note", message)
+        faults = [f for output in self for f in output.writer.findings if f.severity == "error"]
+        self.run.notes.enforce(faults, self.source.label)
         commit(plan, self.run.scheduler, self.run.sources, dry_run)
         self.run.notes.relay(plan.findings + [f for output in self for f in output.writer.findings])
         return {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from qtool.arrays import Array, Mapped, reshape
-from qtool.conversion.edits import edited, parse_edits
+from qtool.conversion.edits import edited, parse_edits, without
 from qtool.errors import Finding, QtoolError, blame, counted, listing
 from qtool.formats.base import Contents
 from qtool.formats.gguf.values import Keys, alignment_of, plain_values, value_of
@@ -26,7 +26,7 @@ _TYPES = tuple(name for name, qtype in TYPES.items() if qtype.block_type)
 
 class GgufWriter(Writer):
     name = "gguf"
-    takes = ("pure", "set")
+    takes = ("pure", "set", "unset")
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -38,7 +38,7 @@ class GgufWriter(Writer):
         with blame(model.label):
             is_gguf = any(contents.container == "gguf" for contents in model.files)
             keys = self._take_gguf() if is_gguf else self._take_folder()
-        self._keys = edited(keys, self._edits)
+        self._keys = without(edited(keys, self._edits), model.options.unset)
         self._values = plain_values(self._keys)
         self._alignment = alignment_of(self._values)
 
