@@ -68,3 +68,14 @@ def skipping_at_posix_calls(monkeypatch):
 @pytest.fixture
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def weights(tmp_path, monkeypatch):
+    """The weights of a small Llama. The working folder has it as `model`, and its statistics."""
+    from tests.support.calibrated_models import llama, write_statistics
+
+    monkeypatch.chdir(tmp_path)
+    weights = llama(tmp_path / "model")
+    write_statistics("stats.safetensors", weights)
+    return weights

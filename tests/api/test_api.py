@@ -10,7 +10,7 @@ import pytest
 
 import qtool
 from qtool import QTensor, QtoolError
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import ROOT, SAMPLES, assert_same, read_safetensors, run
 from tests.support.scalar_arithmetic import F
 
@@ -31,7 +31,7 @@ def test_a_tensor_from_its_parts():
     assert repr(q) == "QTensor(qasymm8, shape=(2, 2), scale=0.0500000007, zero_point=128)"
 
 
-@pytest.mark.parametrize("name", model.ALL_TYPES)
+@pytest.mark.parametrize("name", scalar_arithmetic.ALL_TYPES)
 def test_parts_rebuild_a_tensor_that_can_be_saved(name):
     q = qtool.quantize(X, name)
     rebuilt = QTensor(q.codes, q.type, q.scale, q.zero_point, block_shape=q.block_shape)
@@ -117,7 +117,9 @@ def test_compare_takes_paths_mappings_and_tensors():
     qtool.save("x.npz", {"w": X})
     for reference, actual in ((X, q), ({"w": X}, {"w": q}), ("x.npz", {"w": q}), ("x.npz::w", q)):
         result = qtool.compare(reference, actual, min_sqnr=30)
-        assert result and result.summary.sqnr_db == pytest.approx(model.sqnr(X, q.codes * q.scale))
+        assert result and result.summary.sqnr_db == pytest.approx(
+            scalar_arithmetic.sqnr(X, q.codes * q.scale)
+        )
     failed = qtool.compare(X, q, min_sqnr=90)
     assert not failed and "FAILED" in repr(failed)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qtool import arrays
 from qtool.arrays import boxes, stored
 from qtool.storage.datafile import DataFile
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
 
@@ -69,12 +69,14 @@ def test_packing_matches_a_bit_stream(data, bits, count, word):
     codes = np.random.default_rng(count).integers(0, 2**bits, (3, count)).astype(np.uint8)
     packed = arrays.Packed(arrays.InMemory(codes), bits, word)
     words = packed.load()
-    np.testing.assert_array_equal(model.unpack(words, bits, count, False), codes)
+    np.testing.assert_array_equal(scalar_arithmetic.unpack(words, bits, count, False), codes)
     box = box_in(data, packed.shape)
     np.testing.assert_array_equal(packed.read(box), words[box])
     box = box_in(data, codes.shape)
     unpacked = arrays.unpack(arrays.InMemory(words), bits, count, signed=True)
-    np.testing.assert_array_equal(unpacked.read(box), model.unpack(words, bits, count, True)[box])
+    np.testing.assert_array_equal(
+        unpacked.read(box), scalar_arithmetic.unpack(words, bits, count, True)[box]
+    )
 
 
 @given(st.data(), st.lists(st.integers(0, 70), max_size=3).map(tuple), st.integers(20, 3000))

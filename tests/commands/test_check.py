@@ -4,26 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.support.checking import checked, found
 from tests.support.helpers import refused, run, write_safetensors
 from tests.support.terminal import on_screen
 
 WEIGHT = np.random.default_rng(3).normal(0, 0.05, (48, 256)).astype(np.float32)
 FP8 = ml_dtypes.float8_e4m3fn
-
-
-def checked(path, *options):
-    outcome = run("check", path, "--json", *options, status=None)
-    assert outcome.status == (0 if outcome.json["ok"] else 1), outcome.err
-    return outcome.json
-
-
-def found(result):
-    """Severity and code of each finding, by tensor; those of whole files are under None."""
-    return {
-        entry.get("name"): [f"{f['severity']} {f['code']}" for f in entry["findings"]]
-        for entry in (result, *result["tensors"])
-        if entry["findings"]
-    }
 
 
 def changed(array, index, value):

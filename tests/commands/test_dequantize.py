@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import (
     SAMPLES,
     assert_same,
@@ -75,7 +75,7 @@ def test_blocks(scale_shape, block_shape, options):
     scale = np.random.default_rng(1).uniform(0.1, 1, scale_shape).astype(F)
     grid = scale.reshape([-(-n // b) for n, b in zip(CODES.shape, block_shape, strict=True)])
     result = dequantized({"w": CODES, "w_scale": scale}, *options)
-    assert_same(result["w"], CODES * model.spread(grid, CODES.shape, block_shape))
+    assert_same(result["w"], CODES * scalar_arithmetic.spread(grid, CODES.shape, block_shape))
 
 
 def test_a_vector_that_fits_two_axes_needs_axis():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import assert_same, read_safetensors, refused, run, write_safetensors
 from tests.support.scalar_arithmetic import F
 
@@ -37,7 +37,7 @@ RNG = np.random.default_rng(0)
 
 
 def operands(name):
-    low, high = model.limits(name)
+    low, high = scalar_arithmetic.limits(name)
     codes = np.arange(low, high + 1)
     return (codes, 0.0625, low + 120), (codes, 0.03125 * 1.5, low + 141), (0.11, low + 100)
 
@@ -45,13 +45,13 @@ def operands(name):
 @cache
 def all_pairs(op, name):
     (codes, a_scale, a_zero), (_, b_scale, b_zero), out = operands(name)
-    left = [model.decode(code, a_scale, a_zero) for code in codes]
-    right = [model.decode(code, b_scale, b_zero) for code in codes]
+    left = [scalar_arithmetic.decode(code, a_scale, a_zero) for code in codes]
+    right = [scalar_arithmetic.decode(code, b_scale, b_zero) for code in codes]
     with np.errstate(all="ignore"):
         results = [(ARITHMETIC | COMPARISONS)[op](a, b) for a in left for b in right]
     if op in COMPARISONS:
         return np.reshape(results, (256, 256))
-    code_of = cache(lambda value: model.encode(value, *out, name, "half_away"))
+    code_of = cache(lambda value: scalar_arithmetic.encode(value, *out, name, "half_away"))
     return np.reshape([code_of(math.nan if r != r else r) for r in results], (256, 256))
 
 

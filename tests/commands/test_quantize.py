@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import (
     SAMPLES,
     assert_same,
@@ -35,8 +35,8 @@ def test_the_report_agrees_with_an_independent_calculation(backend, small_pieces
     before = [source[entry["name"]].astype(F).ravel() for entry in matrices]
     after = [(stored[e["name"]] * stored[e["name"] + "_scale"]).ravel() for e in matrices]
     for entry, a, b in zip(matrices, before, after, strict=True):
-        assert entry["sqnr_db"] == pytest.approx(model.sqnr(a, b), abs=1e-6)
-    overall = model.sqnr(np.concatenate(before), np.concatenate(after))
+        assert entry["sqnr_db"] == pytest.approx(scalar_arithmetic.sqnr(a, b), abs=1e-6)
+    overall = scalar_arithmetic.sqnr(np.concatenate(before), np.concatenate(after))
     assert report["summary"]["sqnr_db"] == pytest.approx(overall, abs=1e-6)
     rows, values = sum(e["shape"][0] for e in matrices), sum(map(len, before))
     assert report["summary"]["bits_per_value"] == pytest.approx(8 + 32 * rows / values)
@@ -98,11 +98,15 @@ def test_given_parameters():
     np.save("x.npy", np.asfortranarray(X))
     assert "--scale or --like" in refused("quantize", "x.npy", "q.npy")
     run("quantize", "x.npy", "q.npy", "--type", "QASYMM8", "--scale", 0.05, "--zero-point", 7)
-    expected = [[model.encode(v, 0.05, 7, "uint8", "half_away") for v in row] for row in X]
+    expected = [
+        [scalar_arithmetic.encode(v, 0.05, 7, "uint8", "half_away") for v in row] for row in X
+    ]
     assert_same(np.load("q.npy"), np.array(expected, np.uint8))
     run("quantize", "x.npy", "q.raw", "--scale", "1,2,3,4,5,0.01")
     scales = zip(X, [1, 2, 3, 4, 5, 0.01], strict=True)
-    expected = [model.encode(v, s, 0, "int8", "half_even") for row, s in scales for v in row]
+    expected = [
+        scalar_arithmetic.encode(v, s, 0, "int8", "half_even") for row, s in scales for v in row
+    ]
     assert np.fromfile("q.raw", np.int8).tolist() == expected
 
 

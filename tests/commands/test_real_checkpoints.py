@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool.schemes.types import SCALED_TYPES
-from tests.commands.test_check import checked, found
+from tests.support.checking import checked, found
 from tests.support.helpers import (
     corpus_cases,
     peak_megabytes,

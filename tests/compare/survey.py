@@ -13,12 +13,12 @@ import numpy as np
 import qtool
 from qtool.commands.compare import compare
 from qtool.models.kinds import kind_of, layer_of
-from tests.compare.test_causes import FAULTS
 from tests.support.gptq import compensated, layer_inputs
 from tests.support.helpers import read_safetensors
 from tests.support.hub import download
 from tests.support.partial_faults import PARTS
 from tests.support.plain_quantization import causes, checkpoint, compared, messages, quantized
+from tests.support.whole_faults import FAULTS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FINE_TUNED = (

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.compare.report.test_report import Page, text_of
 from tests.support.calibrated_models import cost, llama, weight, write_statistics
 from tests.support.helpers import refused, run, write_safetensors
 from tests.support.plain_quantization import quantized
+from tests.support.reports import Page, text_of
 
 TOUCHY, COARSE, EXACT = (weight(1, f"self_attn.{part}_proj") for part in "vko")
 

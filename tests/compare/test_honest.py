@@ -8,6 +8,7 @@ import qtool
 from qtool.arrays import InMemory
 from qtool.commands.compare import compare
 from qtool.schemes.tensor import Tensor
+from tests.support.gptq import compensated
 from tests.support.helpers import corpus_cases, run
 from tests.support.plain_quantization import (
     causes,
@@ -15,7 +16,6 @@ from tests.support.plain_quantization import (
     compared,
     messages,
     quantized,
-    spread,
     weights,
 )
 
@@ -83,25 +83,12 @@ def test_fitted_scales_and_small_floats(options):
     assert not alarms(a, {name: qtool.dequantize(q, dtype="float32") for name, q in b.items()})
 
 
-def compensated(w, bits):
-    """GPTQ: each column's rounding error is pushed into the columns after it."""
-    inputs = np.random.default_rng(0).normal(size=(w.shape[1], 40))
-    hessian = inputs @ inputs.T / 40 + 0.1 * np.eye(w.shape[1])
-    upper = np.linalg.cholesky(np.linalg.inv(hessian)).T
-    q, w = quantized(w, bits, (1, 64), signed=False), w.astype(np.float64)
-    scale, zero = (spread(p, q.block, w.shape) for p in (q.scale, q.zero_point))
-    for j in range(w.shape[1]):
-        q.codes[:, j] = (np.rint(w[:, j] / scale[:, j]) + zero[:, j]).clip(0, 2**bits - 1)
-        error = w[:, j] - (q.codes[:, j] - zero[:, j]) * scale[:, j]
-        w[:, j:] -= np.outer(error / upper[j, j], upper[j, j:])
-    return q
-
-
 @pytest.mark.parametrize("form", ["codes", "float32"])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_error_compensation_has_no_cause_but_does_not_hide_one(bits, form):
     a = weights((96, 256))
-    q = compensated(a, bits)
+    inputs = np.random.default_rng(0).normal(size=(a.shape[1], 40))
+    q = compensated(a, inputs @ inputs.T / 40 + 0.1 * np.eye(a.shape[1]), bits)
     assert causes(compared(a, q.stored_as(form))) == []
     if bits > 2:
         off_by_one = q.but(zero_point=q.zero_point + 1).stored_as(form)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from qtool.commands.compare import compare
-from tests.support.plain_quantization import checkpoint, codes, compared, quantized, spread, weights
+from tests.support.plain_quantization import checkpoint, codes, compared, quantized, weights
+from tests.support.scalar_arithmetic import spread
 
 
 def expected(a, b):
@@ -35,7 +36,7 @@ def test_metrics(shape, block, form, backend, small_pieces):
     worst = wanted.pop("worst_index")
     assert entry.worst_index == worst
     assert {key: entry[key] for key in wanted} == pytest.approx(wanted, rel=1e-12)
-    step = spread(q.scale, q.block, shape)[tuple(worst)]
+    step = spread(q.scale, shape, q.block)[tuple(worst)]
     in_steps = pytest.approx(wanted["max_abs_error"] / float(step)) if form == "codes" else None
     assert entry.worst_steps == in_steps
 

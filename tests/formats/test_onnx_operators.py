@@ -4,7 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.container_files import decoded, integers, listed, node, normal, write_onnx
+from tests.support.container_files import (
+    decoded,
+    integers,
+    listed,
+    node,
+    normal,
+    packed,
+    write_onnx,
+)
 from tests.support.helpers import assert_same, refused
 
 onnx = pytest.importorskip("onnx")
@@ -83,11 +91,6 @@ def test_blocks_may_end_short(path, backend, small_pieces):
     write_onnx(path, [reader], constants | {"s": normal(3, 5)})
     block = np.arange(70) // 32
     assert_same(decoded(path)["w"], np.float32(codes - zeros[block]) * normal(3, 5)[block])
-
-
-def packed(codes, bits):
-    planes = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
-    return np.packbits(planes.reshape(len(codes), -1), axis=-1, bitorder="little")
 
 
 def nbits_model(path, op, bits, zero_point):

@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.formats.test_onnx_operators import packed
-from tests.support.container_files import decoded, integers, listed, node, normal, write_onnx
+from tests.support.container_files import (
+    decoded,
+    integers,
+    listed,
+    node,
+    normal,
+    packed,
+    write_onnx,
+)
 from tests.support.helpers import assert_same, refused, run
 
 pytest.importorskip("onnx")

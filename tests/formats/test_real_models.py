@@ -1,22 +1,17 @@
 """Published models, converted by the real tools, against their originals."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.helpers import peak_megabytes, read_safetensors, run, write_safetensors
+from tests.support.hub import download_files
 
 pytestmark = pytest.mark.peers
 pytest.importorskip("gguf")
 
 from tests.support.llama_gguf import can_quantize, llama_quantize, write_llama_gguf  # noqa: E402
-
-
-def download(repository, *files):
-    hub = pytest.importorskip("huggingface_hub")
-    return [Path(hub.hf_hub_download(repository, file)) for file in files]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +20,7 @@ def smollm(tmp_path_factory):
     if not can_quantize():
         pytest.skip("llama-quantize is not on PATH")
     names = ("config.json", "model.safetensors")
-    config, weights = download("HuggingFaceTB/SmolLM2-135M-Instruct", *names)
+    config, weights = download_files("HuggingFaceTB/SmolLM2-135M-Instruct", *names)
     folder = tmp_path_factory.mktemp("smollm")
     tensors = read_safetensors(weights).items()
     half = write_llama_gguf(folder / "f16.gguf", tensors, json.loads(config.read_text()))
@@ -58,7 +53,9 @@ def test_names_and_rows_agree_with_the_loader_of_transformers(smollm, tmp_path):
 
 def test_minilm_pairs_with_its_quantized_onnx():
     pytest.importorskip("onnx")
-    models = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "onnx/model_quantized.onnx")
+    models = download_files(
+        "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "onnx/model_quantized.onnx"
+    )
     tensors = run("compare", *models, "--json").json["tensors"]
     assert run("inspect", models[1], "--json").json["summary"]["quantized"] == 39
     assert sum(tensor["sqnr_db"] < 999 for tensor in tensors) == 39

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from tests.support import kernel_cases as cases
+from tests.support import kernel_cases
 
 NUMBERS = [0, 1, -1, 2, 8, 255, 1 << 31, 1 << 32, 1 << 55, (1 << 63) - 1, -(1 << 63), 1 << 64]
 NAMES = ["", "int32", "int16", "uint8", "float32", "table", "float", "bool", "Q6_K", "decode"]
@@ -18,18 +18,22 @@ STRANGERS = [None, 1.5, float("nan"), "add", (), (1, 2, 3), [1], b"bytes", np.ze
 def damaged(rng, value):
     """The value with one part of it wrong."""
     if rng.random() < 0.05 or value is None:
-        return cases.pick(rng, STRANGERS)
+        return kernel_cases.pick(rng, STRANGERS)
     if isinstance(value, tuple) and value:
         at = rng.integers(len(value))
-        middle = cases.pick(rng, [(), (value[at],) * 2, *[(damaged(rng, value[at]),)] * 12])
+        middle = kernel_cases.pick(rng, [(), (value[at],) * 2, *[(damaged(rng, value[at]),)] * 12])
         return *value[:at], *middle, *value[at + 1 :]
     if isinstance(value, np.ndarray):
-        size = max(value.nbytes + cases.pick(rng, [-value.nbytes, -4, -1, 0, 0, 1, 64]), 0)
-        noise = cases.stored(rng, "uint8", (size,))
-        return cases.misplaced(rng, noise) if rng.random() < 0.3 else noise
+        size = max(value.nbytes + kernel_cases.pick(rng, [-value.nbytes, -4, -1, 0, 0, 1, 64]), 0)
+        noise = kernel_cases.stored(rng, "uint8", (size,))
+        return kernel_cases.misplaced(rng, noise) if rng.random() < 0.3 else noise
     if isinstance(value, int):
-        return cases.pick(rng, [value - 1, value + 1, value * 2, cases.pick(rng, NUMBERS)])
-    return cases.pick(rng, NAMES if isinstance(value, str) else [0.0, -1.0, 1e300, float("nan")])
+        return kernel_cases.pick(
+            rng, [value - 1, value + 1, value * 2, kernel_cases.pick(rng, NUMBERS)]
+        )
+    return kernel_cases.pick(
+        rng, NAMES if isinstance(value, str) else [0.0, -1.0, 1e300, float("nan")]
+    )
 
 
 def copied(value):
@@ -60,8 +64,8 @@ def main(library, seeds):
         return extension.run(*arguments)
 
     native._run = run
-    for kernel in cases.KERNELS:
-        cases.assert_backends_agree(kernel, range(seeds))
+    for kernel in kernel_cases.KERNELS:
+        kernel_cases.assert_backends_agree(kernel, range(seeds))
     assert all(outcomes.values())
     print(outcomes)
 

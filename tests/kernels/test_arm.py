@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import kernel_cases as cases
+from tests.support import kernel_cases
 from tests.support.toolchain import SOURCES, build_flags, require
 
 native = pytest.importorskip("qtool.kernels.native", exc_type=ImportError)
@@ -63,12 +63,14 @@ def run_remotely(process, *arguments):
     return tuple(real if kind == REAL else integer for kind, _, integer, _, real in results)
 
 
-@pytest.mark.parametrize("kernel", [*cases.KERNELS, cases.every_float16])
+@pytest.mark.parametrize("kernel", [*kernel_cases.KERNELS, kernel_cases.every_float16])
 def test_the_bytes_are_numpys(program, kernel, monkeypatch):
     command = [require("qemu-aarch64"), program]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         monkeypatch.setattr(native, "_run", partial(run_remotely, process))
-        cases.assert_backends_agree(kernel, range(1 if kernel is cases.every_float16 else 300))
+        kernel_cases.assert_backends_agree(
+            kernel, range(1 if kernel is kernel_cases.every_float16 else 300)
+        )
 
 
 #: For each source file, vector instructions that its loops must have become.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qtool import kernels
-from tests.support import kernel_cases as cases
+from tests.support import kernel_cases
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -13,15 +13,17 @@ def test_each_row_is_one_little_endian_integer(bits, spare):
     rng = np.random.default_rng(bits)
     for count in range(70):
         row_bytes = -(-count * bits // 8) + spare
-        codes = cases.stored(rng, "int8", (2, count))
+        codes = kernel_cases.stored(rng, "int8", (2, count))
         fields = codes.astype(int) % (1 << bits)
         numbers = [sum(code << i * bits for i, code in enumerate(row)) for row in fields.tolist()]
         packed = kernels.pack(codes, bits, row_bytes)
         assert packed.tobytes() == b"".join(n.to_bytes(row_bytes, "little") for n in numbers)
         packed[:, row_bytes - spare :] = 255
-        cases.assert_same(kernels.unpack(packed, bits, count), fields.astype(np.uint8))
+        kernel_cases.assert_same(kernels.unpack(packed, bits, count), fields.astype(np.uint8))
         signed = fields - (fields >> (bits - 1) << bits)
-        cases.assert_same(kernels.unpack(packed, bits, count, signed=True), signed.astype(np.int8))
+        kernel_cases.assert_same(
+            kernels.unpack(packed, bits, count, signed=True), signed.astype(np.int8)
+        )
 
 
 def test_the_high_nibble_can_come_first():
@@ -33,10 +35,12 @@ def test_the_high_nibble_can_come_first():
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "int32", "int64"])
 @pytest.mark.parametrize("shape", [(0, 4), (1, 9), (16, 17), (300, 131), (2, 70, 100), (5, 4, 5)])
 def test_transposing_a_slice_of_columns(dtype, shape):
-    data = cases.stored(np.random.default_rng(0), dtype, (*shape[:-1], 256))[..., 3 : 3 + shape[-1]]
+    data = kernel_cases.stored(np.random.default_rng(0), dtype, (*shape[:-1], 256))[
+        ..., 3 : 3 + shape[-1]
+    ]
     transposed = kernels.transpose(data)
     assert transposed.flags.c_contiguous
-    cases.assert_same(transposed, data.swapaxes(-1, -2))
+    kernel_cases.assert_same(transposed, data.swapaxes(-1, -2))
 
 
 def test_fields_become_rows_in_the_order_given(backend):

@@ -11,15 +11,14 @@ from qtool.kernels.dtypes import CARRIERS, E8M0, FLOAT4, FLOAT8, OUTPUT_FLOATS
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import blocks_touched
 from qtool.schemes.ggml import grid_of
-from tests.support import kernel_cases as cases
-from tests.support import scalar_kernels as model
+from tests.support import kernel_cases, scalar_kernels
 
 pytestmark = pytest.mark.usefixtures("backend")
 NAN_BITS = {"float32": 0x7FC00000, "float16": 0x7E00, "bfloat16": 0x7FC0}
 
 
 def decoded(source, dtype="float32", overflow="inf"):
-    return model.as_floats(kernels.decode(source, dtype, overflow)[0], dtype)
+    return scalar_kernels.as_floats(kernels.decode(source, dtype, overflow)[0], dtype)
 
 
 @pytest.mark.parametrize("dtype", [*FLOAT8, FLOAT4, E8M0, "float16", "bfloat16"])
@@ -28,7 +27,7 @@ def test_every_code_has_the_value_that_ml_dtypes_gives(dtype):
     codes = np.arange(16 if dtype == FLOAT4 else 256**size, dtype=f"u{size}")
     with np.errstate(invalid="ignore"):
         expected = codes.view(getattr(ml_dtypes, dtype, np.float16)).astype(np.float64)
-    model.assert_equal_floats(decoded(Piece(codes.view(CARRIERS[dtype]), dtype)), expected)
+    scalar_kernels.assert_equal_floats(decoded(Piece(codes.view(CARRIERS[dtype]), dtype)), expected)
     assert kernels.largest(dtype) == expected[np.isfinite(expected)].max()
 
 
@@ -47,13 +46,13 @@ def test_narrowing_at_and_beside_every_tie(dtype):
 
 
 @pytest.mark.parametrize("dtype", OUTPUT_FLOATS)
-@pytest.mark.parametrize("overflow", cases.OVERFLOWS)
+@pytest.mark.parametrize("overflow", kernel_cases.OVERFLOWS)
 def test_nan_has_one_pattern_and_saturation_caps_infinity(dtype, overflow):
     values = np.uint32([0x7F800001, 0xFFFFFFFF, 0x7FFFFFFF, 0x7F800000, 0xFF800000])
     data, overflows = kernels.decode(Piece(values.view(np.float32), "float32"), dtype, overflow)
     assert data[:3].view(f"u{data.itemsize}").tolist() == [NAN_BITS[dtype]] * 3
     top = kernels.largest(dtype) if overflow == "saturate" else math.inf
-    assert model.as_floats(data[3:], dtype).tolist() == [top, -top]
+    assert scalar_kernels.as_floats(data[3:], dtype).tolist() == [top, -top]
     assert overflows == 0
 
 
@@ -67,9 +66,9 @@ def test_wide_sources_are_rounded_once(source, dtype):
         values = [value * 2.0**shift for value in values for shift in (-190, -70, -52, 76)]
     if not source.startswith("u"):
         values += [-value for value in values]
-    expected = [model.round_to(value, dtype) for value in values]
+    expected = [scalar_kernels.round_to(value, dtype) for value in values]
     data, overflows = kernels.decode(Piece(np.array(values, source), source), dtype, "error")
-    model.assert_equal_floats(model.as_floats(data, dtype), expected)
+    scalar_kernels.assert_equal_floats(scalar_kernels.as_floats(data, dtype), expected)
     assert overflows == sum(map(math.isinf, expected))
 
 
@@ -80,31 +79,31 @@ def test_the_zero_point_is_subtracted_exactly(source, zero_point):
     near = [zero_point + 1, zero_point + 2**24 + 1, zero_point + 2**62 + 2**38 + 1]
     codes = [code for code in (limits.min, limits.max, *near) if limits.min <= code <= limits.max]
     scaling = Scaling(Blocking((9,), (0,)), np.float32([1]), np.int32([zero_point]))
-    expected = [model.round_to(code - zero_point) for code in codes]
+    expected = [scalar_kernels.round_to(code - zero_point) for code in codes]
     assert decoded(Piece(np.array(codes, source), source, scaling)).tolist() == expected
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_each_value_takes_the_parameters_of_its_block(seed):
     rng = np.random.default_rng(seed)
-    shape = cases.any_shape(rng)
-    blocking = cases.any_blocking(rng, shape)
+    shape = kernel_cases.any_shape(rng)
+    blocking = kernel_cases.any_blocking(rng, shape)
     grid = blocks_touched(shape, blocking)
     scale, bias = (np.array(rng.standard_normal(grid), np.float32) for _ in range(2))
     zero_point = np.array(rng.integers(-128, 128, grid), np.int32)
-    codes = cases.stored(rng, "int8", shape)
+    codes = kernel_cases.stored(rng, "int8", shape)
     expected = np.empty(shape)
     for index in np.ndindex(shape):
-        block = model.block_of(index, blocking)
+        block = scalar_kernels.block_of(index, blocking)
         expected[index] = np.float32(codes[index] - zero_point[block]) * scale[block] + bias[block]
     piece = Piece(codes, "int8", Scaling(blocking, scale, zero_point, bias))
-    model.assert_equal_floats(decoded(piece), expected)
+    scalar_kernels.assert_equal_floats(decoded(piece), expected)
 
 
 def test_a_table_replaces_the_codes_and_a_code_beyond_it_is_nan():
     scaling = Scaling(Blocking((4,), (0,)), np.float32([2]))
     piece = Piece(np.uint8([2, 0, 3, 200]), "uint8", scaling, np.float32([5, 6, -7]))
-    model.assert_equal_floats(decoded(piece), [-14, 10, math.nan, math.nan])
+    scalar_kernels.assert_equal_floats(decoded(piece), [-14, 10, math.nan, math.nan])
 
 
 def test_booleans_keep_their_byte_and_anything_nonzero_is_true():
@@ -142,14 +141,14 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("operation", kernels.ARITHMETIC + kernels.COMPARISONS)
 def test_operations_on_every_pair_of_awkward_values(operation):
-    values = np.concatenate([cases.SPECIAL, np.float32([1, -1, 2, -3, 0.1, 4097])])
+    values = np.concatenate([kernel_cases.SPECIAL, np.float32([1, -1, 2, -3, 0.1, 4097])])
     with np.errstate(all="ignore"):
         expected = np.array([[OPERATIONS[operation](a, b) for b in values] for a in values], float)
     row = Piece(values, "float32")
     for i in range(len(values)):
         single = Piece(values[i, ...], "float32")
-        model.assert_equal_floats(decoded(Binary(operation, single, row)), expected[i])
-        model.assert_equal_floats(decoded(Binary(operation, row, single)), expected[:, i])
+        scalar_kernels.assert_equal_floats(decoded(Binary(operation, single, row)), expected[i])
+        scalar_kernels.assert_equal_floats(decoded(Binary(operation, row, single)), expected[:, i])
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)

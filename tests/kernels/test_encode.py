@@ -7,8 +7,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Binary, Blocking, Piece, Scaling
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, integer_range
-from tests.support import kernel_cases as cases
-from tests.support import scalar_kernels as model
+from tests.support import kernel_cases, scalar_kernels
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -29,15 +28,17 @@ def with_neighbours(values):
     return np.concatenate([np.nextafter(values, np.float32(to)) for to in (-3e38, 3e38)] + [values])
 
 
-@pytest.mark.parametrize("rounding", cases.ROUNDINGS)
-@pytest.mark.parametrize("dtype", [*cases.INTEGERS, "int32"])
+@pytest.mark.parametrize("rounding", kernel_cases.ROUNDINGS)
+@pytest.mark.parametrize("dtype", [*kernel_cases.INTEGERS, "int32"])
 def test_integers_at_ties_and_limits(dtype, rounding):
     low, high = integer_range(dtype)
     for scale, zero_point in ((1, 0), (0.1, 1), (-0.37, high)):
         scale = float(np.float32(scale))
         centres = [0, low - zero_point, high - zero_point, 1 << 23]
         values = with_neighbours(np.add.outer(centres, np.arange(-3, 3, 0.5)).ravel() * scale)
-        expected = [model.encode(x, scale, zero_point, dtype, rounding) for x in values.tolist()]
+        expected = [
+            scalar_kernels.encode(x, scale, zero_point, dtype, rounding) for x in values.tolist()
+        ]
         codes = encode(values, dtype, whole(scale, zero_point), rounding=rounding)
         assert codes.data.tolist() == expected
 
@@ -70,7 +71,7 @@ def test_nan_gives_one_code_whatever_its_sign(dtype):
     codes = encode([np.nan, -np.nan], dtype)
     assert (codes.nans, codes.data[0]) == (2, codes.data[1])
     expected = math.nan if dtype in FLOAT8 else 0
-    model.assert_equal_floats(kernels.code_values(dtype)[codes.data], [expected] * 2)
+    scalar_kernels.assert_equal_floats(kernels.code_values(dtype)[codes.data], [expected] * 2)
 
 
 def test_nf4_takes_the_nearest_value_and_the_lower_at_a_midpoint():

@@ -8,7 +8,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import linear
 from qtool.kernels.operands import Binary, Blocking, Piece, Scaling
-from tests.support import kernel_cases as cases
+from tests.support import kernel_cases
 
 native = pytest.importorskip("qtool.kernels.native", exc_type=ImportError)
 
@@ -19,20 +19,23 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setattr(native, "_run", partial(native.run, index))
 
 
-@pytest.mark.parametrize("kernel", cases.KERNELS)
+@pytest.mark.parametrize("kernel", kernel_cases.KERNELS)
 def test_random_calls(kernel):
-    cases.assert_backends_agree(kernel, range(200))
+    kernel_cases.assert_backends_agree(kernel, range(200))
 
 
-@pytest.mark.parametrize("kernel", [cases.decode, cases.encode, cases.ranges, cases.error_sums])
+@pytest.mark.parametrize(
+    "kernel",
+    [kernel_cases.decode, kernel_cases.encode, kernel_cases.ranges, kernel_cases.error_sums],
+)
 def test_every_length_around_a_vector_and_a_strip(kernel, monkeypatch):
     for length in [*range(1, 70), *range(505, 550)]:
-        monkeypatch.setattr(cases, "any_shape", lambda rng, length=length: (length,))
-        cases.assert_backends_agree(kernel, [length])
+        monkeypatch.setattr(kernel_cases, "any_shape", lambda rng, length=length: (length,))
+        kernel_cases.assert_backends_agree(kernel, [length])
 
 
 def test_every_float16_both_ways():
-    cases.assert_backends_agree(cases.every_float16, [0])
+    kernel_cases.assert_backends_agree(kernel_cases.every_float16, [0])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
@@ -51,7 +54,7 @@ def test_a_formula_is_proved_once_it_pays_and_gives_every_pairs_code(dtype, monk
     linear._cases.cache_clear()
     with kernels.using("native"):
         for _ in range(3):
-            cases.assert_same(call(), expected)
+            kernel_cases.assert_same(call(), expected)
     assert names == ["encode", "encode", "linear", "linear"]  # the second is the proof's
 
 

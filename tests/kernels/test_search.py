@@ -4,7 +4,7 @@ import pytest
 from qtool import kernels
 from qtool.kernels import Blocking, Piece, Scaling
 from qtool.kernels.dtypes import integer_range
-from tests.support import kernel_cases as cases
+from tests.support import kernel_cases
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -19,7 +19,7 @@ def block_errors(blocks, dtype, scale, zero_point, rounding="half_even"):
 
 def test_the_result_is_storable_and_never_worse():
     for seed in range(150):
-        call = cases.search(np.random.default_rng(seed))
+        call = kernel_cases.search(np.random.default_rng(seed))
         (blocks, dtype, *given), options = call.args, call.keywords
         scale, zero_point = call()
         before = block_errors(blocks, dtype, *given, options["rounding"])
@@ -29,7 +29,9 @@ def test_the_result_is_storable_and_never_worse():
         np.testing.assert_array_equal(zero_point.clip(*integer_range(dtype)), zero_point)
         assert options["fit_zero_point"] or (zero_point == given[1]).all()
         empty = ~kernels.decode(blocks, "bool")[0].any(1)
-        cases.assert_same((scale[empty], zero_point[empty]), (given[0][empty], given[1][empty]))
+        kernel_cases.assert_same(
+            (scale[empty], zero_point[empty]), (given[0][empty], given[1][empty])
+        )
 
 
 @pytest.mark.parametrize("length", [32, 128, 2048])
@@ -38,7 +40,7 @@ def test_the_result_is_storable_and_never_worse():
 def test_the_result_is_close_to_that_of_a_dense_search(dtype, length, negative):
     values = np.random.default_rng(0).standard_t(8, (8192 // length, length))
     blocks, asymmetric = Piece(values.astype(np.float32), "float32"), dtype.startswith("u")
-    scale, zero_point = cases.minmax(blocks, dtype, asymmetric, "float32")
+    scale, zero_point = kernel_cases.minmax(blocks, dtype, asymmetric, "float32")
     factors = np.geomspace(0.1, 1.2, 60, dtype=np.float32)
     factors = [*factors, *-factors] if negative and not asymmetric else factors
     dense = np.min([block_errors(blocks, dtype, scale * f, zero_point) for f in factors], 0)

@@ -5,8 +5,7 @@ import pytest
 
 from qtool import kernels
 from qtool.kernels import ErrorSums, Piece
-from tests.support import kernel_cases as cases
-from tests.support import scalar_kernels as model
+from tests.support import kernel_cases, scalar_kernels
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -14,22 +13,22 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("seed", range(40))
 def test_ranges_hold_zero_and_each_blocks_finite_values(seed):
     rng = np.random.default_rng(seed)
-    shape = cases.any_shape(rng)
-    values, blocking = cases.floats(rng, shape), cases.any_blocking(rng, shape)
-    grid = tuple(i + 1 for i in model.block_of([size - 1 for size in shape], blocking))
+    shape = kernel_cases.any_shape(rng)
+    values, blocking = kernel_cases.floats(rng, shape), kernel_cases.any_blocking(rng, shape)
+    grid = tuple(i + 1 for i in scalar_kernels.block_of([size - 1 for size in shape], blocking))
     low, high = np.zeros(grid, np.float32), np.zeros(grid, np.float32)
     for index, value in np.ndenumerate(values):
         if math.isfinite(value):
-            block = model.block_of(index, blocking)
+            block = scalar_kernels.block_of(index, blocking)
             low[block], high[block] = min(low[block], value), max(high[block], value)
     expected = low, high, np.isnan(values).sum(), np.isinf(values).sum()
-    cases.assert_same(kernels.ranges(Piece(values, "float32"), blocking), expected)
+    kernel_cases.assert_same(kernels.ranges(Piece(values, "float32"), blocking), expected)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_error_sums_match_exact_sums(seed):
     rng = np.random.default_rng(seed)
-    a, b = cases.floats(rng, 1500), cases.floats(rng, 1500)
+    a, b = kernel_cases.floats(rng, 1500), kernel_cases.floats(rng, 1500)
     pairs = list(zip(a.tolist(), b.tolist(), strict=True))
     finite = {i: pair for i, pair in enumerate(pairs) if all(map(math.isfinite, pair))}
     errors = {i: abs(y - x) for i, (x, y) in finite.items()}
@@ -43,7 +42,7 @@ def test_error_sums_match_exact_sums(seed):
         sum(str(x) != str(y) for i, (x, y) in enumerate(pairs) if i not in finite),
     )
     actual = kernels.error_sums(Piece(a, "float32"), Piece(b, "float32"), 0.25, 0.5)
-    cases.assert_same(actual, expected)
+    kernel_cases.assert_same(actual, expected)
 
 
 @pytest.mark.parametrize(("nans", "worst"), [(0, 0), (3, 3), (600, 600), (700, -1)])

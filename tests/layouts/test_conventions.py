@@ -5,14 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import layout_samples as checkpoints
-from tests.support import layout_variations as conventions
+from tests.support import layout_samples, layout_variations
 from tests.support.helpers import read_metadata, read_safetensors, refused, run, write_safetensors
 from tests.support.layout_outcomes import assert_reads, assert_values, refusal
 from tests.support.layout_samples import E2M1, E8M0, LAYER, WEIGHT, integers, stream
 from tests.support.layout_variations import MODELS, ONE, configured
 
-VARIATIONS = [name for name in MODELS if name not in checkpoints.MODELS]
+VARIATIONS = [name for name in MODELS if name not in layout_samples.MODELS]
 
 
 def with_groups(model, dynamic, *targets):
@@ -98,7 +97,7 @@ def test_other_commands_read_it_directly(name, tmp_path):
 
 
 def test_blobs_of_different_types_can_share_a_file(tmp_path):
-    models = {type: conventions.ollama(type) for type in ("int4", "int8")}
+    models = {type: layout_variations.ollama(type) for type in ("int4", "int8")}
     for type, model in models.items():
         arrays = {f"{type}.{part}": array for part, array in model.parts.items()}
         write_safetensors(tmp_path / "in" / f"{type}.safetensors", arrays, model.metadata)
@@ -110,7 +109,9 @@ def test_blobs_of_different_types_can_share_a_file(tmp_path):
 
 def test_a_params_json_about_something_else_is_left_alone(tmp_path):
     for text in ('{"bits": 8}', "[1, 2]"):
-        source = write_safetensors(tmp_path / "in" / "model.safetensors", {"w": checkpoints.fp8(2)})
+        source = write_safetensors(
+            tmp_path / "in" / "model.safetensors", {"w": layout_samples.fp8(2)}
+        )
         source.with_name("params.json").write_text(text)
         run("dequantize", source.parent, out := tmp_path / str(len(text)))
         assert (out / "params.json").read_text() == text
@@ -118,13 +119,13 @@ def test_a_params_json_about_something_else_is_left_alone(tmp_path):
 
 def test_a_prefix_that_two_layers_could_have_is_not_guessed(tmp_path):
     model = MODELS["comfy-mxfp8"]()
-    model.metadata = conventions.comfy_header("up_proj", format="mxfp8")
+    model.metadata = layout_variations.comfy_header("up_proj", format="mxfp8")
     model.parts |= {f"inner.up_proj.{part}": array for part, array in model.parts.items()}
     assert "'up_proj', which matches no module" in refusal(model, tmp_path)
 
 
 def test_hqq_words_that_are_labelled_as_floats(tmp_path):
-    model = conventions.hqq(4, 1)
+    model = layout_variations.hqq(4, 1)
     model.parts |= {"W_q": model.parts["W_q"].view(np.float16), "view_as_float": np.uint8(1)}
     assert_reads(model, tmp_path)
 
@@ -143,7 +144,7 @@ def write_f4(path, codes, others):
 
 @pytest.mark.parametrize("part", ["weight_scale_inv", "scale"])
 def test_experts_of_dtype_f4(part, small_pieces, tmp_path):
-    codes, scale = integers(0, 16, 6, 64), checkpoints.scales(np.float32, 6, 2).astype(E8M0)
+    codes, scale = integers(0, 16, 6, 64), layout_samples.scales(np.float32, 6, 2).astype(E8M0)
     source = write_f4(tmp_path / "in" / "model.safetensors", codes, {f"{LAYER}.{part}": scale})
     config = {"expert_dtype": "fp4", "quantization_config": MODELS["block-fp8"]().config}
     source.with_name("config.json").write_text(json.dumps(config))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import (
     assert_same,
     read_metadata,
@@ -31,25 +31,35 @@ def by_the_specification(path):
     assert header["version"] == 1
     for name, entry in header["tensors"].items():
         kind, shape, codes = entry["type"], entry["shape"], stored[entry["codes"]]
-        is_integer = kind in model.INTEGERS or kind in model.ARM
-        count = np.ptp(model.limits(kind)) + 1 if is_integer else model.table(kind).size
+        is_integer = kind in scalar_arithmetic.INTEGERS or kind in scalar_arithmetic.ARM
+        count = (
+            np.ptp(scalar_arithmetic.limits(kind)) + 1
+            if is_integer
+            else scalar_arithmetic.table(kind).size
+        )
         if count < 256:
             bits, signed = int(count).bit_length() - 1, kind.startswith("int")
-            codes = model.unpack(codes, bits, shape[-1] if shape else 1, signed).reshape(shape)
+            codes = scalar_arithmetic.unpack(
+                codes, bits, shape[-1] if shape else 1, signed
+            ).reshape(shape)
         scale = stored[entry["scale"]].astype(F)
         if "tensor_scale" in entry:
             scale = scale * stored[entry["tensor_scale"]]
         zero_point = stored.get(entry.get("zero_point"), np.zeros(scale.shape)).astype(np.int64)
         scale, zero_point = (
-            model.spread(p, shape, entry["block_shape"]) for p in (scale, zero_point)
+            scalar_arithmetic.spread(p, shape, entry["block_shape"]) for p in (scale, zero_point)
         )
         if is_integer:
             yield name, (codes - zero_point).astype(F) * scale
         else:
-            yield name, model.table(kind)[codes.view(np.uint8) if count == 256 else codes] * scale
+            yield (
+                name,
+                scalar_arithmetic.table(kind)[codes.view(np.uint8) if count == 256 else codes]
+                * scale,
+            )
 
 
-@pytest.mark.parametrize("name", model.ALL_TYPES)
+@pytest.mark.parametrize("name", scalar_arithmetic.ALL_TYPES)
 def test_written_files_follow_the_specification(name):
     source = write_safetensors("x.safetensors", {"x": X, "v": X[0, 0], "s": X[0, 0, 0]})
     run("quantize", source, Q, "--type", name, "--min-rank", 0)
@@ -70,7 +80,7 @@ def test_written_files_follow_the_specification(name):
 def test_version_1_files_keep_their_values(suffix, backend):
     run("dequantize", VERSION_1 / f"types.{suffix}", OUT, "--dtype", "float32")
     actual, expected = read_safetensors(OUT), read_safetensors(VERSION_1 / "values.safetensors")
-    assert actual.keys() == expected.keys() >= set(model.ALL_TYPES)
+    assert actual.keys() == expected.keys() >= set(scalar_arithmetic.ALL_TYPES)
     for name, values in expected.items():
         assert_same(actual[name], values)
 
@@ -85,7 +95,7 @@ def test_the_version_1_values_are_those_of_the_specification():
 @pytest.mark.parametrize("shape", [(4, 64), (64, 64), (2, 63)])
 @pytest.mark.parametrize(
     "options",
-    [{"type": name} for name in ("uint8", "int4", "uint4", "fp8", "nf4", *model.MICRO)]
+    [{"type": name} for name in ("uint8", "int4", "uint4", "fp8", "nf4", *scalar_arithmetic.MICRO)]
     + [{"group_size": 40}, {"group_size": 32}, {"axis": 1}, {"block_shape": (3, 48)}],
     ids=str,
 )
@@ -112,7 +122,9 @@ def test_names_that_would_collide_are_changed():
     assert stored.keys() - others.keys() == {"w_packed_1", "w_scale_1", "v_packed", "v_scale"}
     run("dequantize", Q, OUT)
     result = read_safetensors(OUT)
-    assert model.sqnr(X, result["w"]) > 40 and model.sqnr(X, result["v"]) > 40
+    assert (
+        scalar_arithmetic.sqnr(X, result["w"]) > 40 and scalar_arithmetic.sqnr(X, result["v"]) > 40
+    )
     assert [result[name].item() for name in others] == [7, 8, 9]
 
 

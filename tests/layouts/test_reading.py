@@ -10,12 +10,13 @@ import pytest
 
 from qtool.checkpoints.reading.source import open_source
 from qtool.layouts import LAYOUTS
-from tests.support import layout_samples as checkpoints
+from tests.support import layout_samples
 from tests.support.helpers import (
     ROOT,
     peak_megabytes,
     read_metadata,
     read_safetensors,
+    refused,
     run,
     write_safetensors,
 )
@@ -112,7 +113,7 @@ def test_a_side_file_stands_in_for_the_config(name, side_file, tmp_path):
 
 
 def test_early_awq_names_its_settings_differently(tmp_path):
-    model = checkpoints.awq(size=48)
+    model = layout_samples.awq(size=48)
     settings = {"w_bit": 4, "q_group_size": 48, "zero_point": True, "version": "GEMM"}
     model.files, model.config = {"quant_config.json": settings}, None
     assert_reads(model, tmp_path)
@@ -126,14 +127,14 @@ def test_the_gptq_version_may_be_only_in_the_side_file(tmp_path):
 
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
 def test_symmetric_zero_points_tell_the_gptq_version(version, tmp_path):
-    model = checkpoints.gptq(symmetric=True, version=version)
+    model = layout_samples.gptq(symmetric=True, version=version)
     model.config = None
     assert_reads(model, tmp_path)
 
 
 @pytest.mark.parametrize(("stored", "declared"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
 def test_zero_points_that_contradict_the_gptq_version_give_a_warning(stored, declared, tmp_path):
-    model = checkpoints.gptq(symmetric=True, version=stored)
+    model = layout_samples.gptq(symmetric=True, version=stored)
     model.config["checkpoint_format"] = declared
     warning = dequantize(model, tmp_path)[0].err
     assert "warning" in warning.lower()
@@ -149,23 +150,23 @@ def test_only_a_shuffled_g_idx_costs_a_gather(name, blocks, tmp_path):
 
 
 def test_groups_of_unequal_size_follow_the_g_idx(tmp_path):
-    model = checkpoints.gptq(symmetric=True)
+    model = layout_samples.gptq(symmetric=True)
     scale = np.float32(model.parts["scales"])
     codes = np.rint(model.values / scale[model.parts["g_idx"]].T)
-    model.parts["g_idx"] = index = np.int32(checkpoints.integers(0, 3, 96))
+    model.parts["g_idx"] = index = np.int32(layout_samples.integers(0, 3, 96))
     model.values = codes * scale[index].T
     assert_reads(model, tmp_path)
 
 
 def test_a_g_idx_of_minus_one_means_plain_groups(tmp_path):
-    model = checkpoints.ct_packed()
+    model = layout_samples.ct_packed()
     model.parts["weight_g_idx"] = np.full(96, -1, np.int32)
     assert_reads(model, tmp_path)
 
 
 @pytest.mark.parametrize(("version", "padded"), [("0.17.1", True), ("0.18.0", False)])
 def test_the_version_tells_the_packing_where_the_word_count_cannot(version, padded, tmp_path):
-    model = checkpoints.ct_packed(3, padded=padded, shape=(4, 20), size=20)
+    model = layout_samples.ct_packed(3, padded=padded, shape=(4, 20), size=20)
     assert "version" in dequantize(model, tmp_path, status=2)[0].err
     model.config["version"] = version
     assert_reads(model, tmp_path)
@@ -176,7 +177,7 @@ def test_the_version_tells_the_packing_where_the_word_count_cannot(version, padd
     [(LAYER, "re:.*up_proj"), ("re:.*up_proj", "Linear"), ("Linear", "re:up_proj")],
 )
 def test_a_name_beats_a_pattern_which_beats_a_class(right, wrong, tmp_path):
-    model = checkpoints.ct_packed(shape=(4, 192), size=128)
+    model = layout_samples.ct_packed(shape=(4, 192), size=128)
     groups = model.config["config_groups"]
     other = {"targets": [wrong], "weights": model.weights | {"group_size": 96}}
     model.config["config_groups"] = {"a": other, "g": groups["g"] | {"targets": [right]}}
@@ -184,19 +185,19 @@ def test_a_name_beats_a_pattern_which_beats_a_class(right, wrong, tmp_path):
 
 
 def test_an_ignored_layer_that_is_quantized_is_read_with_a_warning(tmp_path):
-    model = checkpoints.ct_packed()
+    model = layout_samples.ct_packed()
     model.config["ignore"] = ["re:.*up_proj$"]
     assert f"ignores '{LAYER}'" in assert_reads(model, tmp_path)
 
 
 def test_symmetric_weights_may_have_zero_points_of_0(tmp_path):
-    model = checkpoints.ct_packed()
+    model = layout_samples.ct_packed()
     model.parts["weight_zero_point"] = np.zeros((21, 3), np.int8)
     assert_reads(model, tmp_path)
 
 
 def test_comfyui_padding_is_cut_by_a_bias_or_by_params(tmp_path):
-    model = checkpoints.comfy_nvfp4()
+    model = layout_samples.comfy_nvfp4()
     model.parts["bias"] = np.zeros(140, np.float32)
     root = dequantize(model, tmp_path)[1]
     np.testing.assert_array_equal(read_safetensors(root / "out")[WEIGHT], model.values[:140])
@@ -206,7 +207,7 @@ def test_comfyui_padding_is_cut_by_a_bias_or_by_params(tmp_path):
 
 
 def test_cache_scales_go_when_the_config_declares_them(tmp_path):
-    model = checkpoints.ct_packed()
+    model = layout_samples.ct_packed()
     model.config["kv_cache_scheme"] = {"num_bits": 8}
     source = model.write(tmp_path / "in")
     cache = {"model.layers.1.self_attn.k_scale": np.ones((2, 1, 1), np.float32)}
@@ -226,13 +227,19 @@ def test_a_scale_that_is_beside_no_quantized_weight_is_kept(tmp_path):
 )
 @pytest.mark.parametrize("columns", [16, 31, 64])
 def test_our_own_files_with_no_header_are_right_or_refused(type, columns, tmp_path):
-    floats = write_safetensors(tmp_path / "f", {WEIGHT: checkpoints.scales(np.float32, 4, columns)})
+    floats = write_safetensors(
+        tmp_path / "f", {WEIGHT: layout_samples.scales(np.float32, 4, columns)}
+    )
     ours, right, out = (tmp_path / f"{name}.safetensors" for name in ("ours", "right", "out"))
     run("quantize", floats, ours, "--type", type)
     run("dequantize", ours, right)
     bare = write_safetensors(tmp_path / "bare", read_safetensors(ours))
-    if run("dequantize", bare, out, "--dtype", "float32", status=None).status == 0:
+    if type in ("int8", "fp8", "mxfp8"):  # one code in each byte, so the arrays say everything
+        run("dequantize", bare, out, "--dtype", "float32")
         np.testing.assert_equal(read_safetensors(out), read_safetensors(right))
+    else:
+        assert WEIGHT in refused("dequantize", bare, out)
+        assert not out.exists()
 
 
 def test_a_plain_file_imports_no_published_layout(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from qtool.checkpoints.reading.source import open_source
 from qtool.errors import QtoolError
-from tests.support import layout_samples as checkpoints
+from tests.support import layout_samples
 from tests.support.helpers import read_safetensors, refused, run, write_safetensors
 from tests.support.layout_outcomes import assert_reads, refusal, suggested_params
 from tests.support.layout_samples import LAYER, WEIGHT, text
@@ -137,13 +137,13 @@ def test_tensors(name, parts, named, tmp_path):
     [("IntxUnpackedToInt8Tensor", "Int4TilePackedTo4dTensor"), ("zero_point", "act_pre_scale")],
 )
 def test_torchao_types_for_particular_kernels(old, new, tmp_path):
-    model = checkpoints.torchao()
+    model = layout_samples.torchao()
     model.metadata[WEIGHT] = model.metadata[WEIGHT].replace(old, new)
     assert new in refusal(model, tmp_path)
 
 
 def test_an_unmarked_layer_in_a_comfyui_file_is_not_taken_for_modelopt(tmp_path):
-    model = checkpoints.comfy_nvfp4(128, 64)
+    model = layout_samples.comfy_nvfp4(128, 64)
     model.metadata = {key: text.replace(LAYER, "other") for key, text in model.metadata.items()}
     assert "ComfyUI" in refusal(model, tmp_path)
 
@@ -153,13 +153,13 @@ def test_an_unmarked_layer_in_a_comfyui_file_is_not_taken_for_modelopt(tmp_path)
     [((128, 64), False, True), ((128, 64), True, False), ((64, 64), False, False)],
 )
 def test_nvfp4_that_could_be_comfyuis_gets_a_warning(shape, has_config, doubted, tmp_path):
-    model = checkpoints.modelopt_nvfp4(*shape)
+    model = layout_samples.modelopt_nvfp4(*shape)
     model.config = model.config if has_config else None
     assert ("ComfyUI" in assert_reads(model, tmp_path)) == doubted
 
 
 def test_like_refuses_blocks_that_qtool_cannot_write(tmp_path):
-    model = checkpoints.gpt_oss()
+    model = layout_samples.gpt_oss()
     source = f"{model.write(tmp_path)}::{model.name}"
     message = refused("quantize", source, tmp_path / "out.npz", "--like", source)
     assert "[1, 32, 1]" in message and "--type mxfp4" in message
@@ -168,14 +168,14 @@ def test_like_refuses_blocks_that_qtool_cannot_write(tmp_path):
 @pytest.mark.parametrize(
     ("model", "truth"),
     [
-        (checkpoints.mlx_affine(), {}),
-        (checkpoints.mlx_affine(8, 32), {"group_size": 32}),
-        (checkpoints.quanto_narrow(), {"shape": [7, 96]}),
-        (checkpoints.gptq(), {}),
-        (checkpoints.gptq(version="gptq_v2"), {"zero_point": "gptq_v2"}),
-        (checkpoints.awq(192, 128), {}),
-        (checkpoints.ct_packed(4, shape=(4, 8), size=8), {}),
-        (checkpoints.ct_packed(shape=(4, 160), size=64), {}),
+        (layout_samples.mlx_affine(), {}),
+        (layout_samples.mlx_affine(8, 32), {"group_size": 32}),
+        (layout_samples.quanto_narrow(), {"shape": [7, 96]}),
+        (layout_samples.gptq(), {}),
+        (layout_samples.gptq(version="gptq_v2"), {"zero_point": "gptq_v2"}),
+        (layout_samples.awq(192, 128), {}),
+        (layout_samples.ct_packed(4, shape=(4, 8), size=8), {}),
+        (layout_samples.ct_packed(shape=(4, 160), size=64), {}),
     ],
 )
 def test_the_error_shows_the_params_that_supply_a_lacking_fact(model, truth, tmp_path):
@@ -198,7 +198,7 @@ def test_a_lone_shard_names_the_shard_with_its_other_parts(name, tmp_path):
 
 
 def test_a_shard_with_no_index_or_config_gives_a_warning(tmp_path):
-    arrays = read_safetensors(checkpoints.ct_packed().write(tmp_path / "model"))
+    arrays = read_safetensors(layout_samples.ct_packed().write(tmp_path / "model"))
     shard = write_safetensors(tmp_path / "model-00001-of-00002.safetensors", arrays)
     assert "one shard of several" in run("dequantize", shard, tmp_path / "out.safetensors").err
 

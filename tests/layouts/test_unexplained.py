@@ -6,8 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import layout_samples as checkpoints
-from tests.support import layout_variations as conventions
+from tests.support import layout_samples, layout_variations
 from tests.support.helpers import assert_same, read_safetensors, refused, run, write_safetensors
 from tests.support.layout_outcomes import assert_reads, dequantize, refusal, suggested_params
 from tests.support.layout_samples import BF16, E8M0, LAYER, WEIGHT, fp8, integers, scales
@@ -181,7 +180,7 @@ def test_layouts_that_are_known_but_not_read(layout, parts, tmp_path):
 
 
 def test_an_activations_scales_with_no_known_layer_after_them(tmp_path):
-    model = conventions.awq_scaled(follower="fc2")
+    model = layout_variations.awq_scaled(follower="fc2")
     message = refusal(model, tmp_path)
     assert "h.0.mlp.act.scales" in message
     dequantize(model, tmp_path, "--params", suggested_params(message))
@@ -190,11 +189,11 @@ def test_an_activations_scales_with_no_known_layer_after_them(tmp_path):
 @pytest.mark.parametrize("follower", ["dense_4h_to_h", "fc_out", "c_proj", "down_proj"])
 @pytest.mark.parametrize("converted", [True, False])
 def test_an_activations_scales_go_into_the_next_layer(follower, converted, tmp_path):
-    assert_reads(conventions.awq_scaled("act", follower, converted), tmp_path)
+    assert_reads(layout_variations.awq_scaled("act", follower, converted), tmp_path)
 
 
 def misspelt_mlx():
-    model = checkpoints.mlx_affine(4, 64)
+    model = layout_samples.mlx_affine(4, 64)
     model.config = {"bits": 4, "group_size": 64, "decoder.up": {"bits": 8, "group_size": 32}}
     return model
 
@@ -202,7 +201,7 @@ def misspelt_mlx():
 def misspelt_quark():
     model = MODELS["quark-uint4"]()
     signed = {"weight": model.config["global_quant_config"]["weight"] | {"dtype": "int4"}}
-    return conventions.configured(model, layer_quant_config={"decoder.up": signed})
+    return layout_variations.configured(model, layer_quant_config={"decoder.up": signed})
 
 
 @pytest.mark.parametrize("make", [misspelt_mlx, misspelt_quark])
@@ -222,7 +221,7 @@ def test_a_setting_that_matches_no_module_is_refused(make, tmp_path):
     ],
 )
 def test_one_that_can_change_no_value_is_a_warning(name, change, tmp_path):
-    model = conventions.configured(MODELS[name](), **change)
+    model = layout_variations.configured(MODELS[name](), **change)
     assert "'decoder.up', which matches no module" in assert_reads(model, tmp_path)
 
 
@@ -230,14 +229,14 @@ def test_one_that_can_change_no_value_is_a_warning(name, change, tmp_path):
 def test_a_comfyui_entry_that_matches_no_module(name, tmp_path):
     model = MODELS[name]()
     model.parts.pop("comfy_quant", None)
-    model.metadata = conventions.comfy_header("decoder.up", format="mxfp8")
+    model.metadata = layout_variations.comfy_header("decoder.up", format="mxfp8")
     assert "'decoder.up', which matches no module" in refusal(model, tmp_path)
 
 
 def test_a_comfyui_entry_without_the_prefix_misses_its_scale(tmp_path):
     model = MODELS["comfy-mxfp8"]()
     del model.parts["weight_scale"]
-    model.metadata = conventions.comfy_header(LAYER.removeprefix("model."), format="mxfp8")
+    model.metadata = layout_variations.comfy_header(LAYER.removeprefix("model."), format="mxfp8")
     assert "weight_scale" in refusal(model, tmp_path)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import qtool
 from qtool.planning.budget.knapsack import Option, solve
-from tests.support import calibrated_models as models
+from tests.support import calibrated_models
 from tests.support.calibrated_models import EMBEDDING, FIXTURE, weight
 from tests.support.helpers import refused, run
 
@@ -79,7 +79,7 @@ def test_bits_are_counted_as_inspect_counts_them(weights):
 
 def test_the_bytes_go_where_errors_cost_most(weights):
     dear, cheap = weight(0, "mlp.up_proj"), weight(1, "mlp.up_proj")
-    models.write_statistics("stats.safetensors", weights, {dear: 300, cheap: 0.003})
+    calibrated_models.write_statistics("stats.safetensors", weights, {dear: 300, cheap: 0.003})
     result = quantize("model", "out.safetensors", max_bits=5.5, **STATS)
     bits = {entry.name: entry.bits_per_value for entry in result.tensors}
     assert bits[dear] >= bits[weight(0, "mlp.gate_proj")] + 2 >= bits[cheap] + 4
@@ -87,7 +87,7 @@ def test_the_bytes_go_where_errors_cost_most(weights):
     actual = {
         name: 1e-4
         * {dear: 300, cheap: 0.003}.get(name, 1)
-        * models.cost(own, qtool.dequantize(decoded[name], "float32"))
+        * calibrated_models.cost(own, qtool.dequantize(decoded[name], "float32"))
         for name, own in weights.items()
         if own.ndim == 2
     }
@@ -95,7 +95,9 @@ def test_the_bytes_go_where_errors_cost_most(weights):
 
 
 def test_fused_layers_share_a_type_and_follow_a_pin(weights):
-    models.write_statistics("stats.safetensors", weights, {weight(0, "self_attn.v_proj"): 1e4})
+    calibrated_models.write_statistics(
+        "stats.safetensors", weights, {weight(0, "self_attn.v_proj"): 1e4}
+    )
     pin = {weight(1, "mlp.up_proj"): {"type": "int8"}}
     types = types_of(quantize("model", "out/", max_size="170kB", rules=pin, **STATS, **CT))
     assert len({types[weight(0, f"self_attn.{part}_proj")] for part in "qkv"} - {"int4"}) == 1

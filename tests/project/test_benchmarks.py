@@ -1,15 +1,28 @@
 """The benchmark runs, at a size too small to mean anything, and its peers do the same work."""
 
+import shutil
+from fnmatch import fnmatchcase
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import qtool
-from benchmarks import in_memory, scripts
-from benchmarks.__main__ import ROWS, main
+from benchmarks import scripts
+from benchmarks.__main__ import ROWS, main, race, row
 from benchmarks.data import Data
+from benchmarks.on_disk import LLAMA
 from tests.support.helpers import read_safetensors
+
+
+def test_a_row_gives_qtools_time_as_a_share_of_each_peers():
+    # Each call gives the seconds and megabytes of the next run.
+    ours, theirs = iter([(1, 30), (2, 50), (9, 40)]), iter([(4, 700), (4, 900), (3, 800)])
+    results = race({"qtool": ours.__next__, "cp": theirs.__next__}, repeats=3)
+    assert results["cp"] == {"seconds": 4, "ratio": 0.5, "megabytes": 900}
+    assert (
+        row("copy", 1.25, results) == "| copy | 2 s, 50 MB | **0.50** of cp (4 s, 900 MB) | 1.25 |"
+    )
 
 
 @pytest.mark.peers
@@ -25,8 +38,14 @@ def test_the_rows_run(tmp_path):
     ]
     only = [f"--only={glob}" for glob in globs]
     results = main(["--size=2MiB", "--repeats=1", f"--chart={tmp_path / 'chart.svg'}", *only])
-    assert in_memory.ROWS.keys() <= results.keys() <= ROWS.keys()
-    assert all(result["qtool"]["ratio"] == 1 and len(result) > 1 for result in results.values())
+    wanted = {name for name in ROWS if any(fnmatchcase(name, glob) for glob in globs)}
+    if not shutil.which(LLAMA):
+        wanted -= {name for name in wanted if "groups of 32" in name or "int4" in name}
+    assert wanted <= results.keys()
+    for name, contenders in results.items():
+        assert len(contenders) > 1, f"{name} has no peer"
+        for result in contenders.values():
+            assert result["seconds"] > 0, name
     assert "dequantize int8" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 

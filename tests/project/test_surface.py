@@ -1,9 +1,11 @@
-"""The public names, arguments, flags and JSON keys. Scripts depend on each line of surface*.txt.
+"""surface*.txt pin the names, arguments, flags and JSON keys that the manual shows, and no others.
 
-Nothing may leave those files. To add to them on purpose: python -m tests.project.test_surface
+Users' scripts depend on each line, so one that leaves needs an upgrade step in CHANGELOG.md.
+To write the files anew: python -m tests.project.test_surface
 """
 
 import inspect
+import re
 import tempfile
 from pathlib import Path
 
@@ -15,9 +17,9 @@ from qtool.layouts import WRITERS
 from qtool.schemes.settings import OUTPUT_KEYS, SOURCE_KEYS
 from qtool.schemes.types import PLAIN_TYPES, TYPES
 from tests.project import reference
-from tests.support import torch_models as language_models
+from tests.support import torch_models
 from tests.support.calibrated_models import llama, write_statistics
-from tests.support.helpers import SAMPLES, run
+from tests.support.helpers import ROOT, SAMPLES, run
 
 
 def python_names():
@@ -63,6 +65,19 @@ def json_keys(runs):
         yield from key_paths(result, f"json {command} ")
 
 
+def shown(lines):
+    """The lines whose last name stands in the manual's code. A keyword counts if its flag does."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    manual = "\n".join(page.read_text("utf-8") for page in pages)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+
+    def names(text):
+        return [name.lstrip("-").replace("-", "_") for name in re.findall(r"[\w-]+", text)]
+
+    known = {*names(code), *TYPES}  # the manual gives the integer types as ranges
+    return {line for line in lines if names(line.partition(" at ")[0])[-1] in known}
+
+
 def surface(folder):
     floats, int8, broken = (SAMPLES / f"{n}.safetensors" for n in ("float", "int8", "broken"))
     out, model = folder / "out.safetensors", folder / "model"
@@ -80,14 +95,14 @@ def surface(folder):
         ("check", SAMPLES / "codes.npy"),
         ("convert", int8, out),
     ]
-    return {*python_names(), *words(), *json_keys(runs)}
+    return shown({*python_names(), *words(), *json_keys(runs)})
 
 
 def surface_with_runtimes(folder):
     """What only the commands that run a model can show."""
     pytest.importorskip("transformers")
-    model, text = language_models.make(folder / "language"), folder / "text"
-    text.write_text(language_models.PASSAGE, encoding="utf-8")
+    model, text = torch_models.make(folder / "language"), folder / "text"
+    text.write_text(torch_models.PASSAGE, encoding="utf-8")
     device, golden = SAMPLES / "device", folder / "golden.safetensors"
     runs = [
         ("trace", device / "model.tflite", device / "input.npy", golden),
@@ -95,7 +110,7 @@ def surface_with_runtimes(folder):
         ("evaluate", model, model, "--text", text, "--tokens", 256),
         ("calibrate", model, folder / "measured.safetensors", "--text", text, "--tokens", 256),
     ]
-    return set(json_keys(runs)) - surface(folder)
+    return shown(json_keys(runs)) - surface(folder)
 
 
 PINNED = {surface: "surface.txt", surface_with_runtimes: "surface-with-runtimes.txt"}
@@ -112,5 +127,7 @@ if __name__ == "__main__":
     for find, name in PINNED.items():
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(__file__).with_name(name)
-            lines = {*path.read_text().splitlines(), *find(Path(scratch))}
+            lines = find(Path(scratch))
+            for gone in sorted(set(path.read_text().splitlines()) - lines):
+                print(f"No longer pinned: {gone}")
             path.write_text("\n".join(sorted(lines)) + "\n")

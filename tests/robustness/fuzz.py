@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import pytorch_files as pytorch
+from tests.support import pytorch_files
 from tests.support.helpers import run, write_safetensors
 from tests.support.small_checkpoints import (
     INDEX,
@@ -114,13 +114,15 @@ class Fuzzer:
         for suffix in ("safetensors", "npz"):
             run("quantize", self.floats, folder / f"q.{suffix}", "--rules", rules)
             self.seeds[suffix] = (folder / f"q.{suffix}").read_bytes()
-        scheme = pytorch.named("torch.per_channel_affine")
-        scales, zeros = (pytorch.tensor(np.ones(4, dtype)) for dtype in ("float64", "int64"))
+        scheme = pytorch_files.named("torch.per_channel_affine")
+        scales, zeros = (pytorch_files.tensor(np.ones(4, dtype)) for dtype in ("float64", "int64"))
         view = (0, (4, 2), (8, 3), (scheme, scales, zeros, 0))
         self.pickled = {
-            "w": pytorch.tensor(values, 1, (3, 4), (1, 8), False, {}, {"neg": True}),
-            "q": pytorch.tensor(values.astype("int8"), *view, kind="QInt8", rebuild="qtensor"),
-            "net": [pytorch.module({"weight": pytorch.tensor(values)})],
+            "w": pytorch_files.tensor(values, 1, (3, 4), (1, 8), False, {}, {"neg": True}),
+            "q": pytorch_files.tensor(
+                values.astype("int8"), *view, kind="QInt8", rebuild="qtensor"
+            ),
+            "net": [pytorch_files.module({"weight": pytorch_files.tensor(values)})],
         }
         fp8_model(folder / "model")
         self.documents = {n: (folder / "model" / n).read_text() for n in ("config.json", INDEX)}
@@ -165,14 +167,18 @@ class Fuzzer:
         return self._file(zip_bytes(members, rng.choice([0, 8])))
 
     def pytorch(self, rng):
-        zipped = zip_bytes(pytorch.members_of(self.pickled))
-        return self._file(mutate_bytes(rng, rng.choice([zipped, pytorch.old_bytes(self.pickled)])))
+        zipped = zip_bytes(pytorch_files.members_of(self.pickled))
+        return self._file(
+            mutate_bytes(rng, rng.choice([zipped, pytorch_files.old_bytes(self.pickled)]))
+        )
 
     def pickle(self, rng):
         """Damage to the bytes of the pickle under a true checksum, or to one of its values."""
         if rng.random() < 0.5:
-            return self._file(zip_bytes(pytorch.members_of(pytorch.mutated(rng, self.pickled))))
-        members = pytorch.members_of(self.pickled)
+            return self._file(
+                zip_bytes(pytorch_files.members_of(pytorch_files.mutated(rng, self.pickled)))
+            )
+        members = pytorch_files.members_of(self.pickled)
         members["archive/data.pkl"] = mutate_bytes(rng, members["archive/data.pkl"])
         return self._file(zip_bytes(members))
 

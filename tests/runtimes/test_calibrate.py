@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import torch_models as models
+from tests.support import torch_models
 from tests.support.helpers import read_metadata, read_safetensors, refused, run
 from tests.support.torch_models import PASSAGE
 
@@ -35,10 +35,10 @@ def entries_of(path):
     ],
 )
 def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
-    model = models.make(tmp_path / "model", kind)
-    network, seen = models.load(model), []
+    model = torch_models.make(tmp_path / "model", kind)
+    network, seen = torch_models.load(model), []
     network.get_submodule(module).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    network(models.windows_of(model, PASSAGE, 16, 64))
+    network(torch_models.windows_of(model, PASSAGE, 16, 64))
     inputs = seen[0].detach().double().numpy().reshape(1024, -1)
     expected = inputs.T @ inputs / 1024
     roots = np.sqrt(expected.diagonal())
@@ -56,7 +56,7 @@ def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral"])
 def test_the_predicted_kl_comes_true(kind, text, tmp_path):
-    model = models.make(
+    model = torch_models.make(
         tmp_path / "model", kind, **{"num_experts_per_tok": 4} if kind == "mixtral" else {}
     )
     path, _ = calibrated(model, text, 4096)
@@ -67,31 +67,31 @@ def test_the_predicted_kl_comes_true(kind, text, tmp_path):
 
 
 def test_its_own_writing_follows_the_seed(text, tmp_path):
-    model = models.make(tmp_path / "model", adds_bos=True)
+    model = torch_models.make(tmp_path / "model", adds_bos=True)
     files = [calibrated(model, None, 128, seed=seed)[0].read_bytes() for seed in (0, 0, 1)]
     assert files[0] == files[1] and files[0][-999:] != files[2][-999:]
 
 
-@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("kind", torch_models.KINDS)
 def test_it_writes_what_the_model_would(kind, text, tmp_path, monkeypatch):
     """With the likeliest token in place of a sampled one, a whole window predicts the same."""
     import torch
 
     from qtool.runtimes.language import writing
 
-    model, written, write = models.make(tmp_path / "model", kind), [], writing.write
+    model, written, write = torch_models.make(tmp_path / "model", kind), [], writing.write
     monkeypatch.setattr(writing, "quick_dtype", lambda device: torch.float32)
     monkeypatch.setattr(writing, "sample", lambda logits, random: logits.argmax(-1))
     monkeypatch.setattr(writing, "write", lambda *a: written.append(write(*a)) or written[0])
     calibrated(model, None, 128)
     tokens = torch.from_numpy(written[0])
     assert tokens[0, 0] == 256
-    assert (models.load(model)(tokens).logits.argmax(-1)[:, :-1] == tokens[:, 1:]).all()
+    assert (torch_models.load(model)(tokens).logits.argmax(-1)[:, :-1] == tokens[:, 1:]).all()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_the_size_is_told_first_and_experts_keep_it_small(kind, text, tmp_path):
-    model, path = models.make(tmp_path / "model", kind), tmp_path / "stats.safetensors"
+    model, path = torch_models.make(tmp_path / "model", kind), tmp_path / "stats.safetensors"
     told = run("calibrate", model, path, "--text", text, "--tokens=1024").err.splitlines()[0]
     kilobytes = float(re.fullmatch(r"qtool: note: .* about (\d+)kB", told)[1])
     assert path.stat().st_size == pytest.approx(1000 * kilobytes, rel=0.2)
@@ -109,9 +109,11 @@ def idle_expert(model):
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp_path):
-    model = models.make(tmp_path / "model", "mixtral", change=idle_expert, num_experts_per_tok=3)
+    model = torch_models.make(
+        tmp_path / "model", "mixtral", change=idle_expert, num_experts_per_tok=3
+    )
     if stacked:
-        models.load(model).save_pretrained(model, save_original_format=False)
+        torch_models.load(model).save_pretrained(model, save_original_format=False)
     path, result = calibrated(model, text)
     assert [note.code for note in result.notes] == ["no_statistics"]
     values = []
@@ -125,7 +127,7 @@ def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp
 
 
 def test_a_model_that_cannot_fit_needs_a_text(text, tmp_path, monkeypatch):
-    model, path = models.make(tmp_path / "model"), tmp_path / "stats.safetensors"
+    model, path = torch_models.make(tmp_path / "model"), tmp_path / "stats.safetensors"
     monkeypatch.setattr("qtool.runtimes.language.writing._memory", lambda device: 1000)
     assert "--text" in refused("calibrate", model, path)
     run("calibrate", model, path, "--text", text, "--tokens=64")
@@ -135,7 +137,7 @@ def test_a_failure_loses_nothing(text, tmp_path):
     def spoil(model):
         model.model.layers[0].mlp.up_proj.weight[0, 0] = np.nan
 
-    model = models.make(tmp_path / "model", change=spoil)
+    model = torch_models.make(tmp_path / "model", change=spoil)
     (path := tmp_path / "stats.safetensors").write_text("earlier")
     assert "NaN" in refused("calibrate", model, path, "--text", text, "--tokens=64")
     assert path.read_text() == "earlier"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import torch_models as models
+from tests.support import torch_models
 from tests.support.helpers import read_safetensors, refused, run, write_safetensors
 from tests.support.torch_models import PASSAGE
 
@@ -18,7 +18,7 @@ FEW = {"tokens": 192, "threads": 1}
 
 @pytest.fixture(scope="module")
 def llama(text, tmp_path_factory):
-    return models.make(tmp_path_factory.mktemp("llama"))
+    return torch_models.make(tmp_path_factory.mktemp("llama"))
 
 
 def edited(llama, folder, **config):
@@ -28,15 +28,15 @@ def edited(llama, folder, **config):
     return folder
 
 
-@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("kind", torch_models.KINDS)
 def test_it_agrees_with_a_plain_script(kind, text, tmp_path, monkeypatch):
     monkeypatch.setattr("qtool.runtimes.language.model.BATCH_TOKENS", 128)
-    model = models.make(tmp_path / "model", kind, adds_bos=kind == "gemma2")
+    model = torch_models.make(tmp_path / "model", kind, adds_bos=kind == "gemma2")
     qtool.files.quantize(model, tmp_path / "int4", layout="qtool", type="int4")
     qtool.files.dequantize(tmp_path / "int4", tmp_path / "decoded")
     result = qtool.files.evaluate(model, tmp_path / "int4", model, text=text, **FEW)
-    windows = models.windows_of(model, PASSAGE, 3, 64)
-    expected = models.judged_plainly(model, tmp_path / "decoded", windows)
+    windows = torch_models.windows_of(model, PASSAGE, 3, 64)
+    expected = torch_models.judged_plainly(model, tmp_path / "decoded", windows)
     quantized, itself = result.candidates
     assert {key: quantized[key] for key in expected} == pytest.approx(expected, rel=2e-3)
     assert (itself.kl, itself.kl_p99, itself.same_top) == (0, 0, 1)
@@ -47,7 +47,7 @@ def test_it_agrees_with_a_plain_script(kind, text, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "gemma2", "mixtral", "qwen3_moe"])
 def test_a_gguf_file_of_the_same_values_is_the_same_model(kind, text, tmp_path):
-    model = models.make(tmp_path / "model", kind)
+    model = torch_models.make(tmp_path / "model", kind)
     run("convert", model, tmp_path / "model.gguf")
     result = qtool.files.evaluate(model, [tmp_path / "model.gguf"], text=text, **FEW)
     assert result.candidates[0].kl < 1e-6

@@ -10,7 +10,7 @@ import qtool
 from qtool import kernels
 from qtool.arrays import boxes
 from qtool.schemes.fitting import mse
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import assert_same, read_safetensors, write_safetensors
 
 CONDITIONS = [
@@ -41,12 +41,12 @@ def tensors(draw, shape=None):
 
 @st.composite
 def options_for(draw, shape):
-    name = draw(st.sampled_from(model.ALL_TYPES))
+    name = draw(st.sampled_from(scalar_arithmetic.ALL_TYPES))
     options = {"type": name, "method": draw(st.sampled_from(["minmax", "mse"]))}
-    if name in model.MICRO:
+    if name in scalar_arithmetic.MICRO:
         return options
     options["scale_dtype"] = draw(st.sampled_from([None, "float32", "float16", "bfloat16"]))
-    if name in model.INTEGERS:
+    if name in scalar_arithmetic.INTEGERS:
         options["symmetric"] = draw(st.sampled_from([None, True, False]))
         options["rounding"] = draw(st.sampled_from([None, "half_away", "to_zero"]))
     choices = [{}, {"per_tensor": True}]

@@ -1,17 +1,23 @@
 import numpy as np
 import pytest
 
+import qtool
 from tests.support.helpers import read_safetensors
+from tests.support.hub import download_files
 
 
 @pytest.mark.peers
 def test_int4_beats_q4_0_on_a_real_model():
-    pytest.importorskip("gguf")
-    hub = pytest.importorskip("huggingface_hub")
-    from benchmarks.quality import MODEL, ROWS, encoded
-
-    tensors = read_safetensors(hub.hf_hub_download(MODEL, "model.safetensors"))
-    weights = {n: t.astype(np.float32) for n, t in tensors.items() if n.endswith("_proj.weight")}
-    ours, theirs = (encoded(weights, ROWS[row])[1:] for row in ("int4 mse", "Q4_0"))
-    assert ours[1] == theirs[1] == 4.5
-    assert ours[0] >= theirs[0] + 0.4
+    gguf = pytest.importorskip("gguf")
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    (path,) = download_files("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    our_noise = their_noise = 0.0
+    for name, stored in read_safetensors(path).items():
+        if name.endswith("_proj.weight"):
+            weight = stored.astype(np.float32)
+            ours = qtool.quantize(stored, "int4", scale_dtype="float16")
+            assert ours.block_shape == (1, 32)  # so that both take 4.5 bits a value
+            theirs = gguf.dequantize(gguf.quantize(weight, q4_0), q4_0)
+            our_noise += np.square(qtool.dequantize(ours, "float32") - weight).sum(dtype=float)
+            their_noise += np.square(theirs - weight).sum(dtype=float)
+    assert 10 * np.log10(their_noise / our_noise) >= 0.4

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.support import scalar_arithmetic as model
+from tests.support import scalar_arithmetic
 from tests.support.helpers import assert_same
 from tests.support.scalar_arithmetic import F
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-NARROW_INTEGERS = [name for name in model.INTEGERS if model.limits(name)[1] < 256]
+NARROW_INTEGERS = [
+    name for name in scalar_arithmetic.INTEGERS if scalar_arithmetic.limits(name)[1] < 256
+]
 
 
 def weights(shape, seed=0):
@@ -22,19 +24,25 @@ def weights(shape, seed=0):
 @pytest.mark.parametrize("name", NARROW_INTEGERS)
 @pytest.mark.parametrize("rounding", ["half_even", "half_away", "to_zero"])
 def test_every_integer_code_and_every_tie(name, rounding):
-    low, high = model.limits(name)
+    low, high = scalar_arithmetic.limits(name)
     codes, zero_point = np.arange(low, high + 1), low + 1
     values = qtool.dequantize(qtool.QTensor(codes, name, 0.3, zero_point))
-    assert_same(values, np.array([model.decode(code, 0.3, zero_point) for code in codes]))
+    assert_same(
+        values, np.array([scalar_arithmetic.decode(code, 0.3, zero_point) for code in codes])
+    )
     ties = (np.arange(low - 3, high + 3) - zero_point + 0.5).astype(F) * F(0.25)
     x = np.concatenate([ties, np.nextafter(ties, F(9e9)), np.nextafter(ties, F(-9e9)), values])
     q = qtool.quantize(x, name, scale=0.25, zero_point=zero_point, rounding=rounding)
-    assert q.codes.tolist() == [model.encode(v, 0.25, zero_point, name, rounding) for v in x]
+    assert q.codes.tolist() == [
+        scalar_arithmetic.encode(v, 0.25, zero_point, name, rounding) for v in x
+    ]
 
 
-@pytest.mark.parametrize("name", [*model.FLOAT8, "float4_e2m1fn", "nf4", *model.MICRO])
+@pytest.mark.parametrize(
+    "name", [*scalar_arithmetic.FLOAT8, "float4_e2m1fn", "nf4", *scalar_arithmetic.MICRO]
+)
 def test_every_small_float_code(name):
-    table = model.table(name)
+    table = scalar_arithmetic.table(name)
     codes = np.arange(table.size)
     assert_same(qtool.dequantize(qtool.QTensor(codes, name, 0.5)), table * F(0.5))
     finite, expected = np.isfinite(table), codes.copy()
@@ -44,9 +52,9 @@ def test_every_small_float_code(name):
     np.testing.assert_array_equal(encoded, expected[finite])
 
 
-@pytest.mark.parametrize("name", [*model.FLOAT8, "float4_e2m1fn"])
+@pytest.mark.parametrize("name", [*scalar_arithmetic.FLOAT8, "float4_e2m1fn"])
 def test_small_floats_round_as_ml_dtypes_does(name):
-    values = np.unique(model.table(name)[np.isfinite(model.table(name))])
+    values = np.unique(scalar_arithmetic.table(name)[np.isfinite(scalar_arithmetic.table(name))])
     ties = (values[1:] + values[:-1]) / 2
     x = np.concatenate([ties, np.nextafter(ties, F(9e9)), np.nextafter(ties, F(-9e9)), values * 3])
     unsigned_zero = x + F(0) if name == "float4_e2m1fn" else x  # as ONNX has it
@@ -54,7 +62,7 @@ def test_small_floats_round_as_ml_dtypes_does(name):
     assert_same(qtool.quantize(x, name, scale=1).codes, expected.view(np.uint8))
 
 
-@pytest.mark.parametrize("name", [*model.INTEGERS, *model.ARM])
+@pytest.mark.parametrize("name", [*scalar_arithmetic.INTEGERS, *scalar_arithmetic.ARM])
 @pytest.mark.parametrize(
     ("options", "block_shape"),
     [
@@ -69,16 +77,39 @@ def test_small_floats_round_as_ml_dtypes_does(name):
 def test_minmax(name, options, block_shape):
     x = weights((3, 5, 11))
     x[0, :2], x[1, :2], x[2, :2] = 0, np.abs(x[1, :2]), -np.abs(x[2, :2])
-    rounding = "half_away" if name in model.ARM else "half_even"
-    scale_dtype = "bfloat16" if np.ptp(model.limits(name)) < 255 else "float32"
+    rounding = "half_away" if name in scalar_arithmetic.ARM else "half_even"
+    scale_dtype = "bfloat16" if np.ptp(scalar_arithmetic.limits(name)) < 255 else "float32"
     for asymmetric in (False,) if name.startswith("qsymm") else (False, True):
         q = qtool.quantize(x, name, method="minmax", asymmetric=asymmetric, **options)
         assert q.block_shape == block_shape
-        for at, block in model.blocks(x.shape, block_shape):
-            scale, zero_point = model.minmax(x[block], name, asymmetric, scale_dtype)
+        for at, block in scalar_arithmetic.blocks(x.shape, block_shape):
+            scale, zero_point = scalar_arithmetic.minmax(x[block], name, asymmetric, scale_dtype)
             assert (q.scale[at], q.zero_point[at]) == (scale, zero_point)
-            codes = [model.encode(v, scale, zero_point, name, rounding) for v in x[block].flat]
+            codes = [
+                scalar_arithmetic.encode(v, scale, zero_point, name, rounding)
+                for v in x[block].flat
+            ]
             assert q.codes[block].ravel().tolist() == codes
+
+
+@pytest.mark.parametrize(
+    ("alias", "dtype", "zero_point", "codes"),
+    [
+        # Arm's types round ties away from zero. Signed32 is plain int32, which rounds them to even.
+        ("QAsymmU8", "uint8", 10, [0, 7, 11, 13, 255]),
+        ("QAsymmS8", "int8", 10, [-128, 7, 11, 13, 127]),
+        ("QSymmS8", "int8", 0, [-128, -3, 1, 3, 127]),
+        ("QSymmS16", "int16", 0, [-32768, -3, 1, 3, 32767]),
+        ("Signed32", "int32", 0, [-100000, -2, 0, 2, 100000]),
+    ],
+)
+def test_arm_nns_names_for_types(alias, dtype, zero_point, codes):
+    x = np.float32([-100000, -2.5, 0.5, 2.5, 100000])
+    q = qtool.quantize(x, alias, scale=1.0, zero_point=zero_point)
+    assert (q.codes.dtype, q.codes.tolist()) == (dtype, codes)
+    if alias.startswith("QSymm"):
+        with pytest.raises(qtool.QtoolError, match="zero point"):
+            qtool.quantize(x, alias, scale=1.0, zero_point=10)
 
 
 @pytest.mark.parametrize(
@@ -145,13 +176,17 @@ def test_nf4_takes_the_nearest_table_entry():
     x = weights((4, 128))
     groups = x.reshape(4, 2, 64)
     peak = np.abs(groups).max(-1)
-    distances = np.abs((groups / peak[..., None])[..., None].astype(np.float64) - model.NF4)
+    distances = np.abs(
+        (groups / peak[..., None])[..., None].astype(np.float64) - scalar_arithmetic.NF4
+    )
     q = qtool.quantize(x, "nf4", scale_dtype="float32")
     assert_same(q.scale, peak)
     np.testing.assert_array_equal(q.codes, distances.argmin(-1).reshape(x.shape))
 
 
-@pytest.mark.parametrize("name", ["int2", "uint3", "int4", "int8", "int32", "nf4", *model.MICRO])
+@pytest.mark.parametrize(
+    "name", ["int2", "uint3", "int4", "int8", "int32", "nf4", *scalar_arithmetic.MICRO]
+)
 def test_mse_is_never_worse_than_minmax_in_any_block(name):
     x = weights((16, 256))
     errors = {}
@@ -166,7 +201,7 @@ def test_mse_is_never_worse_than_minmax_in_any_block(name):
 def test_mse_clips_one_very_large_block():
     x = np.random.default_rng(0).laplace(size=(300, 300)).astype(F)
     by_method = [qtool.quantize(x, "int4", per_tensor=True, method=m) for m in ("minmax", "mse")]
-    plain, searched = (model.sqnr(x, qtool.dequantize(q)) for q in by_method)
+    plain, searched = (scalar_arithmetic.sqnr(x, qtool.dequantize(q)) for q in by_method)
     assert searched > plain + 4
 
 

@@ -82,3 +82,9 @@ def write_onnx(path, nodes, constants, inputs=None, outputs=(), **saving):
     path.parent.mkdir(exist_ok=True)
     onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), path, **saving)
     return path
+
+
+def packed(codes, bits):
+    """Each row of narrow codes as a stream of bits, lowest first, as ONNX packs them."""
+    planes = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(planes.reshape(len(codes), -1), axis=-1, bitorder="little")

@@ -5,7 +5,8 @@ import json
 
 import numpy as np
 
-from tests.support.plain_quantization import quantized, spread
+from tests.support.plain_quantization import quantized
+from tests.support.scalar_arithmetic import spread
 
 _BLOCK = 128
 
@@ -19,7 +20,7 @@ def compensated(w, moments, bits, group=64, by_size=False):
     damped = moments[order][:, order] + 0.01 * np.diag(moments).mean() * np.eye(len(order))
     upper = np.linalg.cholesky(np.linalg.inv(damped)).T
     q = quantized(w, bits, (1, group), signed=False)
-    scale, zero = (spread(p, q.block, w.shape).T for p in (q.scale, q.zero_point))
+    scale, zero = (spread(p, w.shape, q.block).T for p in (q.scale, q.zero_point))
     columns, errors = w.T[order].astype(np.float64), np.zeros(w.T.shape)
     for at, j in enumerate(order):
         start = at - at % _BLOCK

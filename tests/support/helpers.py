@@ -1,4 +1,4 @@
-"""What the tests share: running the command line, and files made and read without qtool."""
+"""Running the command line, and making and reading safetensors files without qtool."""
 
 import io
 import json

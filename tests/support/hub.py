@@ -17,3 +17,9 @@ def download(repository):
         if "/" not in name and any(fnmatchcase(name, glob) for glob in WANTED):
             hub.hf_hub_download(repository, name)
     return Path(hub.hf_hub_download(repository, "config.json")).parent
+
+
+def download_files(repository, *files):
+    """The paths of some files of a repository."""
+    hub = pytest.importorskip("huggingface_hub")
+    return [Path(hub.hf_hub_download(repository, file)) for file in files]

@@ -7,6 +7,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
+from tests.support import scalar_arithmetic
 from tests.support.helpers import write_safetensors
 
 E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
@@ -81,9 +82,8 @@ def padded_words(codes, bits):
 
 
 def spread(parameter, shape, blocks):
-    """A parameter per block, as one per value."""
-    index = np.ix_(*[np.arange(n) // block for n, block in zip(shape, blocks, strict=True)])
-    return parameter.astype(np.float32)[index]
+    """A parameter per block, as a float32 for each value."""
+    return scalar_arithmetic.spread(parameter.astype(np.float32), shape, blocks)
 
 
 def _compressed(format, **weights):

@@ -1,11 +1,11 @@
-"""More tiny checkpoints: the conventions that are variations on those of `checkpoints`."""
+"""More tiny checkpoints: the conventions that are variations on those of `layout_samples`."""
 
 import json
 from functools import partial
 
 import numpy as np
 
-from tests.support import layout_samples as checkpoints
+from tests.support import layout_samples
 from tests.support.layout_samples import (
     BF16,
     E4M3,
@@ -30,7 +30,7 @@ def configured(model, **changes):
 
 
 def awq_scaled(act="act", follower="fc_out", converted=True):
-    model, divisor = checkpoints.awq(), scales(np.float16, 96)
+    model, divisor = layout_samples.awq(), scales(np.float16, 96)
     if not converted:
         model.parts, model.type = {"weight": np.float16(model.values)}, "float16"
         model.values = np.float32(model.parts["weight"])
@@ -42,7 +42,7 @@ def awq_scaled(act="act", follower="fc_out", converted=True):
 
 
 def auto_round(packing, family):
-    model = checkpoints.awq() if family == "awq" else checkpoints.gptq(version=family)
+    model = layout_samples.awq() if family == "awq" else layout_samples.gptq(version=family)
     model.config = {"quant_method": "auto-round", "packing_format": packing, "sym": False}
     return configured(model, bits=4, group_size=32)
 
@@ -62,7 +62,9 @@ def mistral(tile=None):
 def ollama(type):
     affine = type.startswith("int")
     model = (
-        checkpoints.mlx_affine(int(type[3]), 32) if affine else checkpoints.mlx_microscaled(type)
+        layout_samples.mlx_affine(int(type[3]), 32)
+        if affine
+        else layout_samples.mlx_microscaled(type)
     )
     names = {"weight": "weight", "scales": "weight.scale", "biases": "weight.bias"}
     parts = {names[part]: array for part, array in model.parts.items()}
@@ -71,14 +73,14 @@ def ollama(type):
 
 
 def mlx_renamed(key, layer):
-    model = checkpoints.mlx_affine(8, 32)
+    model = layout_samples.mlx_affine(8, 32)
     model.config = {"bits": 4, "group_size": 64, key: {"bits": 8, "group_size": 32}}
     model.prefix, model.name = f"{layer}.", f"{layer}.weight"
     return model
 
 
 def modelopt_stack():
-    flat, name = checkpoints.modelopt_nvfp4(2 * 32, 32), "model.layers.0.mlp.experts.down_proj"
+    flat, name = layout_samples.modelopt_nvfp4(2 * 32, 32), "model.layers.0.mlp.experts.down_proj"
 
     def stacked(array):
         return array.reshape(2, 32, -1).transpose(0, 2, 1)
@@ -102,7 +104,7 @@ def modelopt(model, algorithm, mixed=False):
 
 
 def modelopt_tiles(mixed=False):
-    model = checkpoints.block_fp8("weight_scale")
+    model = layout_samples.block_fp8("weight_scale")
     model.parts["weight_scale"] = model.parts["weight_scale"].reshape(2, 1, 2, 1)
     return modelopt(model, "FP8_PB_WO", mixed)
 
@@ -121,7 +123,7 @@ def mxfp8():
 
 
 def gpt_oss_original():
-    model, name = checkpoints.gpt_oss(), "block.0.mlp.mlp1_weight"
+    model, name = layout_samples.gpt_oss(), "block.0.mlp.mlp1_weight"
     parts = {part.replace("_", "."): array for part, array in model.parts.items()}
     return Model("gpt-oss", "mxfp4", model.values.transpose(0, 2, 1), parts, prefix=name, name=name)
 
@@ -135,7 +137,7 @@ def comfy_int8(*shape):
 
 def comfy_mxfp8(dtype, rows=128, columns=256):
     packed, raw, values, scale = _microscaled("mxfp8", rows, columns)
-    parts = {"weight": packed.view(E4M3), "weight_scale": checkpoints.tiled(raw).view(dtype)}
+    parts = {"weight": packed.view(E4M3), "weight_scale": layout_samples.tiled(raw).view(dtype)}
     return Model("comfyui", "mxfp8", values * scale, parts, metadata=comfy_header(format="mxfp8"))
 
 
@@ -144,7 +146,7 @@ def comfy_header(key=LAYER, **marker):
 
 
 def comfy_described():
-    model = checkpoints.comfy_nvfp4()
+    model = layout_samples.comfy_nvfp4()
     marker = {"format": "nvfp4", "group_size": 16, "orig_dtype": "torch.bfloat16"}
     model.parts["comfy_quant"] = text(marker)
     model.metadata = comfy_header(LAYER.removeprefix("model."), **marker, orig_shape=[130, 70])
@@ -201,10 +203,12 @@ def hqq(bits, axis, shape=(12, 24), size=16):
 
 _VISION = "language_model.model.layers.0.mlp.up_proj"
 
-MODELS = checkpoints.MODELS | {
+MODELS = layout_samples.MODELS | {
     "awq-scaled": awq_scaled,
     "awq-scaled-bloom": partial(awq_scaled, "gelu_impl", "dense_4h_to_h"),
-    "awq-marlin": lambda: configured(checkpoints.awq(), quant_method="awq_marlin", version="GEMM"),
+    "awq-marlin": lambda: configured(
+        layout_samples.awq(), quant_method="awq_marlin", version="GEMM"
+    ),
     "auto-round-plain": partial(auto_round, "auto_round", "gptq_v2"),
     "auto-round-gptqmodel": partial(auto_round, "auto_round:gptqmodel", "gptq_v2"),
     "auto-round-awq": partial(auto_round, "auto_round:auto_awq", "awq"),
@@ -215,8 +219,8 @@ MODELS = checkpoints.MODELS | {
     "mlx-renamed-short": partial(mlx_renamed, LAYER, _VISION),
     "mlx-renamed-head": partial(mlx_renamed, "lm_head", "language_model.lm_head"),
     "modelopt-stack": modelopt_stack,
-    "modelopt-w4a16": lambda: modelopt(checkpoints.modelopt_nvfp4(), "W4A16_NVFP4"),
-    "modelopt-mxfp8": lambda: modelopt(checkpoints.ct_microscaled("mxfp8"), "MXFP8"),
+    "modelopt-w4a16": lambda: modelopt(layout_samples.modelopt_nvfp4(), "W4A16_NVFP4"),
+    "modelopt-mxfp8": lambda: modelopt(layout_samples.ct_microscaled("mxfp8"), "MXFP8"),
     "modelopt-tiles": modelopt_tiles,
     "modelopt-mixed": partial(modelopt_tiles, mixed=True),
     "fbgemm": lambda: per_row_fp8("fbgemm", {"quant_method": "fbgemm_fp8"}, (12, 1)),

@@ -10,6 +10,7 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.commands.compare import compare
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.tensor import Tensor
+from tests.support.scalar_arithmetic import spread
 
 CAUSES = {
     *("wrong_scale", "wrong_zero_point", "wrong_signedness"),
@@ -26,12 +27,6 @@ def weights(shape, seed=0):
         sizes = [n if k == axis else 1 for k, n in enumerate(shape)]
         values *= random.lognormal(0, 0.25, sizes)
     return values.astype(np.float32)
-
-
-def spread(parameter, block, shape):
-    for axis, size in enumerate(block):
-        parameter = np.repeat(parameter, size, axis)
-    return parameter[tuple(map(slice, shape))]
 
 
 def per_block(operation, values, block):
@@ -55,7 +50,7 @@ class Coded:
     @property
     def values(self):
         scale, zero_point = (
-            spread(p, self.block, self.codes.shape) for p in (self.scale, self.zero_point)
+            spread(p, self.codes.shape, self.block) for p in (self.scale, self.zero_point)
         )
         return (self.codes - zero_point).astype(np.float32) * scale.astype(np.float32)
 
@@ -97,8 +92,8 @@ def quantized(values, bits, block, signed=True, rounding=np.rint, shrink=1.0):
     scale = (np.maximum(-low, high) if signed else high - low) / highest
     scale = np.where(scale == 0, 1, scale).astype(np.float32)
     zero_point = (np.zeros(scale.shape) if signed else np.rint(-low / scale)).astype(np.int64)
-    codes = rounding(values / spread(scale, block, values.shape))
-    codes = (codes + spread(zero_point, block, values.shape)).clip(lowest, highest)
+    codes = rounding(values / spread(scale, values.shape, block))
+    codes = (codes + spread(zero_point, values.shape, block)).clip(lowest, highest)
     return Coded(codes.astype(np.int64), scale, zero_point, block, bits, signed)
 
 

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.compare.report.test_report import layers, noisy, write_report
 from tests.support import browsers
+from tests.support.reports import layers, noisy, write_report
 from tests.support.terminal import HOSTILE_NAMES
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import torch_models as models
+from tests.support import torch_models
 from tests.support.helpers import run
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -10,8 +10,8 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 
 def test_a_model_runs_from_a_url_as_it_does_locally(server, served, out):
     pytest.importorskip("transformers")
-    run("quantize", models.make(served / "model"), served / "q.safetensors")
-    (served / "text.txt").write_text(models.PASSAGE, encoding="utf-8")
+    run("quantize", torch_models.make(served / "model"), served / "q.safetensors")
+    (served / "text.txt").write_text(torch_models.PASSAGE, encoding="utf-8")
 
     def outcome(root):
         options = "--text", f"{root}/text.txt", "--tokens", 256, "--threads", 1, "--json"

@@ -3,17 +3,9 @@
 import pytest
 
 import qtool
-from tests.storage.remote import conftest as remote
-from tests.support import torch_models as models
+from tests.support import torch_models
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
-
-isolated, served, server, small_spans = (
-    remote.isolated,
-    remote.served,
-    remote.server,
-    remote.small_spans,
-)
 
 
 def test_weights_are_fetched_once_however_often_they_run(
@@ -21,9 +13,9 @@ def test_weights_are_fetched_once_however_often_they_run(
 ):
     pytest.importorskip("transformers")
     monkeypatch.setattr("qtool.runtimes.language.model.BATCH_TOKENS", 64)
-    model, url = models.make(served / "model", hidden_size=256), f"{server.url}/model/"
+    model, url = torch_models.make(served / "model", hidden_size=256), f"{server.url}/model/"
     size = (model / "model.safetensors").stat().st_size
-    (text := tmp_path / "text").write_text(models.PASSAGE)
+    (text := tmp_path / "text").write_text(torch_models.PASSAGE)
     options = {"text": text, "tokens": 256, "threads": 1}
 
     assert qtool.files.evaluate(url, model, **options).candidates[0].kl == 0
