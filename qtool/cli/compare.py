@@ -70,6 +70,8 @@ def command(list_all: bool, **options: Any) -> int:
 
 
 def render(result: "Result", out: Printer, list_all: bool = False) -> None:
+    from qtool.compare.entries import is_paired
+
     tensors = result.tensors
     if result.summary.get("predicted_kl"):
         tensors = sorted(tensors, key=_cheapness)
@@ -83,7 +85,7 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
                     )
     elif list_all or len(tensors) <= _WHOLE_LIST:
         _table(tensors, out, wide=out.console.width >= 110)
-        _explain([t for t in tensors if t["findings"] and _is_paired(t)], out)
+        _explain([t for t in tensors if t["findings"] and is_paired(t)], out)
         out.line()
     else:
         _digest(result, out)
@@ -95,7 +97,9 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
 
 def _digest(result: "Result", out: Printer) -> None:
     """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
-    paired = [tensor for tensor in result.tensors if _is_paired(tensor)]
+    from qtool.compare.entries import is_paired
+
+    paired = [tensor for tensor in result.tensors if is_paired(tensor)]
     notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
     notable.sort(key=_badness)
     # The worst tensor with each fault goes ahead of more tensors with the same one.
@@ -119,10 +123,6 @@ def _digest(result: "Result", out: Printer) -> None:
     out.line(Styled("--all lists every tensor; --html FILE draws them", "dim"))
 
 
-def _is_paired(tensor: "Record") -> bool:
-    return tensor["type_a"] is not None and tensor["type_b"] is not None
-
-
 def _cheapness(record: "Record") -> float:
     """Sorts the greatest predicted KL first, and changes no order where there is none."""
     return -float(record.get("predicted_kl") or 0)
@@ -138,7 +138,9 @@ def _cost(record: "Record") -> list[Cell]:
 
 
 def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
-    shown = sorted(kinds, key=lambda k: (not k["failed"], _cheapness(k), k["min_sqnr_db"]))[:most]
+    from qtool.compare.entries import worst_first
+
+    shown = worst_first(kinds)[:most]
     title = "kind of layer" + (f" ({most} worst of {len(kinds):,})" * (len(kinds) > most))
     counts = [Column("tensors", right=True), Column("failed", right=True)]
     costs = [_KL] * len(_cost(kinds[0]))

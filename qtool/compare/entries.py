@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,8 +44,10 @@ class _Total:
             self.kls.append(kl)
 
     @property
-    def sqnr_db(self) -> float:
+    def sqnr_db(self) -> float | None:
         """One large counter would drown all the weights, so integers count as a last resort."""
+        if not self.tensors:
+            return None
         signal, noise = self.reals
         return (
             sqnr_db(signal, noise)
@@ -71,7 +73,7 @@ class Ledger:
         if self._kls is not None:
             entry["predicted_kl"] = self._kls.get(pair.name)
         self.whole.add(entry, outcome)
-        if outcome.measured:
+        if is_paired(entry):
             self._kinds[kind_of(pair.name)].add(entry, outcome)
         return entry
 
@@ -83,20 +85,20 @@ class Ledger:
             "failed": whole.failed,
             "missing": sum(entry["type_b"] is None for entry in self.entries),
             "extra": sum(entry["type_a"] is None for entry in self.entries),
-            "sqnr_db": whole.sqnr_db if whole.tensors else None,
+            "sqnr_db": whole.sqnr_db,
             "max_abs_error": finite(whole.largest) if whole.tensors else None,
             **self._cost(whole),
         }
 
     def kinds(self) -> list[Record]:
-        """The compared tensors by kind of layer, in order of first appearance."""
+        """The paired tensors by kind of layer, in order of first appearance."""
         return [
             Record(
                 kind=kind,
                 tensors=total.tensors,
                 failed=total.failed,
                 sqnr_db=total.sqnr_db,
-                min_sqnr_db=total.least_sqnr,
+                min_sqnr_db=finite(total.least_sqnr),
                 **self._cost(total),
             )
             for kind, total in self._kinds.items()
@@ -105,6 +107,20 @@ class Ledger:
     def _cost(self, total: _Total) -> dict[str, float | None]:
         kl = math.fsum(total.kls) if total.kls else None
         return {} if self._kls is None else {"predicted_kl": kl}
+
+
+def is_paired(entry: Record) -> bool:
+    return entry["type_a"] is not None and entry["type_b"] is not None
+
+
+def worst_first(groups: Iterable[Record]) -> list[Record]:
+    """Kinds of layer, or other such totals: by failure, then predicted KL, then lowest SQNR."""
+
+    def badness(group: Record) -> tuple[bool, float, float]:
+        lowest = -math.inf if group.min_sqnr_db is None else group.min_sqnr_db
+        return not group.failed, -(group.get("predicted_kl") or 0.0), lowest
+
+    return sorted(groups, key=badness)
 
 
 def _entry(pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
@@ -123,15 +139,15 @@ def _entry(pair: Pair, outcome: Outcome, findings: list[Finding]) -> Record:
 
 
 def _metrics(measured: Outcome) -> dict[str, Any]:
-    count, aa, bb, ab, dd, abs_d, max_d = measured.sums[:7]
-    norms = math.sqrt(aa) * math.sqrt(bb)
-    cosine = finite(ab / norms) if norms else None
+    sums = measured.sums
+    norms = math.sqrt(sums.aa) * math.sqrt(sums.bb)
+    cosine = finite(sums.ab / norms) if norms else None
     return {
-        "max_abs_error": finite(max_d),
-        "mean_abs_error": finite(abs_d / count) if count else None,
-        "rmse": finite(math.sqrt(dd / count)) if count else None,
-        "sqnr_db": sqnr_db(aa, dd),
-        "cosine": cosine and (max(-1.0, min(1.0, cosine)) if dd else 1.0),
+        "max_abs_error": finite(sums.max_d),
+        "mean_abs_error": finite(sums.abs_d / sums.finite) if sums.finite else None,
+        "rmse": finite(math.sqrt(sums.dd / sums.finite)) if sums.finite else None,
+        "sqnr_db": measured.sqnr_db,
+        "cosine": cosine and (max(-1.0, min(1.0, cosine)) if sums.dd else 1.0),
         "worst_index": None if measured.worst is None else list(measured.worst),
         "worst_steps": finite(measured.worst_steps),
         "max_steps": measured.max_steps,

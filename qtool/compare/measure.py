@@ -5,6 +5,8 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from qtool import kernels
 from qtool.arrays import Box, boxes, extent, pieces
 from qtool.arrays.pipeline import Task
@@ -13,7 +15,7 @@ from qtool.compare.advice import advised
 from qtool.compare.causes.screen import is_suspect, is_unlike
 from qtool.compare.outcome import Method, Outcome, are_integers
 from qtool.compare.parts.lines import Lines
-from qtool.compare.sums import COMPLEX, NOTHING, added, needs_width, wide_sums
+from qtool.compare.sums import COMPLEX, NOTHING, added, needs_width, nonfinite_mismatches, wide_sums
 from qtool.errors import QtoolError, located
 from qtool.kernels.operands import Data, ErrorSums, LineSums, Operand, Piece, Shape
 from qtool.schemes.tensor import Tensor
@@ -76,17 +78,7 @@ class Measurement:
         return _Part(box, sums, lines, (a, b), farthest)
 
     def _measure_wide(self, box: Box) -> _Part:
-        def numbers(side: int) -> Data:
-            piece = self._operand(side, box)
-            if (
-                isinstance(piece, Piece)
-                and not piece.scaling
-                and piece.dtype == piece.data.dtype.name
-            ):
-                return piece.data
-            return kernels.decode(piece)[0]
-
-        a, b, lines = numbers(0), numbers(1), None
+        a, b, lines = _numbers(self._operand(0, box)), _numbers(self._operand(1, box)), None
         operands = Piece(a, a.dtype.name), Piece(b, b.dtype.name)
         if self._is_real:  # an error that float32 loses is too slight to single out a line
             kernels.error_sums(*operands, lines=(lines := self.lines.blank(box)))
@@ -100,6 +92,8 @@ class Measurement:
             outcome.worst = _within(part.box, index)
             if not outcome.integers:
                 self._step = steps.step_at(part.operands[1], index)
+        if part.sums.mismatched and outcome.first_mismatch is None:
+            outcome.first_mismatch = _within(part.box, _first_mismatch(*part.operands))
         if part.farthest and part.farthest[0] > (outcome.max_steps or 0):
             outcome.max_steps, outcome.farthest = part.farthest
         self._sums = part.sums if self._sums is NOTHING else added(self._sums, part.sums)
@@ -121,6 +115,18 @@ class Measurement:
         if index and self._is_real and isinstance(a, Piece) and isinstance(b, Piece):
             self.suspect = is_suspect(sums, outcome.worst_steps, a, b, index)
             outcome.is_unlike = is_unlike(sums, outcome.worst_steps, a, b, index)
+
+
+def _numbers(piece: Operand) -> Data:
+    """The values at their full width if they are plain numbers, and otherwise as float32."""
+    if isinstance(piece, Piece) and not piece.scaling and piece.dtype == piece.data.dtype.name:
+        return piece.data
+    return kernels.decode(piece)[0]
+
+
+def _first_mismatch(a: Operand, b: Operand) -> Shape:
+    differs = nonfinite_mismatches(_numbers(a), _numbers(b))
+    return _unravel(int(np.argmax(differs)), differs.shape)
 
 
 def _unravel(position: int, shape: Shape) -> Shape:

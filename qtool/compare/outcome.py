@@ -48,6 +48,7 @@ class Outcome:
     integers: bool = False
     _sums: bytes = _SUMS.pack(*NOTHING)
     worst: Shape | None = None  # where the largest error is, if there is an error
+    first_mismatch: Shape | None = None  # where NaN or infinity first differs
     worst_steps: float | None = None  # that error, in B's steps there
     max_steps: int | None = None  # codes between A and B, at most, if they were counted
     farthest: Shape = ()  # where that is

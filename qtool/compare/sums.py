@@ -35,13 +35,20 @@ def needs_width(a: str, b: str) -> bool:
 
 
 @np.errstate(all="ignore")
+def nonfinite_mismatches(a: Data, b: Data) -> Data:
+    """Where one side is NaN or infinite, and the other is not the same."""
+    agrees = (np.isfinite(a) & np.isfinite(b)) | (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.asarray(~agrees)
+
+
+@np.errstate(all="ignore")
 def wide_sums(a: Data, b: Data, atol: float, rtol: float) -> ErrorSums:
     """As `kernels.error_sums`, for integers, float64 and complex numbers."""
     a, b = a.reshape(-1), b.reshape(-1)
     kind = np.result_type(a, b, np.float64)
     x, y = a.astype(kind), b.astype(kind)
     both = np.isfinite(x) & np.isfinite(y)
-    mismatched = np.count_nonzero(~(both | (x == y) | (np.isnan(x) & np.isnan(y))))
+    mismatched = np.count_nonzero(nonfinite_mismatches(x, y))
     x[~both] = y[~both] = 0
     d = np.abs(_difference(a, b) if a.dtype.kind in "iub" and b.dtype.kind in "iub" else y - x)
     worst = int(np.where(both, d, -1).argmax()) if both.any() else -1

@@ -20,6 +20,8 @@ def _judged(pair: Pair, outcome: Outcome, gates: Gates) -> Iterator[Finding]:
     assert a and b
     if mismatched := outcome.sums.mismatched:
         message = f"NaN or infinity differs in {mismatched:,} of {counted(a.size, 'value')}"
+        if position := outcome.first_mismatch:
+            message += f", {'first ' if mismatched > 1 else ''}at {list(position)}"
         yield Finding("nonfinite", "error", message)
     if not outcome.sums.max_d:
         yield from gates.breaches(outcome)

@@ -17,6 +17,12 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def stack_of(name: str) -> str:
+    """What comes before the layer's number: `model.layers` for the name above."""
+    found = _INDEX.search(name)
+    return name[: found.start()] if found else ""
+
+
 def kind_of(name: str) -> str:
     """What repeats from layer to layer: `mlp.experts.*.up_proj.weight` for the name above."""
     first = _INDEX.search(name)

@@ -76,6 +76,7 @@ class Tab:
         self.driver, self.script = driver, driver.execute_script
         viewport = {"width": width, "height": height}
         driver.browsing_context.set_viewport(driver.current_window_handle, viewport)
+        driver.get("about:blank")  # opening the same address again would count as a reload
         driver.get(path.as_uri())
 
     def find(self, selector):

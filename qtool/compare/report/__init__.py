@@ -8,12 +8,14 @@ from typing import Any
 
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.sources import Sources
+from qtool.compare.entries import is_paired
+from qtool.compare.report.depths import Depth, depths_of
 from qtool.compare.report.error_map import Plot
 from qtool.compare.report.overview import SHADES, overview
 from qtool.compare.report.ranking import BY_KL, decibels, headline, is_nonfinite, state
 from qtool.compare.report.shortlist import Shortlist
 from qtool.errors import QtoolError, counted
-from qtool.models.kinds import kind_of, layer_of
+from qtool.models.kinds import kind_of
 from qtool.results.records import Record, Result
 from qtool.scheduler import Scheduler
 from qtool.storage.atomic import refuse_sources, replacing, require_room
@@ -64,6 +66,8 @@ def write_report(
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     rank_of = {entry.name: at for at, entry in enumerate(ranked)}
+    depths = depths_of(entry.name for entry in result.tensors)
+    failures = [entry for entry in result.tensors if not entry.ok]
     page = environment.get_template("page.html").stream(
         version=VERSION,
         labels=labels,
@@ -75,12 +79,16 @@ def write_report(
         notes=[*result.get("findings", ()), *result.get("notes", ())],
         ranking=ranking,
         by_kl=ranking is BY_KL,
-        overview=overview(ranked, ranking),
+        first_failure=next(filter(is_paired, failures), failures[0] if failures else None),
+        overview=overview(result.tensors, depths, ranking),
         shades=SHADES,
         worst=[(entry, rank_of[entry.name]) for entry in islice(worst, _WORST)],
         plotted=len(plots),
         differing=shortlist.differing,
-        rows=(_row(entry, rank_of[entry.name], plots.get(entry.name)) for entry in result.tensors),
+        rows=(
+            _row(entry, rank_of[entry.name], depths.get(entry.name), plots.get(entry.name))
+            for entry in result.tensors
+        ),
     )
     with replacing(Path(destination)) as stream:
         page.dump(stream, "utf-8", "backslashreplace")
@@ -92,9 +100,9 @@ def _causes(result: Result) -> list[tuple[tuple[str, str], int]]:
     return sorted(counts.most_common(), key=lambda item: item[0][0] != "error")
 
 
-def _row(entry: Record, rank: int, plot: Plot | None) -> list[Any]:
+def _row(entry: Record, rank: int, depth: Depth | None, plot: Plot | None) -> list[Any]:
     """A list, in the order that the script unpacks, is half the size of an object."""
-    place = entry.name, kind_of(entry.name), layer_of(entry.name)
+    place = entry.name, kind_of(entry.name), depth
     metrics = [entry.get(key) and float(f"{entry[key]:.7g}") for key in _METRICS]
     findings = [[f.severity, f.code, f.message] for f in entry.findings]
     about = " \N{MIDDLE DOT} ".join(filter(None, [entry.type_b, entry.get("node")]))

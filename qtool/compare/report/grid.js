@@ -1,17 +1,5 @@
 // Makes the grid one stop for the Tab key, within which the arrows move and Enter chooses.
 
-function choose(cell) {
-  const { kind } = cell.parentNode.dataset;
-  const { first, last } = cell.dataset;
-  const layers = first && `layer ${first === last ? first : `${first} to ${last}`}`;
-  const within = (layer) => !first || (layer !== null && layer >= first && layer <= last);
-  narrow(
-    cell,
-    [kind, layers].filter(Boolean).join(", "),
-    (tensor) => (kind === undefined || tensor.kind === kind) && within(tensor.layer),
-  );
-}
-
 function runGrid(grid) {
   const stops = [...grid.querySelectorAll("[tabindex]")];
   const rowOf = (cell) => stops.filter((other) => other.parentNode === cell.parentNode);
@@ -28,8 +16,8 @@ function runGrid(grid) {
     ArrowDown: (cell) => below(cell, 1)?.focus(),
     Home: (cell) => rowOf(cell)[0].focus(),
     End: (cell) => rowOf(cell).at(-1).focus(),
-    Enter: choose,
-    " ": choose,
+    Enter: narrow,
+    " ": narrow,
   };
   let current = stops[0];
   current.tabIndex = 0;
@@ -37,13 +25,15 @@ function runGrid(grid) {
     current.tabIndex = -1;
     current = target;
     current.tabIndex = 0;
+    // Browsers scroll only to a cell that is wholly hidden, and not from under the sticky names.
+    if (target.matches("td:focus-visible")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
   });
   grid.addEventListener("keydown", (event) => {
     if (!KEYS[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     KEYS[event.key](event.target);
   });
-  grid.addEventListener("click", ({ target }) => stops.includes(target) && choose(target));
+  grid.addEventListener("click", ({ target }) => stops.includes(target) && narrow(target));
 }
 
 if (byId("overview")) runGrid(byId("overview"));

@@ -1,14 +1,15 @@
 """The report's grid of tensors by kind and by layer, of bounded size for any model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
+from qtool.compare.entries import is_paired, worst_first
+from qtool.compare.report.depths import Depth
 from qtool.compare.report.ranking import Ranking
-from qtool.models.kinds import kind_of, layer_of
+from qtool.models.kinds import kind_of
 from qtool.results.records import Record
-
-Key = TypeVar("Key")
 
 _MOST_KINDS = 24
 _MOST_COLUMNS = 96
@@ -18,26 +19,45 @@ SHADES = 6
 _TAIL = 0.04
 
 
-class Kind(NamedTuple):
+class GridRow(NamedTuple):
+    """One kind of layer."""
+
     name: str
     tensors: int
     pooled: float | None
     cells: list[Record | None]  # the worst tensor of each column
 
 
-class Column(NamedTuple):
+class GridColumn(NamedTuple):
+    """One layer, or a few neighbours in one stack if there are too many."""
+
+    stack: str
     layers: range | None  # None is for tensors outside any layer
+    pooled: float | None
+
+
+class WorstGroup(NamedTuple):
+    """The kind of layer, or the depth, that does worst."""
+
+    name: str | Depth
+    failed: int
     pooled: float | None
 
 
 class Overview(NamedTuple):
     ranking: Ranking
-    columns: list[Column]
-    kinds: list[Kind]
+    columns: list[GridColumn]
+    rows: list[GridRow]
     hidden_kinds: int
     ends: tuple[float, float] | None  # the values of the palest colour and the strongest
-    worst_kind: tuple[str, float] | None
-    worst_layer: tuple[int, float] | None
+    worst_kind: WorstGroup | None
+    worst_depth: WorstGroup | None
+
+    @property
+    def stacks(self) -> list[tuple[str, int]]:
+        """The label and the number of columns of each stack of layers."""
+        runs = groupby(column.stack for column in self.columns)
+        return [(stack, len(list(columns))) for stack, columns in runs]
 
     def shade(self, value: float) -> int:
         best, worst = map(self.ranking.harm, self.ends or (value, value))
@@ -45,34 +65,38 @@ class Overview(NamedTuple):
         return min(SHADES - 1, max(0, int((self.ranking.harm(value) - best) / span * SHADES)))
 
 
-def overview(ranked: Sequence[Record], ranking: Ranking) -> Overview:
-    """`ranked` has the worst tensors first."""
+def overview(entries: Sequence[Record], depths: Mapping[str, Depth], ranking: Ranking) -> Overview:
     by_kind: dict[str, list[Record]] = defaultdict(list)
-    by_layer: dict[int | None, list[Record]] = defaultdict(list)
-    for entry in ranked:
+    by_depth: dict[Depth | None, list[Record]] = defaultdict(list)
+    for entry in entries:
         by_kind[kind_of(entry.name)].append(entry)
-        by_layer[layer_of(entry.name)].append(entry)
-    groups = _columns(by_layer)
-    column_of = {layer: at for at, group in enumerate(groups) for layer in group}
-    kinds = []
-    for name in sorted(list(by_kind)[:_MOST_KINDS], key=lambda n: (_is_outside(by_kind[n]), n)):
-        cells: list[Record | None] = [None] * len(groups)
-        for entry in reversed(by_kind[name]):
-            cells[column_of[layer_of(entry.name)]] = entry
-        kinds.append(Kind(name, len(by_kind[name]), ranking.pooled(by_kind[name]), cells))
+        by_depth[depths.get(entry.name)].append(entry)
+
+    groups = _column_groups(list(by_depth))
+    column_of = {depth: at for at, group in enumerate(groups) for depth in group}
     columns = [
-        Column(_span(group), ranking.pooled(e for layer in group for e in by_layer[layer]))
+        _column(group, ranking.pooled(entry for depth in group for entry in by_depth[depth]))
         for group in groups
     ]
-    passed = (ranking.value(cell) for kind in kinds for cell in kind.cells if cell and cell.ok)
+
+    shown = sorted(by_kind, key=lambda kind: min(map(ranking.severity, by_kind[kind])))
+    shown = shown[:_MOST_KINDS]
+    rows = []
+    for kind in sorted(shown, key=lambda kind: (by_kind[kind][0].name not in depths, kind)):
+        cells: list[Record | None] = [None] * len(groups)
+        for entry in sorted(by_kind[kind], key=ranking.severity, reverse=True):
+            cells[column_of[depths.get(entry.name)]] = entry
+        rows.append(GridRow(kind, len(by_kind[kind]), ranking.pooled(by_kind[kind]), cells))
+
+    passed = (ranking.value(cell) for row in rows for cell in row.cells if cell and cell.ok)
     return Overview(
-        ranking,
-        columns,
-        kinds,
-        len(by_kind) - len(kinds),
-        _ends([value for value in passed if value is not None], ranking),
-        _worst(by_kind, ranking),
-        _worst({layer: group for layer, group in by_layer.items() if layer is not None}, ranking),
+        ranking=ranking,
+        columns=columns,
+        rows=rows,
+        hidden_kinds=len(by_kind) - len(rows),
+        ends=_ends([value for value in passed if value is not None], ranking),
+        worst_kind=_worst(by_kind.items(), ranking),
+        worst_depth=_worst(((depth, group) for depth, group in by_depth.items() if depth), ranking),
     )
 
 
@@ -84,25 +108,42 @@ def _ends(values: list[float], ranking: Ranking) -> tuple[float, float] | None:
     return best, max(worst, ranking.slightly_worse(best), key=ranking.harm)
 
 
-def _is_outside(entries: list[Record]) -> bool:
-    return layer_of(entries[0].name) is None
+def _column_groups(depths: list[Depth | None]) -> list[Sequence[Depth | None]]:
+    """The depths of each column: stack after stack, and last what is outside any layer."""
+    by_stack: dict[str, list[Depth]] = defaultdict(list)
+    for depth in filter(None, depths):
+        by_stack[depth.stack].append(depth)
+    per_column = -(-sum(map(len, by_stack.values())) // _MOST_COLUMNS)
+    groups: list[Sequence[Depth | None]] = []
+    for stack in map(sorted, by_stack.values()):
+        groups += [stack[at : at + per_column] for at in range(0, len(stack), per_column)]
+    return [*groups, [None]] if None in depths else groups
 
 
-def _columns(layers: Collection[int | None]) -> list[Sequence[int | None]]:
-    """The layers of each column. Neighbours share one if there are too many."""
-    numbers = sorted(layer for layer in layers if layer is not None)
-    step = -(-len(numbers) // _MOST_COLUMNS) or 1
-    runs = [numbers[start : start + step] for start in range(0, len(numbers), step)]
-    return [*runs, *[[None]] * (None in layers)]
+def _column(depths: Sequence[Depth | None], pooled: float | None) -> GridColumn:
+    first, last = depths[0], depths[-1]
+    if first is None or last is None:
+        return GridColumn("", None, pooled)
+    return GridColumn(first.stack, range(first.layer, last.layer + 1), pooled)
 
 
-def _span(layers: Sequence[int | None]) -> range | None:
-    first, last = layers[0], layers[-1]
-    return None if first is None or last is None else range(first, last + 1)
-
-
-def _worst(groups: Mapping[Key, list[Record]], ranking: Ranking) -> tuple[Key, float] | None:
-    """The group with the worst pooled value, if there are several to choose from."""
-    pooled = ((key, ranking.pooled(group)) for key, group in groups.items())
-    lossy = [(key, value) for key, value in pooled if value is not None]
-    return max(lossy, key=lambda item: ranking.harm(item[1])) if len(lossy) > 1 else None
+def _worst(
+    groups: Iterable[tuple[str | Depth, list[Record]]], ranking: Ranking
+) -> WorstGroup | None:
+    """The group that the terminal would list first, if there are several and one has an error."""
+    totals = [
+        Record(
+            name=name,
+            failed=sum(not entry.ok for entry in paired),
+            min_sqnr_db=min((e.sqnr_db for e in paired if e.sqnr_db is not None), default=None),
+            predicted_kl=sum(entry.get("predicted_kl") or 0 for entry in paired),
+            pooled=ranking.pooled(paired),
+        )
+        for name, entries in groups
+        if (paired := list(filter(is_paired, entries)))
+    ]
+    if len(totals) < 2:
+        return None
+    worst = worst_first(totals)[0]
+    is_faultless = not worst.failed and worst.pooled is None
+    return None if is_faultless else WorstGroup(worst.name, worst.failed, worst.pooled)

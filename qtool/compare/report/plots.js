@@ -54,6 +54,7 @@ function emptyPlot(label, xs, ys, ...caption) {
 const COOL = [[64, 188, 216], [54, 115, 214]];
 const HOT = [[245, 184, 61], [224, 68, 53]];
 const [PEAK, MISMATCH] = [254, 255];
+const MOST_RINGS = 24;
 
 function heatColour(level, [from, to]) {
   if (level === MISMATCH) return [163, 71, 230, 255];
@@ -67,7 +68,7 @@ function heatMap({ matrix, cell, peak, levels: encoded }, ramp) {
   const ticks = (length, drawn) =>
     [...new Set([0, Math.floor(length / 2), length])].map((at) => [at / drawn, at < 1e4 ? at : compact(at)]);
   const key = element("span", "", "0 ", element("i", "heat"), ` ${figure(peak)}`);
-  const [plot] = emptyPlot(
+  const [plot, draw] = emptyPlot(
     "Heat map of the error",
     ticks(matrix[1], columns * cell[1]),
     ticks(matrix[0], rows * cell[0]),
@@ -91,7 +92,13 @@ function heatMap({ matrix, cell, peak, levels: encoded }, ramp) {
     const error = level === MISMATCH ? "NaN or infinity differs" : `about ${figure((peak * level) / PEAK)}`;
     canvas.title = `rows ${span(0, y)}, columns ${span(1, x)}: ${error}`;
   });
-  plot.querySelector(".frame").append(canvas);
+  plot.querySelector(".frame").prepend(canvas);
+  // A cell can be two pixels wide, so a few that hold NaN or infinity get a ring each.
+  const mismatches = [...levels.keys()].filter((at) => levels[at] === MISMATCH);
+  for (const at of mismatches.length <= MOST_RINGS ? mismatches : []) {
+    const [y, x] = [Math.floor(at / columns), at % columns];
+    draw("circle", { cx: across((x + 0.5) / columns), cy: down((y + 0.5) / rows), r: 7 });
+  }
   return plot;
 }
 

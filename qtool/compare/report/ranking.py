@@ -1,7 +1,6 @@
 """What the report ranks tensors by: SQNR, or the predicted KL where there is one."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -36,22 +35,22 @@ class Ranking(NamedTuple):
 
 
 BY_SQNR = Ranking(
-    "sqnr_db",
-    "SQNR",
-    "median",
-    statistics.median,
-    lambda db: -db,
-    lambda db: db - 1.5,
-    "{:.1f} dB".format,
+    key="sqnr_db",
+    title="SQNR",
+    pooling="lowest",
+    pool=min,
+    harm=lambda db: -db,
+    slightly_worse=lambda db: db - 1.5,
+    text="{:.1f} dB".format,
 )
 BY_KL = Ranking(
-    "predicted_kl",
-    "Predicted KL",
-    "total",
-    math.fsum,
-    lambda kl: 10 * math.log10(max(kl, 1e-30)),
-    lambda kl: 2 * kl,
-    "{:.2g}".format,
+    key="predicted_kl",
+    title="Predicted KL",
+    pooling="total",
+    pool=math.fsum,
+    harm=lambda kl: 10 * math.log10(max(kl, 1e-30)),
+    slightly_worse=lambda kl: 2 * kl,
+    text="{:.2g}".format,
 )
 
 

@@ -2,16 +2,24 @@
 
 const PAGE = 100; // rows added at a time: the document stays small however many tensors there are
 const EXACT = 999;
+const WORST = { sqnr: -Infinity, cosine: -Infinity, max: Infinity, mean: Infinity, rmse: Infinity, kl: Infinity };
+
+// What the page calls a tensor, so that the filter finds it by that.
+function verdictWords(ok, sqnr, findings) {
+  if (ok) return sqnr === null ? ["skipped"] : sqnr === EXACT ? ["passed", "exact"] : ["passed"];
+  const isFinite = findings.every(([, code]) => code !== "nonfinite");
+  return ["failed", "failures", sqnr === null ? "not compared" : isFinite ? "" : "not finite"];
+}
 
 const tensors = JSON.parse(byId("data").textContent).rows.map(
-  ([name, kind, layer, ok, sqnr, max, mean, rmse, cosine, kl, rank, shape, about, findings, plot], index) => ({
-    index, name, kind, layer, ok, sqnr, max, mean, rmse, cosine, kl, rank, shape, about, findings, plot,
-    text: [name, ...findings.flat()].join(" ").toLowerCase(),
+  ([name, kind, depth, ok, sqnr, max, mean, rmse, cosine, kl, rank, shape, about, findings, plot], index) => ({
+    index, name, kind, depth, ok, sqnr, max, mean, rmse, cosine, kl, rank, shape, about, findings, plot,
+    text: [name, ...findings.flat(), ...verdictWords(ok, sqnr, findings)].join(" ").toLowerCase(),
   }),
 );
 
-const view = { key: "rank", direction: 1, narrowing: null, origin: null, matches: [], shown: 0 };
-const opened = new Set();
+const view = { key: "rank", direction: 1, origin: null, matches: [], shown: 0 };
+const opened = new Set(); // of names
 const body = byId("tensors").tBodies[0];
 const headers = [...byId("tensors").tHead.rows[0].cells];
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
@@ -53,13 +61,13 @@ function appendRow(tensor) {
   const row = body.appendChild(element("tr", "tensor", ...cells));
   const button = row.querySelector("button");
   const show = () => {
-    button.ariaExpanded = opened.has(tensor);
-    if (opened.has(tensor)) row.after(detailRow(tensor));
+    button.ariaExpanded = opened.has(tensor.name);
+    if (opened.has(tensor.name)) row.after(detailRow(tensor));
     else if (row.nextSibling?.matches(".opened")) row.nextSibling.remove();
   };
   row.addEventListener("click", ({ target }) => {
     if (target !== button && !getSelection().isCollapsed) return;
-    if (!opened.delete(tensor)) opened.add(tensor);
+    if (!opened.delete(tensor.name)) opened.add(tensor.name);
     show();
   });
   show();
@@ -94,21 +102,27 @@ function matcher(word) {
 function filter() {
   const tests = byId("filter").value.toLowerCase().split(/\s+/).map(matcher);
   if (byId("only-failed").checked) tests.push((tensor) => !tensor.ok);
-  if (view.narrowing) tests.push(view.narrowing);
+  const choice = view.origin && choiceOf(view.origin);
+  if (choice) tests.push((tensor) => isChosen(tensor, choice));
   view.matches = tensors.filter((tensor) => tests.every((test) => test(tensor)));
   view.shown = 0;
   body.replaceChildren();
   return showMore();
 }
 
+// The metrics leave out a NaN, so a tensor that has one sorts as the worst by each of them.
+function sortValue(tensor, key) {
+  return key in WORST && has(tensor, "nonfinite") ? WORST[key] : tensor[key];
+}
+
 // What could not be measured goes last in either direction.
 function sort() {
   const { key, direction } = view;
-  const order = key === "name" ? naturally : (a, b) => a - b;
-  tensors.sort(
-    (a, b) =>
-      (a[key] === null) - (b[key] === null) || direction * order(a[key], b[key]) || a.index - b.index,
-  );
+  const order = key === "name" ? naturally : (a, b) => (a > b) - (a < b);
+  tensors.sort((one, other) => {
+    const [a, b] = [sortValue(one, key), sortValue(other, key)];
+    return (a === null) - (b === null) || direction * order(a, b) || one.index - other.index;
+  });
   for (const header of headers) {
     const state = direction > 0 ? "ascending" : "descending";
     header.ariaSort = header.dataset.key === key ? state : null;
@@ -116,29 +130,90 @@ function sort() {
   filter();
 }
 
+// What a finding's button or a cell of the grid stands for: any of `code`, `kind` and a run of layers.
+const choiceOf = (origin) => ({ ...origin.parentNode.dataset, ...origin.dataset });
+
+function isChosen(tensor, { code, kind, stack, first, last }) {
+  const [itsStack, layer] = tensor.depth ?? [];
+  return (
+    (code === undefined || has(tensor, code)) &&
+    (kind === undefined || tensor.kind === kind) &&
+    (first === undefined || (itsStack === stack && layer >= first && layer <= last))
+  );
+}
+
+function setOrigin(origin) {
+  view.origin = origin;
+  byId("narrowed").hidden = !origin;
+  if (!origin) return;
+  const { code, kind, stack, first, last } = choiceOf(origin);
+  const layers = first && `${stack} layer ${first === last ? first : `${first} to ${last}`}`.trim();
+  byId("narrowed").textContent = `${[code, kind, layers].filter(Boolean).join(", ")} ×`;
+}
+
 // Shows only what `origin` stands for, a lone tensor opened. The focus goes there, and later back.
-function narrow(origin, label, test) {
-  Object.assign(view, { origin, narrowing: test });
-  Object.assign(byId("narrowed"), { hidden: false, textContent: `${label} ×` });
+function narrow(origin) {
+  setOrigin(origin);
   byId("filter").value = "";
   byId("only-failed").checked = false;
-  const chosen = tensors.filter(test);
-  if (chosen.length === 1) opened.add(chosen[0]);
+  const choice = choiceOf(origin);
+  const chosen = tensors.filter((tensor) => isChosen(tensor, choice));
+  if (chosen.length === 1) opened.add(chosen[0].name);
   filter().focus({ preventScroll: true });
   byId("all").scrollIntoView();
 }
 
 function widen() {
-  view.narrowing = null;
-  byId("narrowed").hidden = true;
+  const { origin } = view;
+  setOrigin(null);
   filter();
-  view.origin.focus();
+  origin.focus();
+}
+
+// Escape undoes one thing at a time. Browsers differ in whether they would empty the box themselves.
+function undo(event) {
+  event.preventDefault();
+  if (byId("filter").value) {
+    byId("filter").value = "";
+    filter();
+    byId("filter").focus();
+  } else if (view.origin) {
+    widen();
+  }
+}
+
+// The page's entry in the history keeps what the reader chose, for Reload and Back.
+function save() {
+  history.replaceState(
+    {
+      key: view.key,
+      direction: view.direction,
+      choice: view.origin && JSON.stringify(choiceOf(view.origin)),
+      text: byId("filter").value,
+      onlyFailed: byId("only-failed").checked,
+      opened: [...opened],
+      shown: view.shown,
+    },
+    "",
+  );
+}
+
+// The file may have been written anew since, so a column or a cell may be gone.
+function restore({ key, direction, choice, text, onlyFailed, opened: names, shown }) {
+  if (headers.some((header) => header.dataset.key === key)) Object.assign(view, { key, direction });
+  const origins = [...document.querySelectorAll("[data-code], #overview [tabindex]")];
+  setOrigin(origins.find((origin) => JSON.stringify(choiceOf(origin)) === choice));
+  byId("filter").value = text;
+  byId("only-failed").checked = onlyFailed;
+  for (const name of names) opened.add(name);
+  sort();
+  while (view.shown < Math.min(shown, view.matches.length)) showMore();
 }
 
 for (const header of headers) {
   header.addEventListener("click", () => {
     const { key } = header.dataset;
-    const worstFirst = ["max", "mean", "rmse", "kl"].includes(key) ? -1 : 1;
+    const worstFirst = WORST[key] > 0 ? -1 : 1;
     view.direction = key === view.key ? -view.direction : worstFirst;
     view.key = key;
     sort();
@@ -146,19 +221,19 @@ for (const header of headers) {
 }
 
 for (const button of document.querySelectorAll("[data-code]")) {
-  const { code } = button.dataset;
-  button.addEventListener("click", () => narrow(button, code, (tensor) => has(tensor, code)));
+  button.addEventListener("click", () => narrow(button));
 }
 
 byId("narrowed").addEventListener("click", widen);
-byId("all").addEventListener("keydown", ({ key }) => key === "Escape" && view.narrowing && widen());
+byId("all").addEventListener("keydown", (event) => event.key === "Escape" && undo(event));
 byId("filter").addEventListener("input", filter);
 byId("only-failed").addEventListener("change", filter);
 byId("more").addEventListener("click", () => showMore().focus({ preventScroll: true }));
-// After Back, a browser fills the boxes in again without an event, some only once the page shows.
-addEventListener("pageshow", ({ persisted }) => persisted || setTimeout(filter));
+for (const type of ["click", "input", "change"]) addEventListener(type, save);
+addEventListener("keydown", ({ key }) => ["Enter", " ", "Escape"].includes(key) && save());
 
-sort();
 for (const card of document.querySelectorAll("[data-rank]")) {
-  card.firstElementChild.after(details(tensors[card.dataset.rank]));
+  card.firstElementChild.after(details(tensors.find(({ rank }) => rank === Number(card.dataset.rank))));
 }
+if (history.state) restore(history.state);
+else sort();

@@ -1,6 +1,5 @@
 """The report in Chromium and in Firefox."""
 
-import time
 from functools import cache
 
 import numpy as np
@@ -45,6 +44,7 @@ def test_sorting_and_filtering(browse, report):
     assert page.names[:2] == [NAN, FLIPPED]
     measured = [entry for entry in report[1]["tensors"] if entry["rmse"] is not None]
     by_rmse = [entry["name"] for entry in sorted(measured, key=lambda entry: entry["rmse"])]
+    by_rmse.sort(key=lambda name: name == NAN)
     for order in (by_rmse[::-1], by_rmse):
         page.click("[data-key=rmse] button")
         assert page.names == [*order, GONE]
@@ -89,17 +89,62 @@ def test_the_keyboard_goes_through_the_grid_to_a_tensor_and_back(browse, report)
     assert (page.focused, len(page.names)) == (cell, 26)
 
 
-def test_after_back_the_rows_are_those_that_the_boxes_ask_for(browse, report):
+@pytest.mark.parametrize("way", ["back", "reload"])
+def test_back_and_reload_keep_all_that_was_chosen(browse, report, way):
     page = browse(report[0])
-    page.filter("up")
-    page.click("#only-failed")
-    (other := report[0].with_name("other.html")).write_text("<p>Elsewhere")
-    page.driver.get(other.as_uri())
-    page.driver.back()
-    deadline = time.monotonic() + 10
-    while page.names != [FLIPPED] and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert (page.each("#filter", "node.value"), page.names) == (["up"], [FLIPPED])
+    page.click("[data-kind='up.weight'] th")
+    page.click("[data-key=name] button")
+    page.click("[data-key=name] button")
+    names = page.filter("layers.1")
+    assert names == [f"layers.{n}.up.weight" for n in (11, 10, 1)]
+    page.click(".tensor .of-sqnr")
+    if way == "back":
+        (other := report[0].with_name("other.html")).write_text("<p>Elsewhere")
+        page.driver.get(other.as_uri())
+        page.driver.back()
+    else:
+        page.driver.refresh()
+    assert (page.names, page.each("#filter", "node.value")) == (names, ["layers.1"])
+    assert page.each("[aria-sort=descending]") == ["Tensor"]
+    assert page.find("#narrowed").text.startswith("up.weight")
+    assert len(page.each(".opened")) == 1
+
+
+def test_escape_empties_the_box_and_then_leaves_the_choice(browse, report):
+    page = browse(report[0])
+    page.click("[data-kind='up.weight'] th")
+    assert len(page.filter("layers.1")) == 3
+    page.press("ESCAPE")
+    assert (page.each("#filter", "node.value"), len(page.names)) == ([""], 12)
+    page.press("ESCAPE")
+    assert len(page.names) == 26
+
+
+def test_one_nan_is_ringed_and_sorts_as_the_worst(browse, report):
+    page = browse(report[0])
+    assert len(page.each("[data-rank='0'] circle")) == 1
+    for key in ("sqnr", "max", "cosine"):
+        page.click(f"[data-key={key}] button")
+        assert page.names[:2] == [NAN, FLIPPED]
+
+
+def test_the_filter_finds_verdicts(browse, report):
+    page = browse(report[0])
+    assert page.filter("failed") == [NAN, FLIPPED]
+    assert page.filter("skipped") == [GONE]
+    assert page.filter("exact") == ["embed"]
+
+
+def test_on_a_phone_the_focused_cell_is_wholly_in_view(browse, report):
+    page = browse(report[0], width=390)
+    page.press(*["TAB"] * (len(page.each("[data-code]")) + 1), "ARROW_DOWN", "ARROW_RIGHT")
+    margins = """
+        const box = (node) => node.getBoundingClientRect(), cell = document.activeElement;
+        return [box(cell).left - box(cell.parentNode.cells[0]).right,
+                box(cell.closest(".scrolls")).right - box(cell).right];"""
+    for key in ["ARROW_RIGHT"] * 10 + ["ARROW_LEFT"] * 10:
+        page.press(key)
+        assert min(page.script(margins)) >= 0
 
 
 @pytest.mark.parametrize("dark", [False, True])

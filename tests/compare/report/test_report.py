@@ -10,7 +10,7 @@ from qtool.arrays.pipeline import run_tasks
 from qtool.compare.report.error_map import ErrorMap
 from tests.support.helpers import refused, write_safetensors
 from tests.support.reports import RNG, Page, layers, noisy, text_of, write_report
-from tests.support.terminal import HOSTILE_NAMES
+from tests.support.terminal import HOSTILE_NAMES, on_screen
 
 
 def mapped(a, b):
@@ -100,9 +100,38 @@ def test_the_grid_names_the_worst_and_keeps_its_colours_for_the_usual(tmp_path):
     sqnr["layers.7.up.weight"] = 10
     b = {name: 1 + np.array([1, -1, 1, -1]) * 10 ** (-db / 20) for name, db in sqnr.items()}
     path, _ = write_report(tmp_path, a, b)
-    assert "Worst kind: up.weight (median 40.9 dB)" in text_of(path)
-    assert "Worst depth: layer 7 (median 26.4 dB)" in text_of(path)  # of 10 and 42.7
+    assert "Worst kind: up.weight (lowest 10.0 dB)" in text_of(path)
+    assert "Worst depth: layer 7 (lowest 10.0 dB)" in text_of(path)
     assert all(Page(path).find("td", **{"class": f"shade-{shade}"}) for shade in range(6))
+
+
+@pytest.mark.parametrize("fault", ["transposed", "shape", "nonfinite"])
+def test_one_fault_is_the_worst_kind_and_depth_as_in_the_terminal(tmp_path, fault):
+    a = layers(12, (16, 16) if fault == "transposed" else (8, 16))
+    b = noisy(a) | {name: noisy(noisy(noisy(a)))[name] for name in a if ".up." in name}
+    name = "layers.5.down.weight"
+    b[name] = b[name].T.copy()
+    if fault == "nonfinite":
+        b[name] = a[name].copy()
+        b[name][3, 11] = np.nan
+    text = text_of(write_report(tmp_path, a, b, 1)[0])
+    assert "Worst kind: down.weight (1 failed) Worst depth: layer 5 (1 failed)" in text
+    assert f"First to fail: {name} {fault}" in text
+    assert ("in 1 of 128 values, at [3, 11]" in text) == (fault == "nonfinite")
+    lines = on_screen("compare", tmp_path / "a.safetensors", tmp_path / "b.safetensors", status=1)
+    assert lines[0].startswith("kind of layer") and lines[1].startswith("down.weight")
+
+
+def test_encoder_and_decoder_layers_of_one_number_stay_apart(tmp_path):
+    a = {f"model.{s}.{n}": w for s in ("encoder", "decoder") for n, w in layers(3).items()}
+    name = "model.decoder.layers.1.up.weight"
+    path, _ = write_report(tmp_path, a, noisy(a) | {name: -a[name]}, 1)
+    assert "Worst depth: decoder layer 1 (1 failed)" in text_of(path)
+    page = Page(path)
+    stacks = [(th["text"], th["colspan"]) for th in page.find("th", **{"class": "stack"})]
+    assert stacks == [("encoder", "3"), ("decoder", "3")]
+    [bad] = page.find("td", **{"class": "bad"})
+    assert (bad["data-stack"], bad["data-first"]) == ("decoder", "1")
 
 
 def test_a_thousand_tensors_all_have_plots_in_a_few_megabytes(tmp_path):
