@@ -70,7 +70,7 @@ def command(list_all: bool, **options: Any) -> int:
 
 
 def render(result: "Result", out: Printer, list_all: bool = False) -> None:
-    from qtool.compare.entries import is_paired
+    from qtool.comparison.entries import is_paired
 
     tensors = result.tensors
     if result.summary.get("predicted_kl"):
@@ -97,7 +97,7 @@ def render(result: "Result", out: Printer, list_all: bool = False) -> None:
 
 def _digest(result: "Result", out: Printer) -> None:
     """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
-    from qtool.compare.entries import is_paired
+    from qtool.comparison.entries import is_paired
 
     paired = [tensor for tensor in result.tensors if is_paired(tensor)]
     notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
@@ -138,7 +138,7 @@ def _cost(record: "Record") -> list[Cell]:
 
 
 def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
-    from qtool.compare.entries import worst_first
+    from qtool.comparison.entries import worst_first
 
     shown = worst_first(kinds)[:most]
     title = "kind of layer" + (f" ({most} worst of {len(kinds):,})" * (len(kinds) > most))

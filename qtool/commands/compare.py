@@ -10,16 +10,16 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.sources import Source
 from qtool.commands.run import Run
-from qtool.compare import traces
-from qtool.compare.advice import advising
-from qtool.compare.entries import Ledger
-from qtool.compare.examine import examine, workload
-from qtool.compare.folding import excuse_folding
-from qtool.compare.gates import LEAST_SQNR, Gates
-from qtool.compare.outcome import Method, Outcome
-from qtool.compare.pairing import Pair, Renames, narrowed, pair_up, parse_renames
-from qtool.compare.ties import with_ties
-from qtool.compare.verdicts import findings_of, pairing_findings
+from qtool.comparison import traces
+from qtool.comparison.advice import advising
+from qtool.comparison.entries import Ledger
+from qtool.comparison.examine import examine, workload
+from qtool.comparison.folding import excuse_folding
+from qtool.comparison.gates import LEAST_SQNR, Gates
+from qtool.comparison.outcome import Method, Outcome
+from qtool.comparison.pairing import Pair, Renames, narrowed, pair_up, parse_renames
+from qtool.comparison.ties import with_ties
+from qtool.comparison.verdicts import findings_of, pairing_findings
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.notes import Allow
@@ -81,11 +81,11 @@ def compare(
         if method.count_steps:
             _require_codes(run, gates, pairs, method)
         if html is not None:
-            from qtool.compare import report
+            from qtool.comparison import report
 
             report.check_destination(run.sources, html)
         if calibration is not None:
-            from qtool.compare.costs import Costs
+            from qtool.comparison.costs import Costs
 
             costs = Costs(run.scheduler, run.sources, run.notes, calibration, *sides)
         traced = traces.traces_of(sides)
@@ -139,9 +139,9 @@ def _examined(run: Run, pairs: list[Pair], everything: list[Pair], method: Metho
     outcomes = run.scheduler.spread(partial(examine, method), pairs, partial(workload, method))
     examined = list(zip(pairs, outcomes, strict=True))
     if any(outcome.is_unlike or outcome.probe for _, outcome in examined):
-        from qtool.compare.strays import name_strays
+        from qtool.comparison.mixups import name_mixups
 
-        name_strays(run.scheduler, examined, everything, method)
+        name_mixups(run.scheduler, examined, everything, method)
     if method.folded_by:
         run.notes.relay(excuse_folding(examined, method.folded_by))
     return examined

@@ -10,7 +10,7 @@ import numpy as np
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.commands.run import Run
-from qtool.compare.renaming import undo_renaming
+from qtool.comparison.renaming import undo_renaming
 from qtool.errors import QtoolError, listing
 from qtool.kernels.operands import Data
 from qtool.notes import Allow

@@ -10,7 +10,7 @@ import pytest
 
 from qtool.arrays import Cast
 from qtool.checkpoints.reading.source import open_source
-from qtool.compare.renaming import undo_renaming
+from qtool.comparison.renaming import undo_renaming
 from qtool.errors import QtoolError
 from tests.support.container_files import (
     ggml_blocks,

@@ -1,0 +1,104 @@
+"""The one cause of a suspect pair, from the search for faults and the search for wrong parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qtool.arrays import boxes
+from qtool.arrays.pipeline import Execute, Task
+from qtool.comparison.causes import evidence
+from qtool.comparison.causes.faults import CLIP, CROSSED, FACTOR, ZEROS
+from qtool.comparison.causes.search import Case, search
+from qtool.comparison.causes.trial import FaultSums, Trial
+from qtool.comparison.measure import Measurement
+from qtool.comparison.outcome import Method, Outcome
+from qtool.comparison.pairing import Pair
+from qtool.comparison.parts.damage import Damage, find_damage
+from qtool.comparison.steps import has_even_steps
+from qtool.errors import Finding
+
+#: Lines that were only scaled stay parallel to A's, even if rounding then blurs them.
+_PARALLEL = 0.3
+
+
+@dataclass
+class _Suspect:
+    case: Case
+    measurement: Measurement | None
+    outcome: Outcome
+    damage: Damage | None = None
+
+    def seek_damage(self) -> None:
+        if each := self.measurement:
+            self.damage = find_damage(each.a, each.b, each.lines.outliers, self.outcome.sums)
+
+    @property
+    def needs_search(self) -> bool:
+        if self.damage:
+            return self.damage.finding.code != ZEROS.code
+        return self.measurement is None or self.measurement.suspect
+
+
+def diagnose(
+    pairs: Sequence[tuple[Pair, Measurement | None, Outcome]], method: Method, execute: Execute
+) -> None:
+    """Give a `cause` to each outcome that has one. A pair of two shapes has no measurement."""
+    suspects = []
+    for (_, a, b), each, outcome in pairs:
+        assert a and b
+        if each:
+            case = Case(each.a, each.b, (a, b), outcome.worst or (), outcome.sums)
+        else:
+            case = Case(a.data, b.data, (a, b), tuple(n // 2 for n in a.shape))
+        suspects.append(_Suspect(case, each, outcome))
+    execute(
+        Task(s.seek_damage, None, min(2 * s.case.a.size, 4 * boxes.PIECE), s.case.tensors[1].place)
+        for s in suspects
+    )
+    search([suspect.case for suspect in suspects if suspect.needs_search], execute)
+    for suspect in suspects:
+        _conclude(suspect.case, suspect.damage, suspect.outcome, method.folded_by)
+
+
+def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: str) -> None:
+    """A fault that can be undone says more than a place does, if it accounts for that place."""
+    if damage and folded_by and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL:
+        damage = None
+    if case.verdict:
+        trial, tally = case.verdict
+        where = ""
+        if damage and abs(tally.faulty_values - damage.values) < damage.values / 4:
+            where = damage.place
+        unit = " steps" if has_even_steps(case.tensors[1].scaled) else ""
+        outcome.cause = evidence.finding(trial, tally, case.a.shape, case.worst, unit, where)
+        if folded_by and (axis := _scaled_axis(case)) is not None:
+            undone = outcome.cause.message.rpartition("; ")[2]
+            note = Finding(
+                "folded_scales", "note", f"{folded_by} has scaled its channels; {undone}"
+            )
+            # The producer scales columns. Rows alone could be a fault, unless norms changed too.
+            outcome.cause, outcome.if_folded = note if axis else outcome.cause, note
+        if damage and not outcome.if_folded and _undoes(trial, tally, damage, outcome.sums.dd):
+            return
+    if damage:
+        outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
+
+
+def _undoes(trial: Trial, tally: FaultSums, damage: Damage, error: float) -> bool:
+    """Whether it takes most of the damage away, and leaves error like that of the other lines."""
+    rest = error - damage.error
+    slack = 1e-3 * tally.signal * damage.values / tally.values
+    # A factor for every row and column can bend to a few of them, but does nothing for the rest.
+    is_crossed = trial.fault is CROSSED
+    limit = rest / 5 if is_crossed else min(error - 0.7 * damage.error, 5 * rest + slack)
+    return trial.fault is not CLIP and tally.after < limit
+
+
+def _scaled_axis(case: Case) -> int | None:
+    """0 if each row has a positive factor, and 1 if each column has."""
+    if case.verdict is None or len(case.a.shape) != 2:
+        return None
+    (trial, tally), (rows, columns) = case.verdict, case.a.shape
+    if trial.fault is FACTOR and tally.low > 0:
+        axes: dict[tuple[int, ...], int] = {(1, columns): 0, (rows, 1): 1}
+        return axes.get(trial.block_shape)
+    return 1 if trial.fault is CROSSED else None
