@@ -122,7 +122,7 @@ def _keys(kept: Mapping[str, graphs.Kept], feeds: list[graphs.Computed]) -> list
     return [key for key in dict.fromkeys(wanted) if key not in given]
 
 
-def _values(outcome: graphs.Outcome, feeds: list[graphs.Computed]) -> dict[str, Constant]:
+def _values(outcome: graphs.ComputedValues, feeds: list[graphs.Computed]) -> dict[str, Constant]:
     values = {
         key: Constant(InMemory(data, element), element, shape)
         for key, element, shape, data in feeds

@@ -78,7 +78,7 @@ class GraphJob(NamedTuple):
     threads: int
 
 
-class Outcome(NamedTuple):
+class ComputedValues(NamedTuple):
     runtime: str  # with its version
     file: DataFile
     values: dict[str, tuple[str, Shape, int, int]]  # element, shape, offset and length, by key
@@ -124,7 +124,7 @@ def copy(file: DataFile, path: Path, ending: bytes = b"") -> None:
         stream.write(ending)
 
 
-def run_apart(job: GraphJob, folder: Path) -> Outcome:
+def run_apart(job: GraphJob, folder: Path) -> ComputedValues:
     """Do the job in another process, which leaves the values in a file in the folder."""
     (folder / "job").write_bytes(pickle.dumps(job))
     command = [sys.executable, "-c", _WORKER, str(folder), *sys.path]
@@ -136,7 +136,7 @@ def run_apart(job: GraphJob, folder: Path) -> Outcome:
     answer = pickle.loads((folder / "answer").read_bytes())
     if isinstance(answer, Exception):
         raise answer
-    return Outcome(answer[0], DataFile(folder / "values"), answer[1])
+    return ComputedValues(answer[0], DataFile(folder / "values"), answer[1])
 
 
 def work(place: str) -> None:

@@ -1,11 +1,13 @@
-"""ONNX models, on onnxruntime's CPU kernels, with the graph left as it is."""
+"""ONNX models, on onnxruntime's CPU kernels, with no optimization of the graph."""
 
 import ctypes
 import importlib
+import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -71,12 +73,23 @@ def stage(model: Contents, keys: Sequence[str], folder: Path) -> Path:
     return path
 
 
+def _package() -> ModuleType:
+    """onnxruntime, which reports its use to Microsoft unless told not to before it starts."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # this is the child process
+    package = importlib.import_module("onnxruntime")
+    package.disable_telemetry_events()  # for builds that use Windows' own tracing
+    return package
+
+
 def version() -> str:
-    return f"onnxruntime {importlib.import_module('onnxruntime').__version__}"
+    return f"onnxruntime {_package().__version__}"
 
 
 def execute(job: GraphJob) -> Iterator[Computed]:
-    ort = importlib.import_module("onnxruntime")
+    from qtool.runtimes.onnx_unsigned import make_products_unsigned
+
+    ort = _package()
+    make_products_unsigned(job.model)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = job.threads
