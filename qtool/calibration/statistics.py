@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.arrays import Array, Box, InMemory, View, extent
+from qtool.checkpoints.purposes import STATISTICS_KEY
 from qtool.errors import QtoolError
 from qtool.formats import safetensors
 from qtool.formats.base import Contents, Sink
@@ -17,7 +18,7 @@ from qtool.schemes.fitting.moments import SPAN, Moments
 from qtool.schemes.tensor import Tensor
 
 CONTAINER = "safetensors"
-KEY = "qtool.statistics"
+KEY = STATISTICS_KEY
 VERSION = 1
 
 #: Of so many matrices, so many values are kept, by which to know the model again.

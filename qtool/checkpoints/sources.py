@@ -88,9 +88,14 @@ class Sources:
         }
 
     @property
+    def inputs(self) -> list[Checkpoint]:
+        """Every checkpoint that the command reads, the ones in memory too."""
+        return [*self.checkpoints, *self._borrowed]
+
+    @property
     def files(self) -> list[DataFile]:
         """Every file that the command reads."""
-        return [file for source in (*self.checkpoints, *self._borrowed) for file in source.opened]
+        return [file for source in self.inputs for file in source.opened]
 
     def verify(self) -> None:
         """Refuse to vouch for output if a source has changed since it was opened."""

@@ -2,24 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import replace
 
 import numpy as np
 
-from qtool.arrays import Array
 from qtool.calibration import statistics
 from qtool.calibration.statistics import Measured
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
-from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import parse_destination
+from qtool.checkpoints.writing.guards import STATISTICS
+from qtool.checkpoints.writing.output_file import OutputFile
 from qtool.checkpoints.writing.shard import Shard
 from qtool.commands.run import Run
 from qtool.errors import QtoolError, counted, listing
-from qtool.formats.base import Sink
-from qtool.layouts.writer import Options
 from qtool.notes import Allow
-from qtool.planning.model_output import Output
 from qtool.results.records import Record, Result
 from qtool.runtimes.language.loading import Language, Text
 from qtool.schemes.settings import whole_number
@@ -50,7 +46,7 @@ def calibrate(
             raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)
         passage = None if text is None else Text(run.sources, text)
         source = run.open(src)
-        output = Output(run, source, destination, None, Options())
+        file = OutputFile(destination, STATISTICS, run.sources)
         with Language(source, device, run.scheduler.threads, run.notes) as language:
             from qtool.runtimes.language import measuring, writing
 
@@ -61,23 +57,19 @@ def calibrate(
             shape = (tokens // length, length) if windows is None else windows.shape
             facts = {"tokens": shape[0] * length, "own_text": windows is None, "seed": seed}
             expected = measuring.expected_bytes(model)
-            _save(output, Sink(b"", {"": Array((expected,), "uint8")}), dry_run=True)
+            file.check(expected)
             if tell := announce.get():
                 tell(expected)
             with language.working(measuring.work(shape, windows is None)):
                 measured = measuring.measure(model, language.tokenizer, windows, shape, seed)
             unused = set(model.weights.unused)
         sink = statistics.sink(measured, source.tensors, facts)
-        _save(output, sink, dry_run=False)
+        with file.writing(sink.size) as stream, run.scheduler.executing(sink.size) as execute:
+            Shard(destination.label, sink, {}, {}).write(stream, execute)
+            run.sources.verify()
         _note_unreached(run, source, measured, unused)
         entries = [_entry(name, source, own) for name, own in measured.items()]
         return run.result({"tensors": len(entries), "bytes": sink.size, **facts}, entries)
-
-
-def _save(output: Output, sink: Sink, dry_run: bool) -> None:
-    plan, destination = replace(output.plan), output.destination
-    plan.shards = {destination.path.name: Shard(destination.label, sink, {}, {})}
-    commit(plan, output.run.scheduler, output.run.sources, dry_run)
 
 
 def _note_unreached(

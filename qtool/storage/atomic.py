@@ -1,5 +1,6 @@
 """Writing a file so that its name only ever holds the old contents or all of the new."""
 
+import errno
 import io
 import os
 import re
@@ -9,7 +10,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,7 +23,10 @@ from qtool.storage.location import Location, Url
 _SYNC_BYTES = 64 << 20
 _RESERVE_BYTES = 128 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
+#: Seconds between tries at a rename, on Windows.
 _PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
+_HUB_CACHE = re.compile(r"/((models|datasets|spaces)--[^/]+/(blobs|snapshots)|hub/blobs)/")
+_MOST_LINKS = 40
 
 
 class Slot(NamedTuple):
@@ -34,6 +38,23 @@ class Slot(NamedTuple):
     @property
     def name(self) -> str:
         return self.path.name
+
+
+def written_path(path: Path) -> Path:
+    """The file that writing `path` replaces: the one that its links lead to.
+
+    A link within or into Hugging Face's cache is replaced itself, because the revisions of a
+    model share the files there.
+    """
+    named = place = Path(os.path.realpath(path.parent), path.name)
+    for _ in range(_MOST_LINKS):
+        if _HUB_CACHE.search(place.as_posix()):
+            return named
+        if not place.is_symlink():
+            return place
+        target = place.parent / place.readlink()
+        place = Path(os.path.realpath(target.parent), target.name)
+    raise QtoolError("io", os.strerror(errno.ELOOP), str(path))
 
 
 def refuse_sources(path: Location | int, sources: Iterable[DataFile], label: str = "") -> None:
@@ -84,10 +105,33 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
-def _let_go(file: IO[bytes]) -> None:
-    """Windows neither renames nor deletes an open file. Elsewhere it stays open, for its lock."""
+def sync(descriptor: int) -> None:
+    """Wait until a file's data would survive a power cut."""
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # which network file systems answer
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def copy_permissions(old: Path, new: Path, adding: int = 0) -> None:
+    """Give `new` the mode, group and owner of the file that it will replace, where that may be.
+
+    `adding` has more bits for the mode.
+    """
     if sys.platform == "win32":
-        file.close()
+        return
+    with suppress(OSError):  # there is no old file, or the file system keeps no modes
+        before = old.lstat()
+        if not stat.S_ISREG(before.st_mode):
+            return
+        mode = before.st_mode & 0o777
+        with suppress(OSError):
+            os.chown(new, -1, before.st_gid)
+            os.chown(new, before.st_uid, -1)
+        new.chmod(mode | adding)
 
 
 def rename(origin: Path, target: Path) -> None:
@@ -117,7 +161,12 @@ def hidden_name(path: Path) -> str:
     return f".{name}" if len(name) <= 50 else f".{name[:50]}~{zlib.crc32(os.fsencode(name)):08x}"
 
 
-class _Output(io.FileIO):
+def partial_name(path: Path) -> str:
+    """A new name under which `path` can be written. `remove_abandoned` knows such names."""
+    return f"{hidden_name(path)}.{os.urandom(4).hex()}.partial"
+
+
+class _PartialFile(io.FileIO):
     """A new file, which with `durable` is synced as it grows."""
 
     def __init__(self, path: Path, durable: bool, size: int, checksum: Checksum | None) -> None:
@@ -158,16 +207,14 @@ def _reserve(descriptor: int, offset: int, length: int) -> None:
 def replacing(path: Location, size: int = 0) -> AbstractContextManager[IO[bytes]]:
     """A stream whose contents get the name `path` if the block succeeds, and else vanish.
 
-    The data is synced first if it replaces a file. A link is written through. Knowing the `size`
-    makes writing quicker.
+    A file that is replaced passes on its permissions, and the new data is synced first. A link is
+    written through. Knowing the `size` makes writing quicker.
     """
     if isinstance(path, Url):
         return creating(path, str(path), size)
-    target = Path(os.path.realpath(path))
+    target = written_path(path)
     require_replaceable(target)
-    for partial in _abandoned(target):
-        with suppress(OSError):
-            partial.unlink()
+    remove_abandoned(target)
     return creating(target, str(path), size)
 
 
@@ -180,7 +227,7 @@ def creating(
 
         return objects.creating(target, size, checksum)
     slot = target if isinstance(target, Slot) else Slot(target, target.parent)
-    return _renaming(*slot, label, size, checksum)
+    return _renaming(slot.path, slot.scratch, label, size, checksum)
 
 
 @contextmanager
@@ -190,16 +237,21 @@ def _renaming(
     partial = None
     try:
         while True:
-            partial = scratch / f"{hidden_name(target)}.{os.urandom(4).hex()}.partial"
-            with _Output(partial, target.exists(), size, checksum) as raw:
+            partial = scratch / partial_name(target)
+            with _PartialFile(partial, target.exists(), size, checksum) as raw, ExitStack() as held:
                 if not try_lock(raw.fileno()) or not partial.exists():
                     continue  # another run took it for abandoned before it could be locked
+                # Private data is private from its first byte. A later run must be able to lock it.
+                copy_permissions(target, partial, adding=0o600)
                 stream = io.BufferedWriter(raw, 64 << 10)
                 yield stream
                 stream.flush()
                 if raw.durable or target.exists():
-                    os.fsync(raw.fileno())
-                _let_go(raw)
+                    sync(raw.fileno())
+                if sys.platform != "win32":  # which renames no open file
+                    held.callback(os.close, os.dup(raw.fileno()))  # the copy keeps the lock
+                raw.close()  # before it gets its name, since NFS reports failed writes only now
+                copy_permissions(target, partial)
                 rename(partial, target)
                 return
     except OSError as error:
@@ -210,6 +262,13 @@ def _renaming(
                 partial.unlink()
 
 
+def remove_abandoned(target: Path) -> None:
+    """Delete the partial files that killed runs left beside `target`."""
+    for partial in _abandoned(target):
+        with suppress(OSError):
+            partial.unlink()
+
+
 def _abandoned(target: Path) -> Iterator[Path]:
     """What killed runs left, each locked while it is yielded. A live run holds its own lock."""
     pattern = re.compile(re.escape(hidden_name(target)) + r"\.[0-9a-f]{8}\.partial")
@@ -217,5 +276,6 @@ def _abandoned(target: Path) -> Iterator[Path]:
         for name in filter(pattern.fullmatch, os.listdir(target.parent)):
             with suppress(OSError), target.with_name(name).open("r+b") as file:
                 if try_lock(file.fileno()):
-                    _let_go(file)
+                    if sys.platform == "win32":  # which deletes no open file
+                        file.close()
                     yield target.with_name(name)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
@@ -66,7 +66,7 @@ class Staging:
         require_room(self.root, nbytes, self._label)
 
     @contextmanager
-    def building(self, shards: Iterable[str]) -> Iterator[None]:
+    def building(self, shards: Sequence[str]) -> Iterator[None]:
         """Hold the folder; on success give it its name.
 
         After an interrupt or a fault of the system, finished shards stay for the next run.
@@ -80,7 +80,7 @@ class Staging:
                         self.finished[shard] = receipt
                 self.tidy()
                 yield
-                self._commit()
+                self._commit(shards)
             self._abandon([])
         except BaseException as error:
             failure = from_os_error(error, self._label) if isinstance(error, OSError) else error
@@ -119,7 +119,9 @@ class Staging:
         return 0
 
     def path_for(self, name: str) -> Slot:
-        """A writer that outlives its job leaves its litter outside `files`."""
+        """Where to write a file. Its partial form lies outside `files`, so that a worker which
+        is still writing when the folder is committed adds nothing to the result.
+        """
         if PurePath(name).anchor or ".." in PurePath(name).parts:  # a remote file's, on Windows
             raise QtoolError("outside_folder", f"'{name}' lies outside this folder", self._label)
         (self.files / name).parent.mkdir(parents=True, exist_ok=True)
@@ -138,7 +140,7 @@ class Staging:
             if not path.is_dir():
                 path.unlink(missing_ok=True)
 
-    def _commit(self) -> None:
+    def _commit(self, names: Sequence[str]) -> None:
         self.require_vacant()
         if self.inside:
             self._move_up()

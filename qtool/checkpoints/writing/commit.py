@@ -1,28 +1,22 @@
 """The last step: having a plan's shards written, and giving the result its name."""
 
-import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from qtool.arrays.pipeline import Job
+from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.sources import Sources
-from qtool.checkpoints.writing.destination import Destination
+from qtool.checkpoints.writing.guards import FileKind, refuse_to_replace, tensor_file
+from qtool.checkpoints.writing.output_file import OutputFile
 from qtool.checkpoints.writing.plan import Plan, as_text
-from qtool.errors import Finding, counted
+from qtool.errors import Finding, QtoolError, counted, listing
 from qtool.scheduler import Scheduler
-from qtool.storage.atomic import (
-    creating,
-    refuse_sources,
-    replacing,
-    require_replaceable,
-    require_room,
-)
+from qtool.storage.atomic import creating, require_replaceable
 from qtool.storage.location import Url
-from qtool.storage.pipes import streaming
 
 if TYPE_CHECKING:
     from qtool.storage.remote.objects import ObjectStaging
@@ -30,26 +24,37 @@ if TYPE_CHECKING:
 
 
 def commit(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
-    """Check the destination; then, unless `dry_run`, write it whole or not at all."""
-    destination = plan.destination
-    if destination.kind in ("folder", "parts"):
+    """Check the destination; then, unless `dry_run`, write it whole or not at all.
+
+    Several shards for a destination that is no folder are a set of files beside its name. The
+    first is the one that loaders start from.
+    """
+    if plan.destination.kind in ("folder", "parts") or len(plan.shards) > 1:
         _commit_staged(plan, scheduler, sources, dry_run)
         return
-    (shard,), is_file = plan.shards.values(), destination.kind == "file"
-    size, path, label = shard.sink.size, destination.path, destination.label
-    if is_file:
-        refuse_sources(path, sources.files)
-        if isinstance(path, Path):
-            require_room(Path(os.path.realpath(path)), size, label)
-    elif label == "-":
-        refuse_sources(1, sources.files, "stdout")
-    if not dry_run:
-        opened = replacing(path, size) if is_file else streaming(label)
-        if isinstance(path, Url) and shard.sink.has_members:
-            opened = _seekable(opened)
-        with opened as stream, scheduler.executing(size) as execute:
-            shard.write(stream, execute)
-            sources.verify()
+    ((name, shard),) = plan.shards.items()
+    size = shard.sink.size
+    file = OutputFile(plan.destination, _kind_of(plan, name), sources)
+    if dry_run:
+        file.check(size)
+        return
+    opened = file.writing(size)
+    if isinstance(file.path, Url) and shard.sink.has_members:
+        opened = _seekable(opened)
+    with opened as stream, scheduler.executing(size) as execute:
+        shard.write(stream, execute)
+        sources.verify()
+
+
+def _kind_of(plan: Plan, name: str) -> FileKind:
+    """An output is for what its source is for, unless its container cannot say so."""
+    container, files = plan.destination.container, plan.source.files
+    purposes = [purpose_of(files[0]) if files else Purpose.WEIGHTS]
+    if files and files[0].container not in ("", container):
+        purposes.append(Purpose.WEIGHTS)
+    if name.lower().startswith("mmproj"):
+        purposes.append(Purpose.PROJECTOR)
+    return tensor_file(container, *purposes)
 
 
 @contextmanager
@@ -64,48 +69,82 @@ def _seekable(upload: AbstractContextManager[IO[bytes]]) -> Iterator[IO[bytes]]:
             shutil.copyfileobj(scratch, stream)
 
 
-def _staging(destination: Destination, fingerprint: str) -> "Staging | ObjectStaging":
-    path, is_folder = destination.path, destination.kind == "folder"
+def _stale_names(plan: Plan, sources: Sources) -> list[str]:
+    """What an earlier run at this name left that a split file does not replace: the whole file,
+    or parts of another count. Sources and files of other kinds are never among them.
+    """
+    path = plan.destination.path
+    if plan.destination.kind != "parts" or not path.parent.is_dir():
+        return []
+    part = re.escape(path.stem) + r"-\d{5}-of-\d{5}" + re.escape(path.suffix.lower())
+    stale = []
+    for name in sorted(other.name for other in path.parent.iterdir()):
+        if name in plan.shards or not (name == path.name or re.fullmatch(part, name)):
+            continue
+        try:
+            refuse_to_replace(path.with_name(name), _kind_of(plan, name), sources.inputs)
+        except QtoolError as error:
+            if error.code not in ("same_file", "other_kind"):
+                raise
+        else:
+            stale.append(name)
+    return stale
+
+
+def _staging(plan: Plan, fingerprint: str, stale: list[str]) -> "Staging | ObjectStaging":
+    path, is_folder = plan.destination.path, plan.destination.kind == "folder"
     if isinstance(path, Url):
         from qtool.storage.remote.objects import ObjectStaging
 
-        return ObjectStaging(path, fingerprint, beside=not is_folder)
-    from qtool.storage.parts import Parts
+        return ObjectStaging(path, fingerprint, beside=not is_folder, stale=stale)
+    from qtool.storage.file_set import FileSet
     from qtool.storage.staging import Staging
 
-    return (Staging if is_folder else Parts)(path, fingerprint)
+    return Staging(path, fingerprint) if is_folder else FileSet(path, fingerprint, stale)
 
 
 def _commit_staged(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
     shards, destination = plan.shards, plan.destination
     fingerprint = sources.fingerprint(shard.sink.header for shard in shards.values())
-    staging = _staging(destination, fingerprint)
-    for name in shards if destination.kind == "parts" else ():
-        refuse_sources(part := destination.path.with_name(name), sources.files)
-        require_replaceable(part)
+    stale = _stale_names(plan, sources)
+    staging = _staging(plan, fingerprint, stale)
+    if destination.kind != "folder":
+        for name in shards:
+            path = destination.path.with_name(name)
+            refuse_to_replace(path, _kind_of(plan, name), sources.inputs)
+            require_replaceable(path)
     staging.require_room(plan.total_bytes)
     if dry_run:
         return
-    with staging.building(shards):
+    with staging.building(list(shards)):
         pending = [name for name in shards if name not in staging.finished]
-        saves = [partial(shards[name].save, staging.path_for(name)) for name in pending]
         jobs = [
-            Job(save, shards[name].sink.size) for name, save in zip(pending, saves, strict=True)
+            Job(partial(shards[name].save, staging.path_for(name)), shards[name].sink.size)
+            for name in pending
         ]
         with closing(scheduler.perform(jobs, staging.root)) as receipts:
             for position, receipt in receipts:
                 staging.record(pending[position], receipt)
         staging.tidy()
         sources.verify()  # once will do: a changed source also stops shards being resumed
-        for name, path in plan.copies.items():
-            copy = creating(staging.path_for(name), str(destination.path / name), 0)
-            with path.open("rb") as original, copy as stream:
-                shutil.copyfileobj(original, stream, 1 << 20)
-        for name, document in plan.documents.items():
-            with creating(staging.path_for(name), str(destination.path / name), 0) as stream:
-                stream.write(as_text(document))
+        _write_side_files(plan, staging)
         for name, receipt in staging.finished.items():
             shards[name].accept(receipt)
     if resumed := len(shards) - len(pending):
         message = f"resumed, keeping {counted(resumed, 'finished shard')}"
         plan.findings.append(Finding("resumed", "note", message))
+    if stale:
+        message = f"removed {listing(stale)}, which this output replaces"
+        plan.findings.append(Finding("replaced", "note", message))
+
+
+def _write_side_files(plan: Plan, staging: "Staging | ObjectStaging") -> None:
+    def new_file(name: str) -> AbstractContextManager[IO[bytes]]:
+        return creating(staging.path_for(name), str(plan.destination.path / name), 0)
+
+    for name, path in plan.copies.items():
+        with path.open("rb") as original, new_file(name) as stream:
+            shutil.copyfileobj(original, stream, 1 << 20)
+    for name, document in plan.documents.items():
+        with new_file(name) as stream:
+            stream.write(as_text(document))

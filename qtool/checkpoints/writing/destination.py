@@ -60,6 +60,16 @@ def parse_destination(
     return destination._replace(max_shard_size=parse_size(max_shard_size, "--max-shard-size"))
 
 
+def writable_location(label: str) -> Location:
+    """A path, or a URL in a store that can be written."""
+    path = locate(label)
+    if isinstance(path, Url):
+        from qtool.storage.remote.objects import bucket_of
+
+        bucket_of(path)
+    return path
+
+
 def _classify(label: str, source_is_folder: bool) -> Destination:
     if is_stdout(label):
         if sys.__stdout__ is None:
@@ -67,11 +77,8 @@ def _classify(label: str, source_is_folder: bool) -> Destination:
         if is_terminal(sys.stdout):
             raise terminal_error("stdout")
         return Destination("-", "stream")
-    path = locate(label)
+    path = writable_location(label)
     if isinstance(path, Url):
-        from qtool.storage.remote.objects import bucket_of
-
-        bucket_of(path)
         label, mode = shown(label), stat.S_IFREG if path.key else stat.S_IFDIR
     else:
         mode = path.stat().st_mode if path.exists() else stat.S_IFREG

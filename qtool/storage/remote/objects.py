@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any, Protocol
 from urllib.parse import quote
@@ -77,7 +77,10 @@ class ObjectStaging:
     With `beside`, they are the parts of one file, and replace what has their names.
     """
 
-    def __init__(self, destination: Url, fingerprint: str, beside: bool) -> None:
+    def __init__(
+        self, destination: Url, fingerprint: str, beside: bool, stale: Sequence[str] = ()
+    ) -> None:
+        self._stale = [(destination.parent / name).key for name in stale]
         self._bucket, self._beside = bucket_of(destination), beside
         self._home = destination.parent if beside else destination
         self.root = self._home / (f".{destination.name}.partial" if beside else ".qtool.partial")
@@ -152,6 +155,7 @@ class ObjectStaging:
                     raise QtoolError(error.code, f"{error}; {note}") from error
                 error.add_note(note)
             raise
+        finish(each(self._bucket.remove, self._stale))
         self.finished = {}
         self._clear()
 
