@@ -13,6 +13,7 @@ from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import FOLDING, LAYOUT_FILES, LAYOUT_METADATA, STANDALONE
 from qtool.models.config import dtype_of, quantization_of
+from qtool.models.side_files import SideFiles
 from qtool.schemes.tensor import Activation, Tensor
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location
@@ -46,6 +47,13 @@ class Checkpoint:
     findings: list[Finding] = field(default_factory=list)
     #: Every file that was opened for it, including shards that only lent a scale.
     opened: list[DataFile] = field(default_factory=list)
+    #: If an adapter is merged into it: the adapter's side files, laid over those in `folder`.
+    merged_files: SideFiles | None = None
+
+    @property
+    def side_files(self) -> SideFiles | None:
+        """Its config, tokenizer, template and card. None for weights that lie in no folder."""
+        return self.merged_files or (SideFiles(self.folder) if self.folder else None)
 
     @property
     def container(self) -> str:

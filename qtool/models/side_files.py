@@ -2,46 +2,87 @@
 
 import math
 import re
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import PurePosixPath
 
 from qtool.errors import QtoolError, from_os_error, located
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object, served_instead
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location
 
+#: What stands in a file's place: another file, the bytes themselves, or None if it is hidden.
+Replacement = Location | bytes | None
+
 
 class SideFiles:
+    """A model's config, tokenizer, template and card, by their names within its folder.
+
+    Read them through these methods and never from `folder`: for an adapter, most are its base's.
+    """
+
     def __init__(self, folder: Location) -> None:
+        #: The folder that the model is named after.
         self.folder = folder
+        self.replacements: Mapping[str, Replacement] = {}
+        self._home = folder
+
+    def overlaid(self, folder: Location, replacements: Mapping[str, Replacement]) -> "SideFiles":
+        """The files of a model in `folder` that are these, but for the `replacements`."""
+        overlaid = SideFiles(folder)
+        overlaid._home, overlaid.replacements = self._home, {**self.replacements, **replacements}
+        return overlaid
+
+    def has(self, name: str) -> bool:
+        if name in self.replacements:
+            return self.replacements[name] is not None
+        return (self._home / name).is_file()
+
+    def label(self, name: str) -> str:
+        """What messages call a file."""
+        source = self.replacements.get(name, self._home / name)
+        return str(self.folder / name if isinstance(source, bytes | None) else source)
 
     def data(self, name: str) -> bytes | None:
         """A file's bytes; None if it is not there."""
-        if not (self.folder / name).is_file():
+        source = self.replacements.get(name, self._home / name)
+        if isinstance(source, bytes | None):
+            return source
+        if not source.is_file():
             return None
-        file = DataFile(self.folder / name)
-        if file.size > MAX_JSON_BYTES:
-            raise QtoolError(
-                "limit", f"it is over the limit of {MAX_JSON_BYTES:,} bytes", file.label
-            )
-        data = file.read(0, file.size)
-        file.close()
-        if not name.endswith((".md", ".jinja")) and (stand_in := served_instead(data[:512])):
+        with closing(DataFile(source)) as file:
+            if file.size > MAX_JSON_BYTES:
+                message = f"it is over the limit of {MAX_JSON_BYTES:,} bytes"
+                raise QtoolError("limit", message, file.label)
+            data = file.read(0, file.size)
+        is_prose = name.lower().endswith((".md", ".jinja"))
+        if not is_prose and (stand_in := served_instead(data[:512])):
             raise located(stand_in, file.label)
         return data
 
     def json(self, name: str) -> Json:
         data = self.data(name)
-        return {} if data is None else parse_object(data, str(self.folder / name))
+        return {} if data is None else parse_object(data, self.label(name))
 
     def text(self, name: str) -> str | None:
         data = self.data(name)
-        return None if data is None else decoded_text(data, str(self.folder / name))
+        return None if data is None else decoded_text(data, self.label(name))
 
-    def names_in(self, folder: str) -> list[str]:
+    def names_in(self, folder: str = "") -> list[str]:
+        """The files and folders in one of the model's folders, or at its top."""
         try:
-            inner = self.folder / folder
-            return sorted(path.name for path in inner.iterdir()) if inner.is_dir() else []
+            inner = self._home / folder
+            names = {path.name for path in inner.iterdir()} if inner.is_dir() else set()
         except OSError as error:
             raise from_os_error(error) from None
+        for name, source in self.replacements.items():
+            if (path := PurePosixPath(name)).is_relative_to(folder):
+                first, *deeper = path.relative_to(folder).parts
+                if source is not None:
+                    names.add(first)
+                elif not deeper:
+                    names.discard(first)
+        return sorted(names)
 
 
 def decoded_text(data: bytes, label: str) -> str:
