@@ -1,8 +1,9 @@
 """What the layouts of other programs share: they hold linear layers, of a few types."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 
 from qtool.arrays import Array
 from qtool.errors import Finding, QtoolError, listing
@@ -36,6 +37,21 @@ class LinearWriter(Writer):
     def warn(self, code: str, message: str) -> None:
         if all(finding.code != code for finding in self.findings):
             self.findings.append(Finding(code, "warning", message))
+
+    def report_fault(self, code: str, message: str, tensors: Iterable[Tensor]) -> None:
+        """Refuse, unless `--allow CODE` is given, since a loader would not run these tensors.
+
+        If the source has them in the very same form, the fault is only copied and is a warning.
+        """
+        is_copied = all(map(self._is_as_in_source, tensors))
+        self.findings.append(Finding(code, "warning" if is_copied else "error", message))
+
+    def _is_as_in_source(self, tensor: Tensor) -> bool:
+        source = self.model.tensors.get(tensor.name)
+        if source is None or source.quantized != tensor.quantized:
+            return False
+        form = attrgetter("layout", "type", "block_shape")
+        return not tensor.quantized or form(source) == form(tensor)
 
     def why_float(self, tensor: Tensor, type: str) -> str | None:
         """Why its loaders would take no such codes for this tensor, whatever its blocks."""
@@ -99,8 +115,13 @@ class ConfiguredWriter(LinearWriter):
     def fused(self, name: str) -> str:
         return f"{fused_with(module_of(name))[0]}.weight" if name.endswith(".weight") else name
 
-    def warn_of_vllm(self, objections: list[str], schemes: Mapping[str, object]) -> None:
-        """Adds any fused layers that differ. `schemes` has those that are quantized."""
+    def require_vllm_runs(
+        self, tensors: list[Tensor], objections: list[str], schemes: Mapping[str, object]
+    ) -> None:
+        """Report these objections of vLLM's, and any layers that it fuses but that differ.
+
+        `schemes` says how each quantized layer is stored.
+        """
         unequal: dict[str, list[str]] = {}
         for layer in schemes:
             layers = [n for n in fused_with(layer) if f"{n}.weight" in self.model.tensors]
@@ -112,7 +133,10 @@ class ConfiguredWriter(LinearWriter):
             reason = "it fuses these, so they need one scheme: quantize them alike, or none of them"
             objections = [*objections, f"{listing(first)}{more}: {reason}"]
         if objections:
-            self.warn("not_for_vllm", f"vLLM will not run this model. {'. '.join(objections)}")
+            message = (
+                f"vLLM will not run this model, though transformers does. {'. '.join(objections)}"
+            )
+            self.report_fault("settings", message, tensors)
 
     def require_config(self, is_evident: bool) -> None:
         """Without its config, a file is written only if the tensors alone say what they are."""

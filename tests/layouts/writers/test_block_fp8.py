@@ -60,7 +60,7 @@ def test_convert_finds_the_tiles(tmp_path, blocks, tile):
     source, fp8, out = model_folder(tmp_path / "in"), tmp_path / "fp8", tmp_path / "out"
     options = ("--layout", "qtool", "--type", "fp8", "--include", "*_proj.weight")
     run("quantize", source, fp8, *options, *blocks.split())
-    run("convert", fp8, out, *LAYOUT)
+    run("convert", fp8, out, *LAYOUT, "--allow", "settings")  # vLLM has only tiles of 128
     assert config_of(out)["quantization_config"]["weight_block_size"] == [tile, tile]
     assert read_safetensors(out)[f"{UP}.weight_scale_inv"].shape == (256 // tile, 128 // tile)
     run("compare", fp8, out, "--exact")
@@ -72,3 +72,12 @@ def test_a_layer_that_is_fused_with_a_ragged_one_stays_float_too(tmp_path):
     skipped = config_of(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
     attention = {name.rpartition(".")[2] for name in skipped if ".self_attn." in name}
     assert attention == {"q_a_proj", "kv_a_proj_with_mqa"}
+
+
+def test_partial_tiles_are_refused_unless_the_source_has_them_so(tmp_path):
+    source = model_folder(tmp_path / "in", {"fc.weight": (192, 128)})
+    fp8, out = tmp_path / "fp8", tmp_path / "out"
+    run("quantize", source, fp8, "--layout", "qtool", "--type", "fp8", "--block-shape", "128,128")
+    assert "partial tile" in refused("convert", fp8, out, *LAYOUT)
+    run("convert", fp8, out, *LAYOUT, "--allow", "tensors")
+    assert "partial tile" in run("convert", out, tmp_path / "copy", *LAYOUT).err

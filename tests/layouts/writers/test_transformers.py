@@ -83,7 +83,8 @@ def assert_loads(transformers, folder, reference=None, auto="AutoModelForCausalL
 
 
 def quantized(source, tmp_path, layout, *options):
-    run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options)
+    """With `--allow settings`, as some of these are for transformers alone and not for vLLM."""
+    run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options, "--allow", "settings")
     return tmp_path / "out"
 
 
@@ -262,5 +263,5 @@ PUBLISHED += ("gptq-4bit-zero-wrap", "awq-g32-skip", "awq-g128", "ct-fp8-block",
 @pytest.mark.parametrize("case", [c for c in corpus_cases("layouts") if c.id in PUBLISHED])
 def test_converted(transformers, tmp_path, case):
     source = case["root"] / case["input"]
-    run("convert", source, f"{tmp_path}/out/", "--layout", CT)
+    run("convert", source, f"{tmp_path}/out/", "--layout", CT, "--allow", "settings")
     assert_loads(transformers, tmp_path / "out", source)

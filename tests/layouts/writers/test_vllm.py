@@ -1,4 +1,4 @@
-"""Each documented setting, with the schemes that vLLM chooses for it, or qtool's warning.
+"""Each documented setting, with the schemes that vLLM chooses for it, or qtool's refusal.
 
 QTOOL_VLLM names a folder into which vLLM is installed; then vLLM itself is asked too.
 """
@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.support.float_models import decoder, model_folder
-from tests.support.helpers import ROOT, run
+from tests.support.helpers import ROOT, refused, run
 
 MODELS = {
     "dense": {"shapes": decoder()},
@@ -47,6 +47,7 @@ RUNS = {
     f"experts {CT} --activations int8": "W8A8Int8 WNA16MoEMethod",
     f"experts {CT} --type fp8 --exclude *.experts.*": "W8A16Fp8",
     f'experts {CT} --rules {{"*.experts.*":{{"type":"int4"}}}}': "WNA16 WNA16MoEMethod",
+    f"falcon {CT}": "WNA16",
     f"falcon {CT} --type int4": "WNA16",
     f"falcon {CT} --activations int8": "W8A8Int8",
     f"latent {CT} --type fp8 --block-shape 128,128": "W8A16Fp8",
@@ -61,7 +62,6 @@ REJECTED = {
     f"experts {CT} --type fp8": "--activations fp8",
     f"experts {CT} --activations fp8 --per-tensor": "each row",
     f"ragged {CT} --type fp8 --block-shape 128,128": "partial tile",
-    f"falcon {CT}": "--activations int8",
     "dense block-fp8 --exclude *.1.mlp.up_proj.*": "one scheme",
 }
 #: Its parser takes these, but its source has kernels only for other sizes.
@@ -70,14 +70,19 @@ NO_KERNEL = [f"dense {CT} --type fp8 --block-shape 64,64", "dense block-fp8 --bl
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """The folder and the messages of each setting."""
+    """The folder and the messages of each setting. What is refused is then allowed."""
     root = tmp_path_factory.mktemp("vllm")
     sources = {name: model_folder(root / name, **model) for name, model in MODELS.items()}
     made = {}
     for number, setting in enumerate([*RUNS, *REJECTED, *NO_KERNEL]):
         model, *options = setting.split()
         out = str(root / f"out{number}")
-        made[setting] = out, run("quantize", sources[model], out, "--layout", *options, "-q").err
+        command = "quantize", sources[model], out, "--layout", *options, "-q"
+        if setting not in RUNS:
+            assert "--allow settings" in refused(*command)
+            assert not os.path.exists(out)
+            command += "--allow", "settings"
+        made[setting] = out, run(*command).err
     return made
 
 
@@ -94,7 +99,7 @@ def verdicts(written):
     return {setting: found[folder] for setting, (folder, _) in written.items()}
 
 
-def test_only_what_vllm_does_not_run_gets_the_warning(written):
+def test_only_what_vllm_does_not_run_is_refused(written):
     reasons = REJECTED | dict.fromkeys(NO_KERNEL, "--block-shape 128,128")
     for setting, (_, messages) in written.items():
         assert ("vLLM will not run" in messages) == (setting in reasons), setting
@@ -106,7 +111,7 @@ def test_vllm_chooses_a_scheme_for_every_layer(verdicts):
     assert chosen == {setting: {"schemes": names.split()} for setting, names in RUNS.items()}
 
 
-def test_vllm_rejects_what_qtool_warns_of(verdicts):
+def test_vllm_rejects_what_qtool_refuses(verdicts):
     assert [setting for setting in REJECTED if "error" not in verdicts[setting]] == []
 
 

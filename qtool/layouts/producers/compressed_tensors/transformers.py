@@ -13,7 +13,8 @@ from qtool.layouts.writer import Model
 from qtool.models import model_types
 from qtool.models.roles import is_expert
 
-_SENSES = re.compile(r"vision|visual|image|audio|speech|projector|connector")
+#: How the encoders of a multimodal model, and their configs, are named.
+_ENCODER_NAME = re.compile(r"vision|visual|image|audio|speech|projector|connector")
 
 
 class TransformersLoader:
@@ -24,21 +25,25 @@ class TransformersLoader:
         self._is_seq2seq = model.config.get("is_encoder_decoder") is True or any(
             ".EncDecAttention." in name or ".encoder_attn." in name for name in model.tensors
         )
-        self._has_senses = any(k.endswith("_config") and _SENSES.search(k) for k in model.config)
-        #: Whether a mix of schemes may fail. Decoding at once takes one, besides the experts'.
+        self._is_multimodal = any(
+            k.endswith("_config") and _ENCODER_NAME.search(k) for k in model.config
+        )
+        #: Whether a mix of schemes may fail to load. To decode while loading, transformers needs
+        #: one scheme for all layers but the experts.
         self.needs_one_scheme = (
             self.trips_over_packed
             or self._is_seq2seq
-            or self._has_senses
+            or self._is_multimodal
             or model_types.renames_layers(model.config)
         )
 
     def decodes_at_once(self, schemes: Mapping[str, WrittenScheme]) -> bool:
-        too_late = self._is_seq2seq or self._has_senses or self._trips(schemes)
+        """Whether the config must say `dequantize: true`, and can."""
+        too_late = self._is_seq2seq or self._is_multimodal or self._trips(schemes)
         return too_late and not _is_mixed(schemes)
 
-    def trouble(self, schemes: Mapping[str, WrittenScheme]) -> tuple[str, str] | None:
-        """The code and text of a warning. A model that could never generate is refused."""
+    def trouble(self, schemes: Mapping[str, WrittenScheme]) -> str | None:
+        """Why transformers may fail on this mix of schemes. One that always fails is refused."""
         if not _is_mixed(schemes):
             return None
         advice = "give all the quantized layers one type"
@@ -49,12 +54,12 @@ class TransformersLoader:
                 f"if they have one scheme; {advice}",
             )
         if self._trips(schemes):
-            return "packed_weights", (
+            return (
                 "for this architecture, transformers may stop at packed layers among others, with "
                 f"\"no attribute 'weight'\"; {advice}"
             )
-        if self._has_senses and any(map(_SENSES.search, schemes)):
-            return "mixed_encoder", (
+        if self._is_multimodal and any(map(_ENCODER_NAME.search, schemes)):
+            return (
                 "transformers will fail to generate from images or sound until the model has been "
                 f"called once; {advice}, or --exclude their encoder and its projector"
             )

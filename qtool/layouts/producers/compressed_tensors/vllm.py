@@ -1,41 +1,36 @@
-"""What vLLM 0.35 does not run, of all that transformers loads from compressed-tensors."""
+"""The compressed-tensors settings that transformers loads, but vLLM 0.35 does not run."""
 
 from collections.abc import Iterator, Mapping
 
 from qtool.errors import listing
 from qtool.kernels.operands import Shape
-from qtool.layouts.producers.compressed_tensors.description import PACKED, UNPACKED, WrittenScheme
+from qtool.layouts.producers.compressed_tensors.description import WrittenScheme
 from qtool.models.roles import fused_with, is_expert
 
 _TILE = (128, 128)
 
 
 def objections(schemes: Mapping[str, WrittenScheme], shapes: Mapping[str, Shape]) -> Iterator[str]:
-    """Each is what it rejects and the way out, given the quantized layers' schemes and shapes."""
+    """What vLLM rejects among these quantized layers. Each message says what would work."""
     found: dict[str, list[str]] = {}
     for layer, scheme in schemes.items():
-        is_followed = any(other in shapes for other in _later(layer))
+        is_followed = any(other in shapes for other in _fused_after(layer))
         if reason := _objection(scheme, is_expert(layer), shapes[layer] if is_followed else None):
             found.setdefault(reason, []).append(layer)
     for reason, layers in found.items():
         yield f"{listing(layers, 1)}: {reason}"
 
 
-def _later(layer: str) -> list[str]:
+def _fused_after(layer: str) -> list[str]:
     layers = fused_with(layer)
     return layers[layers.index(layer) + 1 :]
 
 
 def _objection(scheme: WrittenScheme, of_expert: bool, inner_shape: Shape | None) -> str | None:
-    """`inner_shape` is that of a layer which another follows when they are fused."""
-    if scheme.format in (PACKED, UNPACKED) and not scheme.activations:
-        if scheme.strategy not in ("channel", "group"):
-            return "it needs integers to have a scale for each row or group"
-        if scheme.format == UNPACKED:
-            return (
-                "it needs weight-only integers to be packed, which stops transformers with this "
-                "architecture; both run --type fp8, and int8 with --activations int8"
-            )
+    """`inner_shape` is the layer's shape, if vLLM fuses it with one that comes after it."""
+    is_weight_only_integer = scheme.type == "int" and not scheme.activations
+    if is_weight_only_integer and scheme.strategy not in ("channel", "group"):
+        return "it needs integers to have a scale for each row or group"
     if scheme.format != "float-quantized":
         return None
     if scheme.strategy == "group":

@@ -58,8 +58,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         """vLLM has kernels for 4 and 8 bits on every GPU."""
         if self._activations:
             return (self._usual_type,)
-        is_int8_packed = not self._loading.trips_over_packed or self.layers.has_experts
-        return ("int4", "int8" if is_int8_packed else E4M3)
+        return ("int4", "int8")
 
     def fused(self, name: str) -> str:
         """Also what transformers can only decode alike: all experts, or a whole model."""
@@ -153,8 +152,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         may_be_bytes = qtype.bits == 8 and strategy != "group" and not is_expert(name)
         activations = self._activations == "int8" and may_be_bytes and symmetric and not tile
         # Weight-only bytes are packed for vLLM's sake, where that lets it run them.
-        may_pack = self.model.is_folder and not self._loading.trips_over_packed
-        for_vllm = may_pack and strategy == "channel"
+        for_vllm = self.model.is_folder and strategy == "channel"
         as_bytes = activations or (may_be_bytes and not for_vllm and not self.layers.has_experts)
         format = UNPACKED if as_bytes else PACKED
         return WrittenScheme(format, "int", qtype.bits, symmetric, strategy, tile, activations)
@@ -166,11 +164,12 @@ class CompressedTensorsWriter(ConfiguredWriter):
         description = describe(self._schemes, tensors, self.layers, self.model.config)
         if self.model.is_folder:
             if trouble := self._loading.trouble(self._schemes):
-                self.warn(*trouble)
+                self.report_fault("settings", trouble, tensors)
             if self._loading.decodes_at_once(self._schemes):
                 description["dequantize"] = True  # other loaders pass over it
             shapes = {module_of(t.name): t.shape for t in tensors if t.name.endswith(".weight")}
-            self.warn_of_vllm(list(vllm.objections(self._schemes, shapes)), self._schemes)
+            objections = list(vllm.objections(self._schemes, shapes))
+            self.require_vllm_runs(tensors, objections, self._schemes)
         return description
 
     def _require_activations(self) -> None:

@@ -66,6 +66,10 @@ class BlockFp8Writer(ConfiguredWriter):
     def _is_ragged(self, shape: Shape) -> bool:
         return any(length % size for length, size in zip(shape, self._tile, strict=False))
 
+    def _ends_in_partial_tile(self, shape: Shape) -> bool:
+        """An axis that is shorter than one tile does no harm."""
+        return any(n > size and n % size for n, size in zip(shape, self._tile, strict=True))
+
     def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
         if blocks in (clip_blocks(self._tile, shape), one_block(shape)):
             return None
@@ -73,12 +77,6 @@ class BlockFp8Writer(ConfiguredWriter):
 
     def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
         self.require_config(is_evident=self._tile == USUAL_TILE)
-        if any(n > size and n % size for n, size in zip(scaled.shape, self._tile, strict=True)):
-            self.warn(
-                "partial_tiles",
-                f"some weights, such as '{tensor.name}', end in a partial tile, which "
-                "transformers misreads when it runs on a CPU",
-            )
         # A single scale for the tensor is repeated for each tile.
         scale = broadcast(self.stored_scale(scaled.scale), grid_shape(scaled.shape, self._tile))
         return {"weight": scaled.codes, "weight_scale_inv": scale}
@@ -93,8 +91,15 @@ class BlockFp8Writer(ConfiguredWriter):
         if mixed := mixtures.keys() & map(_mixture, filter(is_expert, quantized)):
             which = listing(sorted(mixed))
             raise self.refusal(f"needs all experts of a layer quantized or none, unlike {which}")
+        if partial := [t for t in tensors if t.quantized and self._ends_in_partial_tile(t.shape)]:
+            message = (
+                f"some weights, such as '{partial[0].name}', end in a partial tile, which "
+                "transformers misreads when it runs on a CPU; use --layout compressed-tensors"
+            )
+            self.report_fault("tensors", message, partial)
         tiles = "Its kernels for FP8 in tiles are made for --block-shape 128,128"
-        self.warn_of_vllm([tiles] * (self._tile != USUAL_TILE), dict.fromkeys(quantized, E4M3))
+        objections = [] if self._tile == USUAL_TILE else [tiles]
+        self.require_vllm_runs(tensors, objections, dict.fromkeys(quantized, E4M3))
         skipped = [*floats, *mixtures, *self.layers.unseen(quantized)]
         return {
             "quant_method": "fp8",
