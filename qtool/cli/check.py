@@ -1,5 +1,6 @@
 """`qtool check`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -31,12 +32,14 @@ def command(**options: Any) -> int:
     """
     from qtool.commands.check import check
 
-    return common.perform(check, render, options)
+    return common.perform(check, partial(render, only_errors=options["quiet"]), options)
 
 
-def render(result: "Result", out: Printer) -> None:
+def render(result: "Result", out: Printer, only_errors: bool = False) -> None:
     findings = [(None, finding) for finding in result.findings]
     findings += [(tensor.name, finding) for tensor in result.tensors for finding in tensor.findings]
+    if only_errors:
+        findings = [(name, finding) for name, finding in findings if finding.severity == "error"]
     print_findings(out, findings)
     if findings and out.is_terminal:
         out.line()

@@ -19,6 +19,7 @@ _WHOLE_LIST = 16
 _WORST = 5
 _EXPLAINED = 3
 _KINDS = 9
+_WIDE = 110  # columns that leave room for all the metrics
 
 _NAME = Column("name", wrap=True)
 _SQNR = Column("SQNR", right=True)
@@ -66,58 +67,65 @@ def command(list_all: bool, **options: Any) -> int:
     """
     from qtool.commands.compare import compare
 
-    return common.perform(compare, partial(render, list_all=list_all), options)
+    shown = partial(render, list_all=list_all, only_failures=options["quiet"])
+    return common.perform(compare, shown, options)
 
 
-def render(result: "Result", out: Printer, list_all: bool = False) -> None:
+def render(
+    result: "Result", out: Printer, list_all: bool = False, only_failures: bool = False
+) -> None:
     from qtool.comparison.entries import is_paired
 
-    tensors = result.tensors
-    if result.summary.get("predicted_kl"):
-        tensors = sorted(tensors, key=_cheapness)
+    tensors = [tensor for tensor in result.tensors if not (only_failures and tensor["ok"])]
+    by_cost = sorted(tensors, key=_cheapness)
     if not out.is_terminal:
-        _table(tensors, out, wide=True)
-        for tensor in tensors:
+        _table(by_cost, out, wide=True)
+        for tensor in by_cost:
             for finding in tensor["findings"]:
                 if finding["code"] not in ("missing", "extra"):
                     out.line(
                         f"{finding.severity}: {tensor.name}: {finding.code}: {finding.message}"
                     )
     elif list_all or len(tensors) <= _WHOLE_LIST:
-        _table(tensors, out, wide=out.console.width >= 110)
-        _explain([t for t in tensors if t["findings"] and is_paired(t)], out)
-        out.line()
+        _table(by_cost, out, wide=out.console.width >= _WIDE)
+        _explain([t for t in by_cost if t["findings"] and is_paired(t)], out)
+        if tensors:
+            out.line()
     else:
-        _digest(result, out)
+        has_kinds = not only_failures and "losses" not in result.summary
+        _digest(tensors, result.kinds if has_kinds else [], out)
     render_flow(result, out)
     for finding in result.findings:
+        # A suggested --rename is about what failed.
+        if only_failures and finding.severity != "error" and finding.code != "rename":
+            continue
         out.line(Styled(f"{finding.severity}:", COLOURS[finding.severity]), " ", finding.message)
     _verdict(result, out)
 
 
-def _digest(result: "Result", out: Printer) -> None:
+def _digest(tensors: list["Record"], kinds: list["Record"], out: Printer) -> None:
     """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
     from qtool.comparison.entries import is_paired
 
-    paired = [tensor for tensor in result.tensors if is_paired(tensor)]
+    paired = [tensor for tensor in tensors if is_paired(tensor)]
     notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
     notable.sort(key=_badness)
     # The worst tensor with each fault goes ahead of more tensors with the same one.
     leaders = {t["findings"][0]["code"]: t["name"] for t in reversed(notable) if t["findings"]}
     ahead = set(leaders.values())
     worst = sorted(notable, key=lambda t: (t["ok"], t["name"] not in ahead))[:_WORST]
-    if worst and 1 < len(result.kinds) < len(paired) and "losses" not in result.summary:
-        _kinds(result.kinds, out, _KINDS // 2 if leaders else _KINDS)
+    if worst and 1 < len(kinds) < len(paired):
+        _kinds(kinds, out, _KINDS // 2 if leaders else _KINDS)
         out.line()
     if worst:
-        _table(worst, out, wide=out.console.width >= 110, title="worst tensors")
+        _table(worst, out, wide=out.console.width >= _WIDE, title="worst tensors")
         _explain([t for t in worst if t.name in ahead][:_EXPLAINED], out, most=1)
         out.line()
     failed = [tensor for tensor in paired if not tensor["ok"]]
     if len(failed) > 1:
         out.line(Styled("first to fail:", "bold"), f" {failed[0].name} ({_codes(failed[0])})")
     for side, other in (("A", "type_b"), ("B", "type_a")):
-        if alone := [tensor["name"] for tensor in result.tensors if tensor[other] is None]:
+        if alone := [tensor["name"] for tensor in tensors if tensor[other] is None]:
             more = f" and {len(alone) - 1:,} more" if len(alone) > 1 else ""
             out.line(Styled(f"only in {side}:", "bold"), f" {alone[0]}{more}")
     out.line(Styled("--all lists every tensor; --html FILE draws them", "dim"))

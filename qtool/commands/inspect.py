@@ -8,7 +8,7 @@ from typing import Any
 from qtool.checkpoints.reading.source import PathName
 from qtool.commands.run import Run
 from qtool.errors import Finding, QtoolError, reason_of
-from qtool.inspection.distribution import Statistics, statistics_scan
+from qtool.inspection.distribution import ValueSummary, summary_scan
 from qtool.inspection.scan import Scan, scanned
 from qtool.layouts import without_layout
 from qtool.notes import Allow
@@ -44,7 +44,7 @@ def inspect(
         summary = _summary(tensors) | {"files": len(checkpoint.files)}
         outcomes: list[Any] = [None] * len(tensors)
         if stats:
-            outcomes = scanned(run.scheduler, tensors, statistics_scan, _outcome)
+            outcomes = scanned(run.scheduler, tensors, summary_scan, _outcome)
         return run.result(
             summary,
             starmap(_entry, drained(checkpoint, tensors, outcomes)),
@@ -55,15 +55,15 @@ def inspect(
         )
 
 
-def _outcome(scan: Scan[Statistics]) -> Statistics | QtoolError:
+def _outcome(scan: Scan[ValueSummary]) -> ValueSummary | QtoolError:
     return scan.problem or scan.summary
 
 
-def _entry(tensor: Tensor, outcome: Statistics | QtoolError | None) -> Record:
-    more: dict[str, Any] = outcome.record() if isinstance(outcome, Statistics) else {}
+def _entry(tensor: Tensor, outcome: ValueSummary | QtoolError | None) -> Record:
+    more: dict[str, Any] = outcome.record() if isinstance(outcome, ValueSummary) else {}
     problem = tensor.problem
     if isinstance(outcome, QtoolError):
-        more, problem = dict.fromkeys(Statistics().record()), outcome
+        more, problem = dict.fromkeys(ValueSummary().record()), outcome
     findings = [Finding(problem.code, "warning", reason_of(problem))] if problem else []
     return describe(tensor, **more, findings=records(findings))
 

@@ -13,7 +13,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.inspection import slices
-from qtool.inspection.distribution import Statistics, bin_counts, statistics_scan
+from qtool.inspection.distribution import ValueSummary, bin_counts, summary_scan
 from qtool.inspection.scan import Scan, Summary, numbers, real_array
 from qtool.inspection.slices import Selection
 from qtool.kernels.operands import Data, Shape
@@ -53,7 +53,7 @@ def show(
             selection = slices.corner(shape) if slice is None else slices.parse_slice(slice, shape)
             prefetch([tensor.data], keep=True)
             part = _part(tensor, selection)
-        statistics = _outcome(run, statistics_scan(tensor))
+        statistics = _outcome(run, summary_scan(tensor))
         histogram = _histogram(run, tensor, statistics)
         entry = Record(describe(tensor), **part, **statistics.record(), histogram=histogram)
         return run.result(statistics.record(), [entry])
@@ -108,7 +108,7 @@ def _listed(array: Array, selection: Selection, block_shape: Shape, raw: bool = 
     return items.reshape(kept).tolist()
 
 
-def _histogram(run: Run, tensor: Tensor, statistics: Statistics) -> Record | None:
+def _histogram(run: Run, tensor: Tensor, statistics: ValueSummary) -> Record | None:
     """Equal bins from the lowest finite value to the highest; one for each of a few integers."""
     if not statistics.size:
         return None

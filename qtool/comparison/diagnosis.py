@@ -7,8 +7,8 @@ from qtool.arrays import boxes
 from qtool.arrays.pipeline import Execute, Task
 from qtool.comparison.causes import evidence
 from qtool.comparison.causes.faults import CLIP, CROSSED, FACTOR, ZEROS
+from qtool.comparison.causes.hypothesis import FaultSums, Hypothesis
 from qtool.comparison.causes.search import Case, search
-from qtool.comparison.causes.trial import FaultSums, Trial
 from qtool.comparison.measure import Measurement
 from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair
@@ -64,12 +64,12 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
     if damage and folded_by and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL:
         damage = None
     if case.verdict:
-        trial, tally = case.verdict
+        hypothesis, tally = case.verdict
         where = ""
         if damage and abs(tally.faulty_values - damage.values) < damage.values / 4:
             where = damage.place
         unit = " steps" if has_even_steps(case.tensors[1].scaled) else ""
-        outcome.cause = evidence.finding(trial, tally, case.a.shape, case.worst, unit, where)
+        outcome.cause = evidence.finding(hypothesis, tally, case.a.shape, case.worst, unit, where)
         if folded_by and (axis := _scaled_axis(case)) is not None:
             undone = outcome.cause.message.rpartition("; ")[2]
             note = Finding(
@@ -77,28 +77,28 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
             )
             # The producer scales columns. Rows alone could be a fault, unless norms changed too.
             outcome.cause, outcome.if_folded = note if axis else outcome.cause, note
-        if damage and not outcome.if_folded and _undoes(trial, tally, damage, outcome.sums.dd):
+        if damage and not outcome.if_folded and _undoes(hypothesis, tally, damage, outcome.sums.dd):
             return
     if damage:
         outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
 
 
-def _undoes(trial: Trial, tally: FaultSums, damage: Damage, error: float) -> bool:
+def _undoes(hypothesis: Hypothesis, tally: FaultSums, damage: Damage, error: float) -> bool:
     """Whether it takes most of the damage away, and leaves error like that of the other lines."""
     rest = error - damage.error
     slack = 1e-3 * tally.signal * damage.values / tally.values
     # A factor for every row and column can bend to a few of them, but does nothing for the rest.
-    is_crossed = trial.fault is CROSSED
+    is_crossed = hypothesis.fault is CROSSED
     limit = rest / 5 if is_crossed else min(error - 0.7 * damage.error, 5 * rest + slack)
-    return trial.fault is not CLIP and tally.after < limit
+    return hypothesis.fault is not CLIP and tally.after < limit
 
 
 def _scaled_axis(case: Case) -> int | None:
     """0 if each row has a positive factor, and 1 if each column has."""
     if case.verdict is None or len(case.a.shape) != 2:
         return None
-    (trial, tally), (rows, columns) = case.verdict, case.a.shape
-    if trial.fault is FACTOR and tally.low > 0:
+    (hypothesis, tally), (rows, columns) = case.verdict, case.a.shape
+    if hypothesis.fault is FACTOR and tally.low > 0:
         axes: dict[tuple[int, ...], int] = {(1, columns): 0, (rows, 1): 1}
-        return axes.get(trial.block_shape)
-    return 1 if trial.fault is CROSSED else None
+        return axes.get(hypothesis.block_shape)
+    return 1 if hypothesis.fault is CROSSED else None

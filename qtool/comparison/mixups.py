@@ -1,4 +1,7 @@
-"""Tensors of B, or parts of them, that belong under another name."""
+"""Tensors of B, or parts of them, that belong under another name.
+
+A few values of each suspect are set against the same few of each tensor of A that has its shape.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,16 +16,14 @@ from qtool.arrays.pipeline import Execute
 from qtool.comparison.measure import Measurement
 from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair
-from qtool.comparison.parts.lines import as_lines, matrix_shape
 from qtool.comparison.parts.moves import nearest_rows
+from qtool.comparison.probes import middle, probe
 from qtool.errors import Finding
 from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.results.records import sqnr_db
 from qtool.scheduler import Scheduler
 from qtool.schemes.tensor import Tensor
 
-#: A few values of each suspect are set against the same few of each tensor of its shape.
-_PROBE = 2048
 _LEAST_VALUES = 8
 #: A match must leave no more of the error than this.
 _NEARER = 0.4
@@ -71,7 +72,7 @@ def name_mixups(
             donors[a.shape].append((name, a))
     searches = [
         *(_Search([pair], donors[shape][:_MOST_DONORS], box, None) for pair, shape, box in parts),
-        *(_Search(p[:_MOST_SUSPECTS], donors[s], _middle(s), method) for s, p in unlike.items()),
+        *(_Search(p[:_MOST_SUSPECTS], donors[s], middle(s), method) for s, p in unlike.items()),
     ]
     searches = [search for search in searches if len(search.donors) > 1]
     matches = list(chain.from_iterable(scheduler.spread(_searched, searches, lambda _: 0)))
@@ -109,18 +110,8 @@ def _searched(searches: Sequence[_Search], execute: Execute) -> Iterator[list[_M
         yield [_Match(pair.name, name, trial.outcome.sums) for (pair, (name, _)), trial in both]
 
 
-def _middle(shape: Shape) -> Box:
-    """Not the first rows, which in an embedding are those of special tokens."""
-    rows, columns = matrix_shape(shape)
-    width = min(columns, max(_PROBE // 8, _PROBE // rows))
-    height = min(rows, _PROBE // width)
-    return slice((rows - height) // 2, (rows + height) // 2), slice(0, width)
-
-
 def _probes(tensors: Sequence[Tensor], box: Box) -> Data:
-    values = np.stack([as_lines(tensor.data, 0).values(box).ravel() for tensor in tensors])
-    probes: Data = np.nan_to_num(values, posinf=0, neginf=0).astype(np.float64)
-    return probes
+    return np.stack([probe(tensor.data, box) for tensor in tensors])
 
 
 def _nearest(

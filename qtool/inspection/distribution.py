@@ -16,7 +16,7 @@ from qtool.schemes.tensor import Tensor
 _STRIP = 1 << 15  # values whose float64 copy stays in the cache
 
 
-class Statistics(NamedTuple):
+class ValueSummary(NamedTuple):
     """All but the last two fields describe the finite values."""
 
     size: int = 0
@@ -28,11 +28,11 @@ class Statistics(NamedTuple):
     nans: int = 0
     infinities: int = 0
 
-    def merged(self, other: "Statistics") -> "Statistics":
+    def merged(self, other: "ValueSummary") -> "ValueSummary":
         """Chan's update, which unlike a sum of squares keeps a small spread about a large mean."""
         size, shift = self.size + other.size, other.mean - self.mean
         weight = other.size / size if size else 0.0
-        return Statistics(
+        return ValueSummary(
             size,
             min(self.low, other.low),
             max(self.high, other.high),
@@ -55,22 +55,22 @@ class Statistics(NamedTuple):
         )
 
 
-def statistics_scan(tensor: Tensor) -> Scan[Statistics]:
-    return Scan(tensor, _of_piece, Statistics.merged, Statistics())
+def summary_scan(tensor: Tensor) -> Scan[ValueSummary]:
+    return Scan(tensor, _of_piece, ValueSummary.merged, ValueSummary())
 
 
 def pooled(entries: Iterable[Record]) -> Record:
     """The statistics of several tensors taken together, from those of each."""
 
-    def restored(entry: Record) -> Statistics:
+    def restored(entry: Record) -> ValueSummary:
         counts = entry.zeros, entry.nans, entry.infinities
         if entry.min is None:
-            return Statistics(0, math.inf, -math.inf, 0.0, 0.0, *counts)
+            return ValueSummary(0, math.inf, -math.inf, 0.0, 0.0, *counts)
         size = math.prod(entry.shape) - entry.nans - entry.infinities
         mean, std = (math.nan if n is None else n for n in (entry.mean, entry.std))
-        return Statistics(size, entry.min, entry.max, mean, std * std * size, *counts)
+        return ValueSummary(size, entry.min, entry.max, mean, std * std * size, *counts)
 
-    return reduce(Statistics.merged, map(restored, entries), Statistics()).record()
+    return reduce(ValueSummary.merged, map(restored, entries), ValueSummary()).record()
 
 
 def _strips(values: Data) -> Iterator[Data]:
@@ -78,14 +78,14 @@ def _strips(values: Data) -> Iterator[Data]:
     return (flat[start : start + _STRIP] for start in range(0, flat.size, _STRIP))
 
 
-def _of_piece(array: Array, box: Box) -> Statistics:
-    return reduce(Statistics.merged, map(_of_strip, _strips(numbers(array, box))), Statistics())
+def _of_piece(array: Array, box: Box) -> ValueSummary:
+    return reduce(ValueSummary.merged, map(_of_strip, _strips(numbers(array, box))), ValueSummary())
 
 
 @np.errstate(all="ignore")
-def _of_strip(values: Data) -> Statistics:
+def _of_strip(values: Data) -> ValueSummary:
     if not values.size:
-        return Statistics()
+        return ValueSummary()
     low, high = values.min().item(), values.max().item()
     if not (math.isfinite(low) and math.isfinite(high)):
         rest, nans = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
@@ -94,7 +94,7 @@ def _of_strip(values: Data) -> Statistics:
     mean = float(np.einsum("i->", wide)) / wide.size
     wide -= mean
     deviations = float(np.einsum("i,i", wide, wide))  # np.dot would start BLAS's own threads
-    return Statistics(wide.size, low, high, mean, deviations, int(np.count_nonzero(values == 0)))
+    return ValueSummary(wide.size, low, high, mean, deviations, int(np.count_nonzero(values == 0)))
 
 
 @np.errstate(all="ignore")

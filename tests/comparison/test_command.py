@@ -19,6 +19,7 @@ from qtool.errors import QtoolError
 from qtool.scheduler import progress
 from tests.support.helpers import SAMPLES, peak_megabytes, refused, run, write_safetensors
 from tests.support.plain_quantization import causes, checkpoint, quantized, weights
+from tests.support.terminal import on_screen
 
 FLOAT, INT8, BROKEN = (SAMPLES / f"{name}.safetensors" for name in ("float", "int8", "broken"))
 
@@ -49,6 +50,15 @@ def test_exit_status_and_json():
     assert found == ["transposed", "wrong_scale", "wrong_zero_point"]
     error = run("compare", FLOAT, INT8, "--atol", "nan", "--json", status=2).json
     assert (error["ok"], error["error"]["code"]) == (False, "usage")
+
+
+def test_quiet_lists_only_what_failed():
+    entries = run("compare", FLOAT, BROKEN, "--json", status=1).json["tensors"]
+    piped = run("compare", FLOAT, BROKEN, "-q", status=1).out
+    shown = "\n".join(on_screen("compare", FLOAT, BROKEN, "-q", columns=200, status=1))
+    for text in (piped, shown):
+        assert [entry["name"] in text for entry in entries] == [not e["ok"] for e in entries]
+        assert "FAILED: 3 of 9 tensors" in text
 
 
 def test_a_pipe_gets_a_line_for_every_tensor(tmp_path):

@@ -111,6 +111,20 @@ def test_the_suggested_renames_pair_everything(change):
         assert compare(*sides, rename=options[1::2], exact=True).ok
 
 
+def test_a_rename_is_suggested_only_if_the_values_bear_it_out():
+    def side(*parts):
+        names = [f"layers.{n}.{part}.weight" for n in range(4) for part in parts]
+        return {name: weights((16, 32), seed) for seed, name in enumerate(names)}
+
+    a = side("self_attn.k_proj", "self_attn.v_proj")
+    for b in (side("attn_k", "attn_v"), side("attn_v", "attn_k")):
+        [finding] = [f for f in compare(*map(checkpoint, (a, b))).findings if f.code == "rename"]
+        rules = shlex.split(finding.message.partition(", add ")[2])[1::2]
+        assert compare(checkpoint(a), checkpoint(b), rename=rules, exact=True).ok
+    others = {name: values[::-1] for name, values in side("attn_k", "attn_v").items()}
+    assert codes(compare(checkpoint(a), checkpoint(others))) == ["no_pairs"]
+
+
 def test_unrelated_names_get_no_suggestion():
     assert paired(["a", "position_ids"], ["a", "lm_head"]).findings == []
 

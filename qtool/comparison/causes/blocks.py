@@ -1,6 +1,7 @@
 """A box of both tensors in memory, and its sums over blocks."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,19 @@ from qtool.comparison.steps import has_even_steps
 from qtool.kernels.grid import block_starts, blocks_touched, spread
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.scaled import Scaled
+
+
+class Terms(NamedTuple):
+    """What each element adds to the sums from which faults are fitted. `aa` is `a * a`."""
+
+    finite: Data  # 1 where both sides are finite
+    a: Data
+    b: Data
+    abs_d: Data
+    aa: Data
+    bb: Data
+    ab: Data
+    dd: Data
 
 
 class Sample:
@@ -22,12 +36,15 @@ class Sample:
         both = np.isfinite(x) & np.isfinite(y)
         self.a, self.b = (np.where(both, side, 0).astype(np.float64) for side in (x, y))
         self.d = self.b - self.a
-        self.terms = np.empty((8, *x.shape))
-        self.terms[0], self.terms[1], self.terms[2] = both, self.a, self.b
-        np.abs(self.d, out=self.terms[3])
-        factors = (self.a, self.a), (self.b, self.b), (self.a, self.b), (self.d, self.d)
-        for out, (u, v) in zip(self.terms[4:], factors, strict=True):
-            np.multiply(u, v, out=out)
+        #: All the terms as one array, so that one reduction sums them over blocks.
+        self.stacked = np.empty((len(Terms._fields), *x.shape))
+        self.terms = terms = Terms(*(self.stacked[at, ...] for at in range(len(self.stacked))))
+        terms.finite[...], terms.a[...], terms.b[...] = both, self.a, self.b
+        np.abs(self.d, out=terms.abs_d)
+        np.square(self.a, out=terms.aa)
+        np.square(self.b, out=terms.bb)
+        np.multiply(self.a, self.b, out=terms.ab)
+        np.square(self.d, out=terms.dd)
         self.codes = codes
 
     @cached_property
@@ -54,8 +71,9 @@ class BlockSums:
         self.is_whole = block_shape == sample.shape
         self.box, self._blocking = touched(sample.box, block_shape)
         self._grid = blocks_touched(sample.a.shape, self._blocking)
-        sums = self.reduce(np.add, sample.terms)
-        self.count, self.a, self.b, self.abs_d, self.aa, self.bb, self.ab, self.dd = sums
+        sums = Terms(*self.reduce(np.add, sample.stacked))
+        self.count, self.a, self.b, self.abs_d = sums.finite, sums.a, sums.b, sums.abs_d
+        self.aa, self.bb, self.ab, self.dd = sums.aa, sums.bb, sums.ab, sums.dd
         n = np.maximum(self.count, 1)
         #: The same sums about each block's mean.
         self.aa_centred = np.maximum(self.aa - self.a * self.a / n, 0)

@@ -9,7 +9,7 @@ from qtool.comparison.causes import faults
 from qtool.comparison.causes.blocks import BlockSums
 from qtool.comparison.causes.faults import Fault
 from qtool.comparison.causes.fits import Fit
-from qtool.comparison.causes.trial import FaultSums, Trial
+from qtool.comparison.causes.hypothesis import FaultSums, Hypothesis
 from qtool.errors import Finding
 from qtool.kernels.operands import Shape
 from qtool.results.records import sqnr_db
@@ -50,15 +50,15 @@ def undoing(sqnr: float) -> str:
 
 
 def finding(
-    trial: Trial, tally: FaultSums, shape: Shape, worst: Shape, unit: str, place: str
+    hypothesis: Hypothesis, tally: FaultSums, shape: Shape, worst: Shape, unit: str, place: str
 ) -> Finding:
     """`unit` follows an offset: it is ' steps' where B has them. `place` is '' if none is known."""
-    fault, where = trial.fault, _where(trial.block_shape, tally, shape, worst)
+    fault, where = hypothesis.fault, _where(hypothesis.block_shape, tally, shape, worst)
     where += f", at {place}" if place else ""
     sqnr = sqnr_db(tally.signal, tally.after)
     outcome = undoing(sqnr)
-    if trial.order:
-        code, _, message = trial.order
+    if hypothesis.order:
+        code, _, message = hypothesis.order
         if fault is faults.CODES_MOVED:
             outcome = f"the scales do not match either; undoing both gives {min(sqnr, 120):.1f} dB"
         what, _, advice = message.partition("; ")
@@ -79,7 +79,9 @@ def finding(
         faults.CROSSED: "B is A times one factor per row and another per column, as when scales "
         "are applied along the wrong axis",
     }.get(fault, f"B is {amounts} times A {where}")
-    return Finding(fault.code, "error", f"{': '.join(filter(None, [what, trial.hint]))}; {outcome}")
+    return Finding(
+        fault.code, "error", f"{': '.join(filter(None, [what, hypothesis.hint]))}; {outcome}"
+    )
 
 
 def _range(low: float, high: float, mean: float, fault: Fault) -> str:

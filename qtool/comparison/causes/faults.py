@@ -87,7 +87,7 @@ def _may_be_trained(blocks: BlockSums) -> bool:
 
 def _are_outliers(blocks: BlockSums, fit: Fit) -> bool:
     """Whether a value or two hold each block's energy. Any value is some multiple of another."""
-    counts = blocks.bb**2 / blocks.sum(blocks.sample.terms[5] ** 2)
+    counts = blocks.bb**2 / blocks.sum(blocks.sample.terms.bb**2)
     return bool(np.median(counts[fit.chosen]) < min(2.2, blocks.count.max() / 4))
 
 
@@ -190,7 +190,7 @@ def _is_zero_point(blocks: BlockSums, fit: Fit) -> bool:
 def _is_not_rounded_away(blocks: BlockSums, fit: Fit) -> bool:
     """Small values round to zero beside large ones. Then no neighbour as small has survived."""
     sample = blocks.sample
-    worst = np.unravel_index(sample.terms[3].argmax(), sample.a.shape)
+    worst = np.unravel_index(sample.terms.abs_d.argmax(), sample.a.shape)
     neighbourhoods = [sample.b]
     for axis, at in enumerate(worst):
         line = sample.b[(*worst[:axis], slice(None), *worst[axis + 1 :])]
@@ -203,26 +203,51 @@ def _is_clipping(blocks: BlockSums, fit: Fit) -> bool:
     """Values between the limits are right, and those beyond were cut to a level or by a lot."""
     sample = blocks.sample
     at_limit, clipped = fits.clipped_values(blocks)
-    if not sample.terms[7][~at_limit].sum() < sample.terms[4][~at_limit].sum() / 10:
+    if not sample.terms.dd[~at_limit].sum() < sample.terms.aa[~at_limit].sum() / 10:
         return False
     ends = sample.b[clipped]
     is_level = ends.size > np.unique(ends).size + 1
-    return is_level or bool((sample.terms[3] > np.abs(sample.b) / 4)[clipped].any())
+    return is_level or bool((sample.terms.abs_d > np.abs(sample.b) / 4)[clipped].any())
 
 
-FACTOR = Fault("wrong_scale", fits.factor, 0.3, is_credible=_is_factor)
-SLIGHT_FACTOR = Fault("wrong_scale", fits.slight_factor, 0.85, _is_whole, _leaves_rounding, 20.0)
-OFFSET = Fault("wrong_zero_point", fits.offset, 0.5, is_credible=_is_zero_point)
-WRAP = Fault("wrong_signedness", fits.wrap, 0.15, _has_jump)
-CROSSED = Fault("wrong_scale", fits.crossed_factors, 0.5, _is_matrix, _is_crossed, 100.0)
-FACTOR_AND_OFFSET = Fault("wrong_scale", fits.factor_and_offset, 0.1, is_credible=_is_beyond_drift)
-ZEROS = Fault("all_zero", fits.zeros, 1.0, _has_zeros, _is_not_rounded_away)
-CLIP = Fault("clipped", fits.clip, 0.4, _overshoots, _is_clipping, 0.0)
+FACTOR = Fault("wrong_scale", fits.factor, limit=0.3, is_credible=_is_factor)
+SLIGHT_FACTOR = Fault(
+    "wrong_scale",
+    fits.slight_factor,
+    limit=0.85,
+    is_possible=_is_whole,
+    is_credible=_leaves_rounding,
+    least_evidence=20.0,
+)
+OFFSET = Fault("wrong_zero_point", fits.offset, limit=0.5, is_credible=_is_zero_point)
+WRAP = Fault("wrong_signedness", fits.wrap, limit=0.15, is_possible=_has_jump)
+CROSSED = Fault(
+    "wrong_scale",
+    fits.crossed_factors,
+    limit=0.5,
+    is_possible=_is_matrix,
+    is_credible=_is_crossed,
+    least_evidence=100.0,
+)
+FACTOR_AND_OFFSET = Fault(
+    "wrong_scale", fits.factor_and_offset, limit=0.1, is_credible=_is_beyond_drift
+)
+ZEROS = Fault(
+    "all_zero", fits.zeros, limit=1.0, is_possible=_has_zeros, is_credible=_is_not_rounded_away
+)
+CLIP = Fault(
+    "clipped",
+    fits.clip,
+    limit=0.4,
+    is_possible=_overshoots,
+    is_credible=_is_clipping,
+    least_evidence=0.0,
+)
 
 #: Of faults that explain an error about equally well, the earlier is the simpler explanation.
 FAULTS = (FACTOR, SLIGHT_FACTOR, OFFSET, WRAP, CROSSED, FACTOR_AND_OFFSET, ZEROS, CLIP)
 
 #: What may remain to be undone once B's values are in the right order. An order that is nearly
 #: right leaves much less error too, so here the limit is a share of A's own variation.
-MOVED = Fault("", fits.as_it_is, 0.05, _is_whole)
-CODES_MOVED = Fault("", fits.rescaled, 0.05, least_evidence=40.0)
+MOVED = Fault("", fits.as_it_is, limit=0.05, is_possible=_is_whole)
+CODES_MOVED = Fault("", fits.rescaled, limit=0.05, least_evidence=40.0)

@@ -108,7 +108,7 @@ def factor_and_offset(blocks: BlockSums) -> Fit:
 def crossed_factors(blocks: BlockSums) -> Fit:
     """`b = a * row factor * column factor`. The two are found in turn, by matching energies."""
     sample = blocks.sample
-    aa, bb = sample.terms[4:6]
+    aa, bb = sample.terms.aa, sample.terms.bb
     rows, columns = aa.sum(-1, keepdims=True), aa.sum(-2, keepdims=True)
     by_column = np.ones_like(columns)
     for _ in range(4):
@@ -171,7 +171,7 @@ def wrap(blocks: BlockSums) -> Fit:
 
 def clipped_values(blocks: BlockSums) -> tuple[Data, Data]:
     """The elements at B's limits, and those of them whose A lies further out than rounding goes."""
-    b, d, dd = blocks.sample.b, blocks.sample.d, blocks.sample.terms[7]
+    b, d, dd = blocks.sample.b, blocks.sample.d, blocks.sample.terms.dd
     top = b == blocks.spread(blocks.reduce(np.maximum, b))
     bottom = b == blocks.spread(blocks.reduce(np.minimum, b))
     inside = ~(top | bottom)
@@ -186,9 +186,9 @@ def clip(blocks: BlockSums) -> Fit:
     saves. The evidence is by how much that balance is missed.
     """
     b, clipped = blocks.sample.b, clipped_values(blocks)[1]
-    residual = blocks.sum(blocks.sample.terms[7] * ~clipped)
+    residual = blocks.sum(blocks.sample.terms.dd * ~clipped)
     half_range = (blocks.reduce(np.maximum, b) - blocks.reduce(np.minimum, b)) / 2
-    saving = half_range * blocks.sum(blocks.sample.terms[3] * clipped)
+    saving = half_range * blocks.sum(blocks.sample.terms.abs_d * clipped)
     limit = blocks.reduce(np.fmax, np.where(clipped, np.abs(b), np.nan))
     return Fit(np.ones(limit.shape, bool), residual, residual, saving - 4 * residual, limit)
 

@@ -21,7 +21,7 @@ def is_suspect(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: 
 
     A wrong yes costs a few milliseconds, so each test here leans that way.
     """
-    count, aa, bb, ab, dd, abs_d = sums[:6]
+    count, aa, bb, ab, dd = sums.finite, sums.aa, sums.bb, sums.ab, sums.dd
     # Rounding leaves a factor of 1 between ab/aa and bb/ab, whether or not it shrinks values.
     pull = max(ab - aa, ab - bb)
     is_scaled = pull > dd / 4 and pull * pull > min(16 / count, 0.8) * aa * dd
@@ -31,7 +31,7 @@ def is_suspect(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: 
         return True
     if sums.max_d <= max(_half_ulp(a, index), _half_ulp(b, index)):
         return False
-    is_gross, is_sparse = dd > aa / 3, abs_d * abs_d < count * dd / 4
+    is_gross, is_sparse = dd > aa / 3, sums.abs_d**2 < count * dd / 4
     if is_gross or is_sparse:
         return True
     box = tile_at(a.data.shape, index, _PATCH)
@@ -52,7 +52,8 @@ def is_unlike(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: S
 def _half_ulp(piece: Piece, index: Shape) -> float:
     """The most that rounding to a 16-bit float can have changed one value."""
     if piece.dtype == "bfloat16":
-        return math.ldexp(1, (piece.data.item(*index) >> 7 & 0xFF) - 135)
+        exponent = (piece.data.item(*index) >> 7 & 0xFF) - 127
+        return math.ldexp(1, exponent - 8)
     if piece.dtype == "float16":
         return math.ldexp(1, max(math.frexp(piece.data.item(*index) or 1e-9)[1], -13) - 12)
     return 0.0
@@ -75,13 +76,14 @@ def _values(piece: Piece, box: Box) -> Data:
 def _has_pattern(a: Data, b: Data) -> bool:
     """Whether an offset or a factor for each line of a patch accounts for more than chance does."""
     d = b - a
-    terms = np.array([d, d * a, a * a, d * d])
-    aa, dd = terms[2:].reshape(2, -1).sum(1).tolist()
+    aa, dd = np.square(a).sum(), np.square(d).sum()
     if not dd < (aa - a.sum() ** 2 / a.size) / 2:  # also if something is not finite
         return True
-    others = [tuple(k + 1 for k in range(a.ndim) if k != axis) for axis in range(a.ndim)]
-    for axes in dict.fromkeys([(a.ndim,), *filter(None, others)]):
-        offsets, pulls, energies = terms[:3].sum(axes).reshape(3, -1)
+    # A line is a run along the last axis, or all that shares one index of some axis.
+    all_but_one = [tuple(k for k in range(a.ndim) if k != axis) for axis in range(a.ndim)]
+    terms = d, d * a, a * a
+    for axes in dict.fromkeys([(a.ndim - 1,), *filter(None, all_but_one)]):
+        offsets, pulls, energies = (term.sum(axes).reshape(-1) for term in terms)
         length = a.size // offsets.size
         by_factor = (pulls * pulls / (energies + 1e-300)).sum()
         if max((offsets * offsets).sum() / length, by_factor) > (0.12 + 2.5 / length) * dd:

@@ -13,8 +13,8 @@ from qtool.comparison.causes import evidence
 from qtool.comparison.causes.blocks import BlockSums, Sample
 from qtool.comparison.causes.faults import CLIP, CODES_MOVED, FAULTS, MOVED
 from qtool.comparison.causes.geometry import granularities, tile_at, tiles
+from qtool.comparison.causes.hypothesis import FaultSums, Hypothesis
 from qtool.comparison.causes.orders import orders
-from qtool.comparison.causes.trial import FaultSums, Trial
 from qtool.comparison.parts.lines import quantile
 from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.schemes.tensor import Tensor
@@ -26,7 +26,7 @@ TILE = 1 << 16
 _COST = 24
 
 #: A window can mislead, as when it lies within the only rows that are wrong.
-_MOST_TRIALS = 3
+_MOST_HYPOTHESES = 3
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Case:
     tensors: tuple[Tensor, Tensor]
     worst: Shape
     sums: ErrorSums | None = None  # of the measuring pass, if the shapes agree
-    untried: list[Trial] = field(default_factory=list)
-    verdict: tuple[Trial, FaultSums] | None = None
+    untried: list[Hypothesis] = field(default_factory=list)
+    verdict: tuple[Hypothesis, FaultSums] | None = None
 
     def sample(self, box: Box, view: Array | None = None) -> Sample:
         if view:
@@ -66,12 +66,12 @@ def _place(case: Case) -> str:
 def _identify(case: Case) -> None:
     box = tile_at(case.a.shape, case.worst, WINDOW)
     blocks = granularities(case.a.shape, (tensor.block_shape for tensor in case.tensors[::-1]))
-    found: list[tuple[Trial, FaultSums]] = []
+    found: list[tuple[Hypothesis, FaultSums]] = []
     error, agreement = inf, -1.0
     if case.a.shape == case.b.shape:
         sample = case.sample(box)
         found += _in_place(case, [BlockSums(sample, shape) for shape in blocks])
-        error, agreement = sample.terms[7].sum(), _agreement(_signs(sample.a), _signs(sample.b))
+        error, agreement = sample.terms.dd.sum(), _agreement(_signs(sample.a), _signs(sample.b))
     is_settled = any(tally.after < 0.05 * tally.variation for _, tally in found)
     if agreement < 0.6 and not is_settled:
         found += _reordered(case, box, blocks, error, agreement)
@@ -79,30 +79,35 @@ def _identify(case: Case) -> None:
     if extent(box) == case.a.shape:
         case.verdict = next(iter(ranked), None)
     else:
-        hopeful = [trial for trial, tally in ranked if _is_hopeful(case, trial, tally)]
-        case.untried = hopeful[:_MOST_TRIALS]
+        hopeful = [
+            hypothesis for hypothesis, tally in ranked if _is_hopeful(case, hypothesis, tally)
+        ]
+        case.untried = hopeful[:_MOST_HYPOTHESES]
 
 
-def _is_hopeful(case: Case, trial: Trial, window: FaultSums) -> bool:
+def _is_hopeful(case: Case, hypothesis: Hypothesis, window: FaultSums) -> bool:
     """The window has the worst outlier, so it shows clipping even where that was the best choice.
 
     The sums tell, with no further pass: then `ab - bb` is about 0, and rounding error is not.
     """
-    if trial.fault is not CLIP or case.sums is None:
+    if hypothesis.fault is not CLIP or case.sums is None:
         return True
     rounding = window.after * case.sums.finite / window.values
     return case.sums.ab - case.sums.bb > rounding or rounding < 0.05 * case.sums.dd
 
 
-def _in_place(case: Case, divisions: list[BlockSums]) -> Iterator[tuple[Trial, FaultSums]]:
+def _in_place(case: Case, divisions: list[BlockSums]) -> Iterator[tuple[Hypothesis, FaultSums]]:
     holders = [blocks.holding(case.worst) or () for blocks in divisions]
     for fault in FAULTS:
         for blocks, worst in zip(divisions, holders, strict=True):
             if not fault.is_possible(blocks, worst) or not (fit := fault.fit(blocks)).chosen.any():
                 continue
-            trial, tally = Trial(fault, blocks.block_shape), FaultSums.of(blocks, fit, case.worst)
-            if trial.explains(tally, tally.before) and fault.is_credible(blocks, fit):
-                yield trial._replace(hint=evidence.hint(fault, blocks, fit)), tally
+            hypothesis, tally = (
+                Hypothesis(fault, blocks.block_shape),
+                FaultSums.of(blocks, fit, case.worst),
+            )
+            if hypothesis.explains(tally, tally.before) and fault.is_credible(blocks, fit):
+                yield hypothesis._replace(hint=evidence.hint(fault, blocks, fit)), tally
 
 
 def _signs(values: Data) -> Data:
@@ -118,7 +123,7 @@ def _agreement(a: Data, b: Data) -> float:
 
 def _reordered(
     case: Case, box: Box, granularity: list[Shape], error: float, agreement: float
-) -> Iterator[tuple[Trial, FaultSums]]:
+) -> Iterator[tuple[Hypothesis, FaultSums]]:
     a = case.a.values(box)
     signs = _signs(a)
     for order in orders(case.b, case.a.shape, case.tensors[1].name):
@@ -128,13 +133,13 @@ def _reordered(
         sample = case.sample(box, order.view)
         for blocks in (BlockSums(sample, shape) for shape in granularity):
             for fault in (MOVED, CODES_MOVED) if blocks.is_whole else (CODES_MOVED,):
-                trial = Trial(fault, blocks.block_shape, order)
+                hypothesis = Hypothesis(fault, blocks.block_shape, order)
                 tally = FaultSums.of(blocks, fault.fit(blocks), case.worst)
-                if trial.explains(tally, error):
-                    yield trial, tally
+                if hypothesis.explains(tally, error):
+                    yield hypothesis, tally
 
 
-def _ranked(found: list[tuple[Trial, FaultSums]]) -> list[tuple[Trial, FaultSums]]:
+def _ranked(found: list[tuple[Hypothesis, FaultSums]]) -> list[tuple[Hypothesis, FaultSums]]:
     """Those that leave about the least error, simplest first; and then the others."""
     if not found:
         return []
@@ -144,16 +149,18 @@ def _ranked(found: list[tuple[Trial, FaultSums]]) -> list[tuple[Trial, FaultSums
 
 
 def _verification(case: Case) -> Iterator[Task]:
-    trial, total = case.untried.pop(0), FaultSums()
+    hypothesis, total = case.untried.pop(0), FaultSums()
 
     @np.errstate(all="ignore")
     def work(box: Box) -> FaultSums:
-        blocks = BlockSums(case.sample(box, trial.order and trial.order.view), trial.block_shape)
-        return FaultSums.of(blocks, trial.fault.fit(blocks), case.worst)
+        blocks = BlockSums(
+            case.sample(box, hypothesis.order and hypothesis.order.view), hypothesis.block_shape
+        )
+        return FaultSums.of(blocks, hypothesis.fault.fit(blocks), case.worst)
 
     def conclude(_: None) -> None:
-        if trial.explains(total, case.sums.dd if case.sums else inf):
-            case.verdict = trial, total
+        if hypothesis.explains(total, case.sums.dd if case.sums else inf):
+            case.verdict = hypothesis, total
 
     for box in tiles(case.a.shape, TILE):
         yield Task(partial(work, box), total.add, prod(extent(box)) * _COST, _place(case))

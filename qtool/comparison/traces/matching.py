@@ -111,7 +111,7 @@ def _with_dumps(
 ) -> tuple[Tensors, Tensors]:
     aliases = _aliases(trace, traced)
     paired: Tensors = {}
-    strays = []
+    unplaced = []
     for name, dump in dumps.items():
         key = str(int(name)) if name.isascii() and name.isdigit() else _file_safe(name)
         partner = name if name in traced else aliases.get(key, name)
@@ -122,11 +122,11 @@ def _with_dumps(
             with blame(dump.place):
                 dump = _described(dump, traced[partner], rules.get(dump.name))
         elif raw := _bytes_of(dump, rules.get(dump.name)):
-            strays.append(name)
+            unplaced.append(name)
             dump = Tensor.plain(dump.name, raw, dump.file)
         paired[partner] = dump
-    if strays:
-        message = f"no tensor of the trace has the name or operator number of {listing(strays)}"
+    if unplaced:
+        message = f"no tensor of the trace has the name or operator number of {listing(unplaced)}"
         notes.add("unpaired_dumps", "warning", message)
     # Devices dump what their operators make, and a number reaches only an operator's first output.
     optional = {*trace.inputs, *(name for step in trace.steps for name in step.outputs[1:])}

@@ -57,12 +57,12 @@ class FaultSums:
 
     def add(self, other: "FaultSums") -> None:
         low, high = min(self.low, other.low), max(self.high, other.high)
-        for field in fields(self)[:-2]:
+        for field in fields(self):
             setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
         self.low, self.high = low, high
 
 
-class Trial(NamedTuple):
+class Hypothesis(NamedTuple):
     """A fault at one granularity, perhaps after putting B in another order."""
 
     fault: Fault
