@@ -1,9 +1,13 @@
 """Transformers loads what qtool writes, and computes just what it does with the decoded copy."""
 
 import json
+from contextlib import suppress
 
 import pytest
 
+from qtool.errors import QtoolError
+from qtool.layouts.producers.compressed_tensors.transformers import CONVERTED_FLOATS
+from qtool.models.model_types import require_describable
 from tests.support.float_models import config_of
 from tests.support.helpers import corpus_cases, refused, run
 from tests.support.hub import download
@@ -84,6 +88,7 @@ def assert_loads(transformers, folder, reference=None, auto="AutoModelForCausalL
 
 def quantized(source, tmp_path, layout, *options):
     """With `--allow settings`, as some of these are for transformers alone and not for vLLM."""
+    tmp_path.mkdir(exist_ok=True)
     run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options, "--allow", "settings")
     return tmp_path / "out"
 
@@ -217,6 +222,33 @@ def test_gpt2s_names_on_true_linear_layers(transformers, tmp_path):
 def test_architectures_that_trip_over_packed_layers(transformers, tmp_path, type):
     source = saved(transformers, tmp_path / "in", "falcon", **SMALL)
     assert_loads(transformers, quantized(source, tmp_path, CT, "--type", type))
+
+
+def test_a_hybrid_whose_convolutions_transformers_joins(transformers, tmp_path):
+    sizes = SMALL | {"num_hidden_layers": 4, "eos_token_id": 1}
+    sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    source = saved(transformers, tmp_path / "in", "olmo_hybrid", **sizes)
+    assert "only beside FP8" in refused("quantize", source, tmp_path / "out", "--layout", CT)
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        assert_loads(transformers, quantized(source, tmp_path / "int8", CT))
+    assert_loads(transformers, quantized(source, tmp_path / "fp8", CT, "--type", "fp8"))
+
+
+def test_every_model_type_that_converts_float_weights_is_known(transformers):
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    def converts_a_weight(step):
+        sources = step.source_patterns if isinstance(step, WeightConverter) else []
+        return sources and all(s.endswith(".weight") and "experts.*" not in s for s in sources)
+
+    found = set()
+    for type in transformers.CONFIG_MAPPING:
+        with suppress(QtoolError):  # for those that are refused in any case
+            require_describable({"model_type": type}, is_uniform=True)
+            if any(map(converts_a_weight, get_checkpoint_conversion_mapping(type) or ())):
+                found.add(type)
+    assert found == CONVERTED_FLOATS.keys()
 
 
 T5 = {"d_model": 128, "d_ff": 128, "num_heads": 2, "num_layers": 1, "decoder_start_token_id": 0}

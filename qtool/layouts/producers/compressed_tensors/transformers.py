@@ -1,7 +1,8 @@
-"""When transformers must be told to decode the weights as it loads them.
+"""What transformers 5.27 needs in order to load a compressed-tensors model.
 
-Otherwise it does so at the model's first call. That is too late for an architecture whose set-up
-asks a packed layer for its `weight`, and for `generate`, which runs any encoder before that call.
+It decodes the weights at the model's first call, unless the config tells it to do so while it
+loads them. The first call is too late for an architecture whose set-up asks a packed layer for its
+`weight`, and for `generate`, which runs any encoder before that call.
 """
 
 import re
@@ -11,10 +12,26 @@ from qtool.errors import QtoolError
 from qtool.layouts.producers.compressed_tensors.description import PACKED, WrittenScheme
 from qtool.layouts.writer import Model
 from qtool.models import model_types
+from qtool.models.config import values_of
 from qtool.models.roles import is_expert
 
 #: How the encoders of a multimodal model, and their configs, are named.
 _ENCODER_NAME = re.compile(r"vision|visual|image|audio|speech|projector|connector")
+
+_SPLIT_CONVOLUTION = "q_conv1d.weight"
+#: Float tensors that transformers joins or transposes as it loads them, by model type and by how
+#: their names end. It first hands them to its decoder of experts, which loses a tensor that has no
+#: scale unless the experts' scheme is FP8.
+CONVERTED_FLOATS = {
+    "bailing_hybrid": _SPLIT_CONVOLUTION,
+    "ernie4_5_vl_moe": "mlp.gate.weight",
+    "glm5_next": _SPLIT_CONVOLUTION,
+    "glm5_next_text": _SPLIT_CONVOLUTION,
+    "kimi_linear": _SPLIT_CONVOLUTION,
+    "olmo_hybrid": _SPLIT_CONVOLUTION,
+    "qwen4_exp_text": "ngram_embedding.shard_0.weight",
+    "qwen4_moe_text": "ngram_embedding.shard_0.weight",
+}
 
 
 class TransformersLoader:
@@ -28,6 +45,9 @@ class TransformersLoader:
         self._is_multimodal = any(
             k.endswith("_config") and _ENCODER_NAME.search(k) for k in model.config
         )
+        types = map(str, values_of(model.config, "model_type"))
+        endings = tuple(CONVERTED_FLOATS[type] for type in types if type in CONVERTED_FLOATS)
+        self._converted_float = next((n for n in model.tensors if n.endswith(endings)), None)
         #: Whether a mix of schemes may fail to load. To decode while loading, transformers needs
         #: one scheme for all layers but the experts.
         self.needs_one_scheme = (
@@ -43,7 +63,13 @@ class TransformersLoader:
         return too_late and not _is_mixed(schemes)
 
     def trouble(self, schemes: Mapping[str, WrittenScheme]) -> str | None:
-        """Why transformers may fail on this mix of schemes. One that always fails is refused."""
+        """Why transformers may fail on these schemes. A model that never generates is refused."""
+        of_experts = [scheme for layer, scheme in schemes.items() if is_expert(layer)]
+        if self._converted_float and not all(s.is_fp8 for s in of_experts or schemes.values()):
+            return (
+                f"transformers loads this architecture's '{self._converted_float}' only beside "
+                "FP8 weights; use --activations fp8, or --layout block-fp8"
+            )
         if not _is_mixed(schemes):
             return None
         advice = "give all the quantized layers one type"
