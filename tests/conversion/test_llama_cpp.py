@@ -1,22 +1,19 @@
-"""Files that qtool writes, against llama.cpp's converter, quantizer, tokenizer and runtime."""
+"""Published models and tokenizers, against llama.cpp's converter, tokenizer and runtime."""
 
 import json
 import os
 import shutil
-import struct
 import zlib
 
-import numpy as np
 import pytest
 
 from qtool.checkpoints.reading.source import open_source
 from qtool.conversion.tokenizers.splitting import PRE_TOKENIZERS
-from qtool.layouts.producers.gguf.mixes import MIXES
 from tests.support import llama_cpp
-from tests.support.container_files import listed, write_gguf
+from tests.support.container_files import listed
 from tests.support.helpers import ROOT, peak_megabytes, read_safetensors, run
 from tests.support.hub import download
-from tests.support.model_folders import MODELS, added, config_of, tensors_of, write_model
+from tests.support.model_folders import config_of, edit_json, write_model
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 
@@ -28,16 +25,6 @@ REAL = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "gpt2": "openai-community/gpt2",
     "pythia": "EleutherAI/pythia-160m",
-}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
-LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32, "beta_fast": 16.0}
-LONG = {"type": "longrope", "long_factor": [1.5 + n for n in range(8)], "short_factor": [1.1] * 8}
-CASES = {kind: (kind, {}) for kind in MODELS} | {
-    "llama3": ("llama", {"rope_scaling": LLAMA3, "head_dim": 128, "attention_bias": True}),
-    "yarn": ("qwen3", {"rope_scaling": YARN}),
-    "linear": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
-    "longrope": ("phi3", {"rope_scaling": LONG, "original_max_position_embeddings": 16}),
 }
 
 
@@ -61,43 +48,6 @@ def sentencepiece_folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory, sentencepiece_folder):
-    """Each case's folder, which holds the converter's file as `theirs.gguf`."""
-    root, jobs = tmp_path_factory.mktemp("models"), []
-    for case, (kind, changes) in CASES.items():
-        is_bpe = kind in ("qwen3_moe", "gpt2", "gpt_neox")
-        layers = 6 if kind == "gemma3_text" else 2  # llama.cpp needs one with full attention
-        config = config_of(kind, 64, layers, 50304 if is_bpe else 912, **changes)
-        sampling = {"top_k": 20, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
-        # The converter fails on GPT-2's masks.
-        tensors = {n: t for n, t in tensors_of(config).items() if not n.endswith(".attn.bias")}
-        folder = write_model(root / case, config, tensors, generation_config=sampling)
-        if is_bpe:
-            for name in ("tokenizer.json", "tokenizer_config.json"):
-                shutil.copy(download(REAL["pythia"]) / name, folder)
-        else:
-            shutil.copytree(sentencepiece_folder, folder, dirs_exist_ok=True)
-            given = json.loads((folder / "tokenizer_config.json").read_text())
-            more = {"900": added(900, "<|endoftext|>", False), "901": added(901, "▁▁x", False)}
-            given |= {"added_tokens_decoder": {"1": added(1, "<s>"), **more}, "chat_template": "x"}
-            given |= {"add_prefix_space": not kind.startswith("gemma")}
-            (folder / "tokenizer_config.json").write_text(json.dumps(given))
-        jobs.append((folder, folder / "theirs.gguf", "bf16"))
-    for case, type in (("smollm", "bf16"), ("pythia", "f16")):
-        shutil.copytree(download(REAL[case]), root / case, copy_function=os.symlink)
-        jobs.append((root / case, root / case / "theirs.gguf", type))
-    for path in (root / case / "config.json" for case in ("gpt_neox", "pythia")):
-        # transformers 5 renames a key that the converter needs, unless it cannot tell the model.
-        config = {"layer_norm_eps": 1e-5} | json.loads(path.read_text())
-        del config["model_type"]
-        path.unlink()
-        path.write_text(json.dumps(config))
-    llama_cpp.convert_all(jobs)
-    yield root
-    shutil.rmtree(root)
-
-
 def contents(path):
     """Keys and tensors as stored. The gguf package would take seconds over each vocabulary."""
     checkpoint = open_source(path)
@@ -108,10 +58,18 @@ def contents(path):
     return keys, found
 
 
-@pytest.mark.parametrize("case", [*CASES, "smollm", "pythia"])
-def test_the_file_is_the_converters_and_runs(converted, case, tmp_path):
-    run("convert", converted / case, path := tmp_path / "ours.gguf")
-    (our_keys, ours), (keys, theirs) = contents(path), contents(converted / case / "theirs.gguf")
+@pytest.mark.parametrize(("case", "type"), [("smollm", "bf16"), ("pythia", "f16")])
+def test_a_published_models_file_is_the_converters_and_runs(case, type, tmp_path):
+    folder = shutil.copytree(download(REAL[case]), tmp_path / case, copy_function=os.symlink)
+    run("convert", folder, path := tmp_path / "ours.gguf")
+    if case == "pythia":
+        # transformers 5 renames a key that the converter needs, unless it cannot tell the model.
+        (folder / "config.json").unlink()
+        shutil.copyfile(download(REAL[case]) / "config.json", folder / "config.json")
+        edit_json(folder / "config.json", without=["model_type"])
+    their_path = llama_cpp.convert(folder, tmp_path / "theirs.gguf", type)
+    (our_keys, ours), (keys, theirs) = contents(path), contents(their_path)
+    their_path.unlink()
     if keys["general.architecture"].plain == "gptneox":
         del our_keys["general.file_type"]  # the converter omits it for this one
     differing = [key for key in keys | our_keys if keys.get(key) != our_keys.get(key)]
@@ -174,68 +132,6 @@ def test_sentencepiece_gives_the_same_ids(sentencepiece_folder, has_proto, tmp_p
     if not has_proto:
         (folder / "tokenizer.model").unlink()
     assert assert_same_ids(folder)["tokenizer.ggml.model"] == "llama"
-
-
-def skeleton(path, architecture, layers, heads, key_heads, experts=0, width=256, tied=False):
-    """A model that llama-quantize can plan for."""
-    attention = ["qkv"] if architecture in ("falcon", "phi3") else ["q", "k", "v"]
-    layer = {f"attn_{part}": (2, width) for part in [*attention, "output"]} | {
-        "attn_norm": (width,)
-    }
-    for part in ("up", "down"):
-        layer |= {f"ffn_{part}_exps": (experts, 2, 256)} if experts else {f"ffn_{part}": (2, 256)}
-    layer |= {"ffn_gate_inp": (experts, width)} if experts else {}
-    shapes = {f"blk.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
-    shapes |= dict.fromkeys(["token_embd", "output"][: 2 - tied], (2, width))
-
-    def keys(writer):
-        counts = {"block_count": layers, "context_length": 64, "embedding_length": width}
-        counts |= {"attention.head_count": heads, "attention.head_count_kv": key_heads}
-        counts |= {"expert_count": experts, "expert_used_count": 2} if experts else {}
-        for key, count in (counts | {"feed_forward_length": 256}).items():
-            writer.add_uint32(f"{architecture}.{key}", count)
-        writer.add_layer_norm_eps(1e-5)
-        writer.add_layer_norm_rms_eps(1e-5)
-
-    tensors = {f"{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()}
-    return write_gguf(path, tensors, keys, architecture)[0]
-
-
-SKELETONS = {
-    "dense": ("llama", 17, 8, 8),
-    "grouped": ("qwen3", 9, 8, 2, 0, 256, True),
-    "narrow": ("llama", 9, 9, 3, 0, 576, True),
-    "70b": ("llama", 80, 8, 1),
-    "eight experts": ("llama", 16, 8, 2, 8),
-    "many experts": ("qwen3moe", 9, 8, 1, 16),
-    "fused": ("phi3", 9, 8, 8),
-    "falcon": ("falcon", 17, 8, 1),
-}
-
-
-def planned(source, mix, *options):
-    floats = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-    arguments = source, source.with_name("out.gguf"), "--type", mix, *options
-    tensors = run("quantize", *arguments, "--dry-run", "--json").json["tensors"]
-    return {tensor["name"]: floats.get(tensor["type"], tensor["type"]) for tensor in tensors}
-
-
-@pytest.mark.parametrize("model", SKELETONS)
-def test_every_mix_gives_llama_quantizes_types(model, tmp_path):
-    source = skeleton(tmp_path / "float.gguf", *SKELETONS[model])
-    mixes = [[mix] for mix in {mix.name for mix in MIXES.values()} - {"MXFP4"}]
-    for mix, *options in sorted(mixes) + [["Q4_K_M", "--pure"]] * (model != "narrow"):
-        assert planned(source, mix, *options) == llama_cpp.planned_types(source, mix, *options), mix
-
-
-def test_calibration_counts_as_an_imatrix(tmp_path):
-    source = skeleton(tmp_path / "float.gguf", *SKELETONS["dense"])
-    name, imatrix = b"blk.0.ffn_down.weight", tmp_path / "imatrix.dat"
-    entry = struct.pack("<ii", 1, len(name)) + name + struct.pack("<ii256f", 1, 256, *[1] * 256)
-    imatrix.write_bytes(entry)
-    for mix in ("Q4_0", "Q5_0", "IQ4_XS"):
-        theirs = llama_cpp.planned_types(source, mix, "--imatrix", imatrix)
-        assert planned(source, mix, "--calibration", imatrix) == theirs != planned(source, mix)
 
 
 def test_kept_codes_run(tmp_path):

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.helpers import write_safetensors
+from qtool import files
+from tests.support.helpers import read_safetensors, write_safetensors
 
 VOCABULARY = 320
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -129,15 +130,36 @@ def byte_level_tokenizer(**changes):
     } | changes
 
 
-def write_model(folder, config, tensors=None, **files):
-    """A model folder. `files` are JSON documents by their stems; None leaves one out."""
+def write_model(folder, config, tensors=None, **documents):
+    """A model folder. `documents` are JSON files by their stems; None leaves one out."""
     write_safetensors(folder / "model.safetensors", tensors or tensors_of(config))
     usual = {"tokenizer": byte_level_tokenizer(), "tokenizer_config": {"eos_token": "<|end|>"}}
-    for stem, document in ({"config": config} | usual | files).items():
+    for stem, document in ({"config": config} | usual | documents).items():
         if document is not None:
             text = json.dumps(document, ensure_ascii=False, indent=1)
             (folder / f"{stem}.json").write_text(text, encoding="utf-8")
     return folder
+
+
+def edit_json(path, without=(), **entries):
+    """Set and remove entries of a JSON file, which need not exist yet."""
+    old = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new = {key: value for key, value in old.items() if key not in without} | entries
+    path.write_text(json.dumps(new, indent=1), encoding="utf-8")
+
+
+def edit_tensors(folder, change):
+    """Replace a folder's weights, a dict of NumPy arrays, by what `change` makes of them."""
+    path = folder / "model.safetensors"
+    write_safetensors(path, change(read_safetensors(path)), {"format": "pt"})
+
+
+def planned_types(source, mix, **options):
+    """The type that qtool would give each tensor of a GGUF file, by the gguf package's names."""
+    floats = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32"}
+    plan = files.quantize(source, source.with_name("out.gguf"), type=mix, dry_run=True, **options)
+    return {tensor.name: floats.get(tensor.type, tensor.type) for tensor in plan.tensors}
 
 
 class File:
