@@ -81,9 +81,11 @@ def compare(
         if method.count_steps:
             _require_codes(run, gates, pairs, method)
         if html is not None:
+            from qtool.checkpoints.writing.guards import HTML
+            from qtool.checkpoints.writing.output_file import OutputFile
             from qtool.comparison import report
 
-            report.check_destination(run.sources, html)
+            page = OutputFile(html, HTML, run.sources, "--html")
         if calibration is not None:
             from qtool.comparison.costs import Costs
 
@@ -111,10 +113,8 @@ def compare(
             findings=records(overall),
             kinds=ledger.kinds(),
         )
-        if shortlist and html is not None:
-            report.write_report(
-                run.scheduler, run.sources, html, result, shortlist, (first.label, second.label)
-            )
+        if shortlist:
+            report.write_report(run.scheduler, page, result, shortlist, (first.label, second.label))
         return result
 
 

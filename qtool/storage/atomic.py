@@ -9,14 +9,13 @@ import stat
 import sys
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from qtool.errors import QtoolError, from_os_error
 from qtool.storage.checksum import Checksum
-from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location, Url
 
 #: Syncing as it goes keeps each wait short, and a process cannot be interrupted during one.
@@ -55,20 +54,6 @@ def written_path(path: Path) -> Path:
         target = place.parent / place.readlink()
         place = Path(os.path.realpath(target.parent), target.name)
     raise QtoolError("io", os.strerror(errno.ELOOP), str(path))
-
-
-def refuse_sources(path: Location | int, sources: Iterable[DataFile], label: str = "") -> None:
-    """Refuse a destination, or an open descriptor, that is a source by any name or link."""
-    with suppress(OSError):
-        target = None if isinstance(path, Url) else os.stat(path)
-        for source in sources:
-            if target and isinstance(source.origin, os.stat_result):
-                is_same = stat.S_ISREG(target.st_mode) and os.path.samestat(target, source.origin)
-            else:
-                is_same = isinstance(path, Url) and str(path) == str(source.path)
-            if is_same:
-                message = f"the destination is the same file as the source {source.label}"
-                raise QtoolError("same_file", f"{message}; choose another name", label or str(path))
 
 
 def require_room(path: Path, nbytes: int, label: str = "") -> None:

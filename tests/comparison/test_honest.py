@@ -95,6 +95,28 @@ def test_error_compensation_has_no_cause_but_does_not_hide_one(bits, form):
         assert causes(compared(a, off_by_one)) == ["wrong_zero_point"]
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("bits", "loudness"), [(6, 6400), (6, 25600), (8, 12800), (8, 51200)])
+def test_columns_that_make_up_for_a_massive_input_are_no_damage(bits, loudness, transposed):
+    """One token's input is thousands of times the others, as the first one's is in most models."""
+    a, first = weights((256, 256)), np.zeros(256)
+    first[[7, 100, 101]] = loudness, 70, 70
+    moments = np.outer(first, first) + 1024 * np.eye(256)
+    b = compensated(a, moments, bits, by_size=True, damping=0).values
+    sqnr = 10 * np.log10((a * a).sum(0) / ((b - a) ** 2).sum(0))
+    assert sqnr.min() < 6
+
+    def found(values):
+        return compared(*(np.ascontiguousarray(w.T if transposed else w) for w in (a, values)))
+
+    assert causes(found(b)) == []
+    for wrong in (weights((256, 2), seed=1), a[:, 40:42] + 8 * weights((256, 2), seed=1)):
+        damaged = b.copy()
+        damaged[:, 40:42] = wrong
+        assert causes(entry := found(damaged)) == ["wrong_values"]
+        assert " 40:42 are wrong" in messages(entry)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_outputs_of_like_tokens_through_a_rounded_weight(seed):
     """Their error is nearly a factor for each row times one for each column."""

@@ -11,13 +11,13 @@ from tests.support.scalar_arithmetic import spread
 _BLOCK = 128
 
 
-def compensated(w, moments, bits, group=64, by_size=False):
+def compensated(w, moments, bits, group=64, by_size=False, damping=0.01):
     """Each column's rounding error is pushed into the columns after it.
 
     `by_size` rounds the columns with the largest inputs first, as activation order does.
     """
     order = np.argsort(-np.diag(moments)) if by_size else np.arange(w.shape[1])
-    damped = moments[order][:, order] + 0.01 * np.diag(moments).mean() * np.eye(len(order))
+    damped = moments[order][:, order] + damping * np.diag(moments).mean() * np.eye(len(order))
     upper = np.linalg.cholesky(np.linalg.inv(damped)).T
     q = quantized(w, bits, (1, group), signed=False)
     scale, zero = (spread(p, w.shape, q.block).T for p in (q.scale, q.zero_point))

@@ -120,7 +120,9 @@ def crossed_factors(blocks: BlockSums) -> Fit:
     evidence = _evidence(blocks, residual / np.minimum(blocks.dd, blocks.aa_centred), 1)
     by_offsets = min(sample.d.var(axis).mean() for axis in (-1, -2)) * sample.d.size
     chosen = (residual < 0.7 * by_offsets) & (residual < 0.4 * blocks.aa_centred)
-    chosen &= left.sum() < 0.8 * blocks.abs_d  # or it has only bent to a few outliers
+    # Factors that have only bent to a few outliers, or a few lines, do nothing for the rest.
+    chosen &= left.sum() < 0.8 * blocks.abs_d
+    chosen &= np.median(left) <= 0.85 * np.median(sample.terms.abs_d)
     return Fit(chosen, residual, residual, evidence, np.ones_like(residual))
 
 

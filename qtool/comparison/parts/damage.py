@@ -6,6 +6,7 @@ import numpy as np
 
 from qtool.arrays import Array, Box
 from qtool.comparison.causes.evidence import undoing
+from qtool.comparison.parts.feedback import is_feedback
 from qtool.comparison.parts.lines import Outliers, as_lines, runs_of
 from qtool.comparison.parts.moves import find_moves
 from qtool.comparison.parts.places import movement, place
@@ -84,16 +85,17 @@ def _rest(total: float, part: float) -> float:
 
 
 def _unexplained(a: Array, b: Array, outliers: Outliers) -> Data:
-    """Which of the wrong lines remain so, given B's precision. A run is judged by its worst."""
+    """The wrong lines that neither rounding nor feedback explains. A run goes by its worst."""
     is_wrong: Data = outliers.is_wrong.copy()
     lines, errors = outliers.lines, outliers.sums[2]
     starts = [
         (int(np.searchsorted(lines, run.start)), len(run)) for run in runs_of(lines[is_wrong])
     ]
     runs = sorted((slice(at, at + n) for at, n in starts), key=lambda run: -errors[run].max())
+    worst_lines = [int(lines[run][errors[run].argmax()]) for run in runs[:_MOST_TESTED]]
     verdicts = [
-        not is_rounding(a, b, int(lines[run][errors[run].argmax()]), outliers.window)
-        for run in runs[:_MOST_TESTED]
+        not (is_rounding(a, b, line, outliers.window) or is_feedback(a, b, line, lines[is_wrong]))
+        for line in worst_lines
     ]
     verdicts += [2 * sum(verdicts) > len(verdicts)] * len(runs[_MOST_TESTED:])
     for run, verdict in zip(runs, verdicts, strict=True):

@@ -1,46 +1,31 @@
 """The HTML report of a comparison: one file that needs no network."""
 
-import os
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from qtool.checkpoints.reading.source import PathName
-from qtool.checkpoints.sources import Sources
+from qtool.checkpoints.writing.output_file import OutputFile
 from qtool.comparison.entries import is_paired
 from qtool.comparison.report.depths import Depth, depths_of
 from qtool.comparison.report.error_map import Plot
 from qtool.comparison.report.overview import SHADES, overview
 from qtool.comparison.report.ranking import BY_KL, decibels, headline, is_nonfinite, state
 from qtool.comparison.report.shortlist import Shortlist
-from qtool.errors import QtoolError, counted
+from qtool.errors import counted
 from qtool.models.kinds import kind_of
 from qtool.results.records import Record, Result
 from qtool.scheduler import Scheduler
-from qtool.storage.atomic import refuse_sources, replacing, require_room
 from qtool.version import VERSION
 
-__all__ = ["Shortlist", "check_destination", "write_report"]
+__all__ = ["Shortlist", "write_report"]
 
 _WORST = 6
 _METRICS = ("sqnr_db", "max_abs_error", "mean_abs_error", "rmse", "cosine", "predicted_kl")
 
 
-def check_destination(sources: Sources, destination: PathName) -> None:
-    """Refuse, before the work is done, a place where the report cannot go."""
-    path = Path(destination)
-    refuse_sources(path, sources.files)
-    text = os.fspath(destination)
-    if text == "-" or text.endswith(("/", os.sep)) or (path.exists() and not path.is_file()):
-        raise QtoolError("usage", "--html needs the name of a file, such as report.html", text)
-    require_room(path, 0)
-
-
 def write_report(
     scheduler: Scheduler,
-    sources: Sources,
-    destination: PathName,
+    file: OutputFile,
     result: Result,
     shortlist: Shortlist,
     labels: tuple[str, str],
@@ -48,7 +33,6 @@ def write_report(
     """The tensors of the shortlist are read again, for their plots."""
     import jinja2
 
-    check_destination(sources, destination)
     ranking = shortlist.ranking
     ranked = sorted(result.tensors, key=ranking.severity)
     plots = shortlist.plots(scheduler)
@@ -90,7 +74,7 @@ def write_report(
             for entry in result.tensors
         ),
     )
-    with replacing(Path(destination)) as stream:
+    with file.writing() as stream:
         page.dump(stream, "utf-8", "backslashreplace")
 
 

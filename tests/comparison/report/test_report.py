@@ -9,6 +9,8 @@ from qtool.arrays import InMemory
 from qtool.arrays.pipeline import run_tasks
 from qtool.comparison.report.error_map import ErrorMap
 from tests.support.helpers import refused, write_safetensors
+from tests.support.llama_gguf import write_llama_gguf
+from tests.support.model_folders import config_of
 from tests.support.reports import RNG, Page, layers, noisy, text_of, write_report
 from tests.support.terminal import HOSTILE_NAMES, on_screen
 
@@ -175,3 +177,14 @@ def test_a_source_opened_with_load_is_not_overwritten(tmp_path):
     with qtool.load(source) as tensors, pytest.raises(qtool.QtoolError, match="same file"):
         qtool.compare(tensors, tensors, html=source)
     assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("victim", ["b.gguf", "m/config.json"])
+def test_the_report_replaces_neither_a_model_nor_a_side_file(tmp_path, victim):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/config.json").write_text("{}")
+    source = write_safetensors(tmp_path / "m/model.safetensors", layers(1))
+    write_llama_gguf(tmp_path / "b.gguf", {}, config_of("llama"))
+    before = (tmp_path / victim).read_bytes()
+    refused("compare", "--html", tmp_path / victim, tmp_path / "m", source)
+    assert (tmp_path / victim).read_bytes() == before
