@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from qtool.arrays.stored import Stored
-from qtool.storage.datafile import DataFile
 from qtool.storage.spool import Spool
 
 
@@ -18,15 +18,11 @@ class _Finder(pickle.Pickler):
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
-        self.found: list[tuple[Any, int, int]] = []
+        self.found: list[Stored] = []
 
     def persistent_id(self, part: Any) -> int | None:
         if isinstance(part, Stored):
-            file, start, size = part.file, part.offset, part.nbytes
-            if hasattr(file, "extent"):  # a member of an archive
-                file, start, size = file.extent()
-            if isinstance(file, DataFile) and file.remote:
-                self.found.append((file.remote, start, min(start + size, file.size)))
+            self.found.append(part)
         return 0 if isinstance(part, Stored | Spool | np.ndarray) else None
 
 
@@ -35,13 +31,24 @@ def prefetch(groups: Iterable[object], keep: bool = False) -> None:
 
     With `keep`, more than once, so it is fetched now. It costs nothing unless some file is remote.
     """
-    if DataFile.any_remote:
-        from qtool.storage.remote import ranges
+    if "qtool.storage.remote.file" not in sys.modules:  # so no URL has been opened
+        return
+    from qtool.storage.remote.file import FileRange, RemoteFile, prefetch_ranges
 
-        ranges.foresee(map(_extents, groups), keep)
+    def remote_ranges(group: object) -> list[FileRange]:
+        ranges = []
+        for array in _stored_arrays(group):
+            file, start, size = array.file, array.offset, array.nbytes
+            if hasattr(file, "extent"):  # a member of an archive
+                file, start, size = file.extent()
+            if isinstance(file, RemoteFile):
+                ranges.append(FileRange(file, start, min(start + size, file.size)))
+        return ranges
+
+    prefetch_ranges(map(remote_ranges, groups), keep)
 
 
-def _extents(group: object) -> list[tuple[Any, int, int]]:
+def _stored_arrays(group: object) -> list[Stored]:
     finder = _Finder()
     with suppress(pickle.PicklingError, AttributeError, TypeError):  # it is then read on demand
         finder.dump(group)

@@ -124,6 +124,10 @@ def invoke(arguments: Sequence[str]) -> int:
             "internal",
             f"{type(error).__name__}: {error} (a bug in qtool; QTOOL_TRACEBACK=1 shows where)",
         )
+    if any("://" in argument for argument in arguments):
+        from qtool.storage.location import without_secrets
+
+        failure = QtoolError(failure.code, without_secrets(failure.message, arguments))
     try:
         output.print_failure(failure, as_json="--json" in arguments)
     except OSError:  # stdout is full; if stderr is too, the status must do

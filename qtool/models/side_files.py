@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 
 from qtool.errors import QtoolError, from_os_error, located
 from qtool.jsontext import MAX_JSON_BYTES, Json, parse_object, served_instead
-from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location
+from qtool.storage.opening import open_data_file
 
 #: What stands in a file's place: another file, the bytes themselves, or None if it is hidden.
 Replacement = Location | bytes | None
@@ -50,7 +50,7 @@ class SideFiles:
             return source
         if not source.is_file():
             return None
-        with closing(DataFile(source)) as file:
+        with closing(open_data_file(source)) as file:
             if file.size > MAX_JSON_BYTES:
                 message = f"it is over the limit of {MAX_JSON_BYTES:,} bytes"
                 raise QtoolError("limit", message, file.label)

@@ -22,6 +22,7 @@ from qtool.kernels.operands import Data, Shape
 from qtool.layouts.shared.traces import Trace
 from qtool.schemes.tensor import Activation
 from qtool.storage.datafile import DataFile
+from qtool.storage.opening import open_data_file
 
 #: For each container, the module here that runs it, and the package that it needs.
 _RUNTIMES = {"tflite": ("litert", "ai_edge_litert"), "onnx": ("onnxruntime", "onnxruntime")}
@@ -136,7 +137,7 @@ def run_apart(job: GraphJob, folder: Path) -> ComputedValues:
     answer = pickle.loads((folder / "answer").read_bytes())
     if isinstance(answer, Exception):
         raise answer
-    return ComputedValues(answer[0], DataFile(folder / "values"), answer[1])
+    return ComputedValues(answer[0], open_data_file(folder / "values"), answer[1])
 
 
 def work(place: str) -> None:

@@ -15,7 +15,7 @@ from qtool.jsontext import parse_object, read_object
 from qtool.kernels.dtypes import INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Rounding, Shape
 from qtool.schemes.types import PLAIN_TYPES, SCALED_TYPES, TYPES, type_name
-from qtool.storage.location import locate
+from qtool.storage.opening import locate
 
 #: JSON as users give it: a file name, the text itself, or the parsed object.
 JsonSource = str | os.PathLike[str] | Mapping[str, Mapping[str, Any]]

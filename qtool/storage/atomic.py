@@ -208,9 +208,9 @@ def creating(
 ) -> AbstractContextManager[IO[bytes]]:
     """Write under another name and rename, or upload. A file's errors name `label`."""
     if isinstance(target, Url):
-        from qtool.storage.remote import objects
+        from qtool.storage.remote.bucket import uploading
 
-        return objects.creating(target, size, checksum)
+        return uploading(target, size, checksum)
     slot = target if isinstance(target, Slot) else Slot(target, target.parent)
     return _renaming(slot.path, slot.scratch, label, size, checksum)
 

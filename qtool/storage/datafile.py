@@ -1,79 +1,121 @@
-"""Reading a file at any offset, from any thread, with a bounded number of files open."""
+"""Reading a file at any offset, from any thread. `opening.open_data_file` opens a path or a URL."""
 
 import io
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from qtool.errors import QtoolError, from_os_error
 from qtool.kernels.operands import Data
-from qtool.storage.location import Entry, Location, Url
+from qtool.storage.location import Location, RemoteStat
 
-if TYPE_CHECKING:
-    from qtool.storage.remote.ranges import Ranges
+FileStat = os.stat_result | RemoteStat
 
 _MAX_OPEN = 12
 _lock = threading.RLock()
-_open: "weakref.WeakKeyDictionary[DataFile, None]" = weakref.WeakKeyDictionary()  # oldest first
+_open: "weakref.WeakKeyDictionary[LocalFile, None]" = weakref.WeakKeyDictionary()  # oldest first
 
 
-class DataFile:
-    """A source file. It is opened on demand, and closed again when others need its place.
+class DataFile(ABC):
+    """One version of a source file: a `LocalFile`, or a `remote.file.RemoteFile`.
 
-    `label` is what messages call it, which for a spooled pipe is not its path.
+    It pickles, so that another process can open the file anew and hold it to the same version.
     """
 
-    any_remote = False  # whether this process has opened a URL
+    path: Location
+
+    def __init__(self, label: str, stat: FileStat) -> None:
+        #: What messages call it, which for a spooled pipe is not its path.
+        self.label = label
+        self.stat = stat
+        self.size = stat.st_size
+        #: The state of what the user named, which a spool is only a copy of.
+        self.origin = stat
+        #: Whether a header may promise more than there is; `size` then grows to what it promises.
+        self.may_lack_data = False
+
+    @abstractmethod
+    def read_runs(self, offsets: Iterable[int], out: Data) -> None:
+        """Fill each row of the 2-D byte array `out` from the offset given for it."""
+
+    @abstractmethod
+    def mapped(self) -> AbstractContextManager[mmap.mmap]:
+        """A file that is not empty, as one buffer."""
+
+    @abstractmethod
+    def start_verifying(self) -> Callable[[], None]:
+        """Begin `verify`, and return the function that finishes it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def failure(self) -> QtoolError | None:
+        """A fault of the storage that has ended all reading of this file."""
+        return None
+
+    def verify(self) -> None:
+        """Refuse to go on if the file is not the one whose header was read."""
+        self.start_verifying()()
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes: fewer only if the file ends first."""
+        count = max(0, min(count, self.size - offset))
+        if count and offset + count > self.stat.st_size:
+            raise self._ended_at(self.stat.st_size)
+        out = np.empty((1, count), np.uint8)
+        self.read_runs([offset], out)
+        return out.tobytes()
+
+    def stream(self) -> io.RawIOBase:
+        """The file for a library that reads and seeks."""
+        return _Stream(self)
+
+    def _ended_at(self, size: int) -> QtoolError:
+        if self.may_lack_data:
+            return QtoolError("truncated", "the stream ended before this data", self.label)
+        return changed(self.label, self.size, size)
+
+
+class LocalFile(DataFile):
+    """A file on disk. It is opened on demand, and closed again when too many others are open.
+
+    `spool` is an open temporary file to read in place of `path`, and `seen` an earlier state that
+    the file must still be in.
+    """
+
+    path: Path
 
     def __init__(
-        self, path: Location, label: str = "", spool: IO[bytes] | None = None, seen: Any = None
+        self,
+        path: Path,
+        label: str = "",
+        spool: IO[bytes] | None = None,
+        seen: FileStat | None = None,
     ) -> None:
         self._handle: io.FileIO | None = None
         self._spool = spool
         self._readers = 0
         self._seeking = threading.Lock()
         self.path = path
-        self.label = label or str(path)
+        label = label or str(path)
         try:
-            self.stat: os.stat_result | Entry = seen or path.stat()
+            super().__init__(label, seen or path.stat())
         except OSError as error:
-            raise from_os_error(error, self.label) from None
-        self.size = self.stat.st_size
-        self.origin = self.stat  # of what the user named, which a spool is only a copy of
-        #: Whether a header may promise more than there is; `size` then grows to what it promises.
-        self.may_lack_data = False
-        self.remote: Ranges | None = None
-        if isinstance(path, Url):
-            from qtool.storage.remote import ranges
-
-            assert isinstance(self.stat, Entry)
-            self.remote, DataFile.any_remote = ranges.Ranges(path, self.stat), True
+            raise from_os_error(error, label) from None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process opens the file anew, and holds it to the state that this one saw."""
-        return DataFile, (self.path.absolute(), self.label, self._spool, self.stat)
-
-    def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes: fewer only if the file ends first."""
-        count = max(0, min(count, self.size - offset))
-        if count and offset + count > self.stat.st_size:
-            raise self._ended(self.stat.st_size)
-        out = np.empty((1, count), np.uint8)
-        self.read_runs([offset], out)
-        return out.tobytes()
+        return LocalFile, (self.path.absolute(), self.label, self._spool, self.stat)
 
     def read_runs(self, offsets: Iterable[int], out: Data) -> None:
-        """Fill each row of the 2-D byte array `out` from the offset given for it."""
-        if self.remote:
-            self.remote.read_runs(offsets, out)
-            return
         try:
             handle = self._acquire()
             try:
@@ -85,20 +127,15 @@ class DataFile:
         except OSError as error:
             raise from_os_error(error, self.label) from None
 
-    def stream(self) -> io.RawIOBase:
-        """The file for a library that reads and seeks."""
-        return _Stream(self)
-
     @contextmanager
     def mapped(self) -> Iterator[mmap.mmap]:
-        """A file that is not empty, as one buffer. A remote one is first copied to TMPDIR."""
-        descriptor = self.remote.copy().fileno() if self.remote else self._acquire().fileno()
+        descriptor = self._acquire().fileno()
         try:
             with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as view:
                 yield view
         finally:
             with _lock:
-                self._readers -= not self.remote
+                self._readers -= 1
 
     def _fill(self, handle: io.FileIO, offset: int, buffer: memoryview) -> None:
         while len(buffer):
@@ -109,33 +146,28 @@ class DataFile:
                     handle.seek(offset)
                     count = handle.readinto(buffer) or 0
             if not count:
-                raise self._ended(os.fstat(handle.fileno()).st_size)
+                raise self._ended_at(os.fstat(handle.fileno()).st_size)
             offset += count
             buffer = buffer[count:]
 
-    def _ended(self, size: int) -> QtoolError:
-        if self.may_lack_data:
-            return QtoolError("truncated", "the stream ended before this data", self.label)
-        return changed(self.label, self.size, size)
-
     def _acquire(self) -> io.FileIO:
+        """The open file, which stays open until the caller takes itself off `_readers`."""
         with _lock:
             if self._handle is None:
-                self.verify()
+                self._require_unchanged()
                 idle = [file for file in _open if not file._readers]
                 for file in idle[: max(0, len(_open) + 1 - _MAX_OPEN)]:
-                    file._release()
-                assert isinstance(self.path, Path)
+                    file._close_handle()
                 self._handle = io.FileIO(os.dup(self._spool.fileno()) if self._spool else self.path)
                 _open[self] = None
             self._readers += 1
             return self._handle
 
-    def verify(self) -> None:
-        """Refuse to go on if the file is not the one whose header was read."""
-        if self.remote:
-            self.remote.verify().result()
-        if self.remote or self._spool:
+    def start_verifying(self) -> Callable[[], None]:
+        return self._require_unchanged
+
+    def _require_unchanged(self) -> None:
+        if self._spool:
             return
         try:
             now = self.path.stat()
@@ -144,7 +176,7 @@ class DataFile:
         if _version(now) != _version(self.stat):
             raise changed(self.label, self.stat.st_size, now.st_size)
 
-    def _release(self) -> None:
+    def _close_handle(self) -> None:
         with _lock:
             if self._handle:
                 self._handle.close()
@@ -152,9 +184,7 @@ class DataFile:
             _open.pop(self, None)
 
     def close(self) -> None:
-        self._release()
-        if self.remote:
-            self.remote.close()
+        self._close_handle()
         if self._spool:
             self._spool.close()
 
@@ -173,8 +203,9 @@ class _Stream(io.RawIOBase):
 
     seekable = readable
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -189,33 +220,31 @@ class _Stream(io.RawIOBase):
         return data
 
 
-def verify_all(files: list[DataFile]) -> None:
+def verify_all(files: Iterable[DataFile]) -> None:
     """`verify` each file, asking about the remote ones side by side."""
-    answers = [file.remote.verify() for file in files if file.remote]
-    for file in files:
-        if not file.remote:
-            file.verify()
-    for answer in answers:
-        answer.result()
+    for finish in [file.start_verifying() for file in files]:
+        finish()
 
 
-def identity(path: Location, seen: os.stat_result | Entry | None = None) -> list[object]:
+def identity(path: Location, seen: FileStat | None = None) -> list[object]:
     """What two runs must both see to take a file for the same. A URL with no ETag never is."""
     seen = seen or path.stat()
-    if isinstance(seen, Entry):
+    if isinstance(seen, RemoteStat):
         return [str(path), seen.st_size, seen.version or os.urandom(16).hex()]
     return [str(path.resolve()), seen.st_ino, *_version(seen)]
 
 
-def _version(seen: os.stat_result | Entry) -> tuple[object, ...]:
+def _version(seen: FileStat) -> tuple[object, ...]:
     """A copy can be given any modification time, but nothing sets the time of a status change.
 
     On Windows `st_ctime` is the time of creation, which tells nothing of a file rewritten in place.
     """
-    return seen if isinstance(seen, Entry) else (seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns)
+    if isinstance(seen, RemoteStat):
+        return seen
+    return seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
 
 
-def changed(label: str, before: int, now: int) -> QtoolError:
-    how = f" (it had {before:,} bytes and has {now:,})" if now != before else ""
+def changed(label: str, size_before: int = 0, size_now: int = 0) -> QtoolError:
+    how = f" (it had {size_before:,} bytes and has {size_now:,})" if size_now != size_before else ""
     message = f"the file changed while it was being read{how}; run again once it is complete"
     return QtoolError("changed", message, label)

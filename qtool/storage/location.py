@@ -1,37 +1,54 @@
 """Where a file or folder is: a `Path`, or a `Url` with the same few methods."""
 
-import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from qtool.errors import QtoolError
 
-if TYPE_CHECKING:
-    from qtool.storage.remote.store import Store
+_SCHEME = r"[a-zA-Z][a-zA-Z0-9+]+://"
+#: `USER:PASSWORD@`, where the password may hold any character. A port or `::NAME` is no password.
+_WEB_PASSWORD = r"[^/\[:]*:(?!:|\d*(?:[/?#]|::|$)).*@|[^/?#]*@"
+_OTHER_PASSWORD = r"[^/:]*:(?!:).*@"
 
-_URL = re.compile(r"([a-z][a-z0-9+]+)://", re.IGNORECASE)
 
-
-class Entry(NamedTuple):
+class RemoteStat(NamedTuple):
     """What a store said of a file when it was first asked."""
 
-    st_size: int
+    st_size: int  # named as in `os.stat_result`
     version: str  # its ETag, generation or commit
+    #: Whether it is stored with gzip as its content encoding. The size is that of the content.
+    is_compressed: bool = False
+    #: The digest that the store publishes, if it does.
+    sha256: str = ""
+
+
+class UrlStore(Protocol):
+    """What a `Url` needs of its host, bucket or repository. `remote.store.Store` explains each."""
+
+    root: str
+    name: str
+
+    def stat(self, key: str) -> RemoteStat | None: ...
+    def is_folder(self, key: str) -> bool: ...
+    def is_listed(self, key: str) -> bool: ...
+    def names(self, key: str, pattern: str) -> list[str]: ...
+    def absence(self, key: str) -> QtoolError: ...
+    def open(self, key: str, seen: RemoteStat) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)
 class Url:
     """A name in a remote store. As text it has no credentials, so it cannot be opened from that.
 
-    All that derive from one `locate` see each file as it was when first asked about.
+    All that derive from one call of `locate` see each file as it was when first asked about.
     """
 
-    store: "Store"
+    store: UrlStore
     key: str  # from the store's root, with no slash at either end
 
     def __str__(self) -> str:
@@ -76,7 +93,7 @@ class Url:
         return False
 
     def is_file(self) -> bool:
-        return self.store.entry(self.key) is not None
+        return self.store.stat(self.key) is not None
 
     def is_dir(self) -> bool:
         return self.store.is_folder(self.key)
@@ -84,9 +101,9 @@ class Url:
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
-    def stat(self) -> Entry:
-        if entry := self.store.entry(self.key):
-            return entry
+    def stat(self) -> RemoteStat:
+        if seen := self.store.stat(self.key):
+            return seen
         raise self.store.absence(self.key)
 
     def iterdir(self) -> Iterator["Url"]:
@@ -103,10 +120,8 @@ class Url:
                 yield from (self / name).glob(rest)
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        from qtool.storage.datafile import DataFile
-
         assert mode == "rb"
-        return io.BufferedReader(DataFile(self).stream())
+        return self.store.open(self.key, self.stat())
 
     def read_bytes(self) -> bytes:
         with self.open() as stream:
@@ -117,18 +132,7 @@ Location = Path | Url
 
 
 def is_url(text: object) -> bool:
-    return isinstance(text, Url) or (isinstance(text, str) and bool(_URL.match(text)))
-
-
-def locate(name: "str | os.PathLike[str] | Url") -> Location:
-    """What the user named. A name found inside a file goes after `/` instead, and never here."""
-    if isinstance(name, Url):
-        return name
-    if not is_url(name):
-        return Path(name)
-    from qtool.storage.remote import parse
-
-    return parse(str(name))
+    return isinstance(text, Url) or (isinstance(text, str) and bool(re.match(_SCHEME, text)))
 
 
 def shown(name: "str | os.PathLike[str] | Url") -> str:
@@ -136,10 +140,25 @@ def shown(name: "str | os.PathLike[str] | Url") -> str:
     text = str(name) if isinstance(name, Url) else os.fspath(name)
     if not is_url(text):
         return text
-    url, tensor = split_url(text)
-    bare = url if url.lower().startswith("hf:") else re.sub("://[^/]*@", "://", url, count=1)
-    bare = re.split("[?#]", bare)[0] if not url.lower().startswith(("hf:", "s3:", "gs:")) else bare
-    return bare if tensor is None else f"{bare}::{tensor}"
+    scheme, _, rest = text.partition("://")
+    # In the URLs of the hub and of buckets, `?` and `#` are part of a name, and there is no port.
+    is_web = scheme.lower() not in ("hf", "s3", "gs")
+    if password := re.match(_WEB_PASSWORD if is_web else _OTHER_PASSWORD, rest, re.DOTALL):
+        rest = rest[password.end() :]
+    url, tensor = split_url(f"{scheme}://{rest}")
+    if is_web:
+        url = re.split("[?#]", url)[0]
+    return url if tensor is None else f"{url}::{tensor}"
+
+
+def without_secrets(message: str, arguments: Sequence[str]) -> str:
+    """A message that may quote any of a command's arguments, with their URLs as `shown`."""
+    for argument in sorted(arguments, key=len, reverse=True):
+        if scheme := re.search(_SCHEME, argument):  # also within `--option=URL`
+            url = argument[scheme.start() :]
+            for quoted in (url, repr(url)[1:-1]):
+                message = message.replace(quoted, shown(url))
+    return message
 
 
 def split_url(text: str) -> tuple[str, str | None]:

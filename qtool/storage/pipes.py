@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from qtool.errors import QtoolError, from_os_error, reader_has_gone
-from qtool.storage.datafile import DataFile
+from qtool.storage.datafile import LocalFile
 
 
-def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFile:
-    """A copy in `TMPDIR`, which vanishes with the process however that ends.
+def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> LocalFile:
+    """Copy a pipe to a file in `TMPDIR`, which vanishes with the process however that ends.
 
-    It stops after the first megabyte unless that `is_wanted`: anything else may be endless.
+    `is_wanted` is given the first megabyte. If it says no, the copy stops there, since a stream
+    of something unknown may never end.
     """
     import tempfile
 
@@ -25,7 +26,7 @@ def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFi
     with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
         if is_terminal(stream):
             raise QtoolError("usage", "this is a terminal; pipe a file in, or name one", label)
-        spool = tempfile.TemporaryFile()  # noqa: SIM115 - owned by the DataFile
+        spool = tempfile.TemporaryFile()  # noqa: SIM115 - owned by the LocalFile
         try:
             goes_on = is_wanted(chunk := stream.read(1 << 20))
             while chunk:
@@ -40,7 +41,7 @@ def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFi
             getattr(spool, "raw", spool).close()
             raise
         path = spool.name if isinstance(spool.name, str) else f"/dev/fd/{spool.fileno()}"
-        file = DataFile(Path(path), label, spool, os.fstat(spool.fileno()))
+        file = LocalFile(Path(path), label, spool=spool, seen=os.fstat(spool.fileno()))
         with suppress(OSError):
             file.origin = os.fstat(stream.fileno())
         return file
@@ -48,7 +49,10 @@ def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFi
 
 @contextmanager
 def streaming(name: str) -> Iterator[IO[bytes]]:
-    """The raw file closes first, so that a failure flushes nothing into a pipe that may be full."""
+    """Open a pipe, a device or (for `-`) standard output for writing.
+
+    After a failure the buffer is not flushed, since the pipe may be full and would block.
+    """
     is_stdout = name == "-"
     try:
         if is_stdout:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from qtool import arrays
 from qtool.arrays import boxes, stored
-from qtool.storage.datafile import DataFile
+from qtool.storage.opening import open_data_file
 from tests.support import scalar_arithmetic
 
 shapes = st.lists(st.integers(1, 9), max_size=4).map(tuple)
@@ -30,7 +30,7 @@ def test_chains_of_views(tmp_path_factory, data, shape):
     expected = counting(shape)
     path = tmp_path_factory.getbasetemp() / "views.bin"
     path.write_bytes(b"pad" + expected.tobytes())
-    array = arrays.Stored(DataFile(path), 3, shape, "int32")
+    array = arrays.Stored(open_data_file(path), 3, shape, "int32")
     for step in data.draw(st.lists(st.sampled_from("trbcgy"), max_size=4)):
         rank = expected.ndim
         if step == "t":

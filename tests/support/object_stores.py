@@ -1,7 +1,7 @@
-"""Object stores for the tests: SeaweedFS for S3, and a stand-in for Google Cloud Storage."""
+"""Object stores for the tests: SeaweedFS for S3, and a gate that makes any store misbehave."""
 
+import http.client
 import json
-import re
 import socket
 import subprocess
 import time
@@ -20,7 +20,9 @@ class Place(NamedTuple):
     url: str
     put: Any
     contents: Any
-    client: Any = None
+    billed_uploads: Any
+    #: The `Gate` through which qtool reaches the store.
+    gate: Any
 
     def upload(self, folder, name):
         for key, data in files_of(folder).items():
@@ -79,65 +81,78 @@ def _listens(port):
         return not probe.connect_ex(("127.0.0.1", port))
 
 
-class Google:
-    """As much of the JSON API as qtool and gcsfs use, over a server's folder of buckets."""
+class Answer(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: dict | None = None
 
-    def __init__(self, folder):
-        self.folder, self.uploads = folder, {}
 
-    def about(self, bucket, key):
-        seen = (self.folder / bucket / key).stat()
-        return {"name": key, "size": str(seen.st_size), "generation": str(seen.st_mtime_ns)}
+class Request(NamedTuple):
+    """A request to either kind of store, by what it does: see `Gate.operation`."""
 
-    def put(self, bucket, key, data):
-        (self.folder / bucket / key).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / bucket / key).write_bytes(data)
-        return self.about(bucket, key)
+    operation: str
+    key: str
+    handler: Any
+
+    @property
+    def is_staged(self):
+        return ".partial/" in self.key
+
+
+class Gate:
+    """Stands before a store. `fault(request)` may give an `Answer` in the store's place.
+
+    It may also give `LOST` or `EMPTY`: the store then does as asked, and its answer goes missing.
+    """
+
+    LOST, EMPTY = "lost", "empty"
+
+    def __init__(self, store):
+        self.store, self.requests = store, []
+        self.fault = lambda request: None
 
     def __call__(self, handler):
-        def answer(document):
-            return handler.answer(200, json.dumps(document).encode())
+        self.requests.append(request := Request(*self.operation(handler), handler))
+        fault = self.fault(request)
+        status, body, headers = fault if isinstance(fault, Answer) else self.store(handler)
+        if fault is self.LOST:
+            return handler.hang_up()
+        if fault is self.EMPTY:
+            return handler.answer(200)
+        return handler.answer(status, body, **(headers or {}))
 
-        query = dict(parse_qsl(handler.query))
-        api, bucket, key = re.fullmatch(r"(\w+)/.*?b/(\w+)/o/?(.*)", handler.name).groups()
-        path = self.folder / bucket / key
-        if api == "upload":
-            return self.upload(handler, bucket, query, answer)
-        if "/rewriteTo/" in key:
-            origin, target = re.split(r"/rewriteTo/b/\w+/o/", key)
-            self.put(bucket, target, (self.folder / bucket / origin).read_bytes())
-            return answer({"done": True})
-        if not key:
-            return answer(self.listing(bucket, query))
-        if not path.is_file():
-            return handler.answer(404)
+    def operation(self, handler):
+        query, name = dict(parse_qsl(handler.query, keep_blank_values=True)), handler.name
+        is_google = "storage/v1/" in name
+        key = query.get("name") or (name.rpartition("/o/") if is_google else name.partition("/"))[2]
+        if handler.command in ("GET", "HEAD"):
+            return "list" if "prefix" in query else "read", key
         if handler.command == "DELETE":
-            path.unlink()
-            return handler.answer(204)
-        return handler.send_path(path, X_Goog_Generation=self.about(bucket, key)["generation"])
+            return "abort" if query.keys() & {"uploadId", "upload_id"} else "delete", key
+        if "/rewriteTo/" in name or "x-amz-copy-source" in handler.headers:
+            return "copy", key
+        if "upload_id" in query:
+            is_last = not handler.headers["Content-Range"].endswith("/*")
+            return "complete" if is_last else "part", self.store.uploads[query["upload_id"]].key
+        if "uploads" in query or query.get("uploadType") == "resumable":
+            return "begin", key
+        if "uploadId" in query:
+            return "part" if "partNumber" in query else "complete", key
+        return "put", key
 
-    def listing(self, bucket, query):
-        root, prefix = self.folder / bucket, query.get("prefix", "")
-        keys = [p.relative_to(root).as_posix() for p in root.rglob("*") if p.is_file()]
-        names = sorted(
-            {re.match("[^/]*/?", k[len(prefix) :])[0] for k in keys if k.startswith(prefix)}
-        )
-        start = int(query.get("pageToken", 0))
-        page = [prefix + name for name in names[start : start + 3]]
-        return {
-            "items": [self.about(bucket, key) for key in page if not key.endswith("/")],
-            "prefixes": [key for key in page if key.endswith("/")],
-        } | ({"nextPageToken": str(start + 3)} if start + 3 < len(names) else {})
 
-    def upload(self, handler, bucket, query, answer):
-        if query.get("uploadType") == "resumable":
-            self.uploads[number := str(len(self.uploads))] = json.loads(handler.body)["name"], []
-            place = f"{handler.server.url}/upload/storage/v1/b/{bucket}/o?upload_id={number}"
-            return handler.answer(200, Location=place)
-        key, parts = self.uploads[query["upload_id"]]
-        if handler.command == "DELETE":
-            return handler.answer(204)
-        parts.append(handler.body)
-        if handler.headers["Content-Range"].endswith("/*"):
-            return handler.answer(308, Range=f"bytes=0-{sum(map(len, parts)) - 1}")
-        return answer(self.put(bucket, key, b"".join(parts)))
+class Forwarder(NamedTuple):
+    """Passes requests on to a server on the loopback address, with their signatures intact."""
+
+    endpoint: str
+
+    def __call__(self, handler):
+        connection = http.client.HTTPConnection(self.endpoint.removeprefix("http://"))
+        headers = {name: value for name, value in handler.headers.items() if name != "Expect"}
+        connection.request(handler.command, handler.path, handler.body, headers)
+        with connection.getresponse() as response:
+            dropped = ("transfer-encoding", "connection", "date", "server")
+            kept = {n: v for n, v in response.getheaders() if n.lower() not in dropped}
+            answer = Answer(response.status, response.read(), kept)
+        connection.close()
+        return answer

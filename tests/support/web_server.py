@@ -44,14 +44,16 @@ class Handler(BaseHTTPRequestHandler):
         if not self.server.intercept(self):
             self.send_path(self.server.folder / self.name)
 
-    do_GET = do_PUT = do_POST = do_DELETE = serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)
-        for key, value in ({"Content_Length": len(body)} | headers).items():
-            self.send_header(key.replace("_", "-"), str(value))
+        named = {key.replace("_", "-").title(): value for key, value in headers.items()}
+        for key, value in ({"Content-Length": len(body)} | named).items():
+            self.send_header(key, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
         return True
 
     def hang_up(self):
@@ -79,8 +81,10 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(416)
             if self.span:
                 headers["Content_Range"] = f"bytes {start}-{stop - 1}/{about.st_size}"
-            self.server.sent.append(Sent(path.name, start, stop - start))
             headers |= {"ETag": f'"{about.st_mtime_ns}"', "Content_Length": stop - start}
+            if self.command == "HEAD":
+                return self.answer(200, **headers)
+            self.server.sent.append(Sent(path.name, start, stop - start))
             self.answer(206 if self.span else 200, **headers)
             if count := stop - start if cut is None else min(cut, stop - start):
                 self.connection.sendfile(file, start, count)

@@ -12,6 +12,7 @@ from qtool.formats.base import Contents
 from qtool.schemes.settings import Rules
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location, Url
+from qtool.storage.opening import open_data_file
 from qtool.storage.pipes import spooled
 
 _SIDE_BY_SIDE = 8
@@ -101,7 +102,7 @@ def _outcomes(
 ) -> Iterator[Contents | QtoolError | None]:
     def attempt(path: Location) -> Contents | QtoolError | None:
         try:
-            return read_one(checkpoint, DataFile(path), params) if path.is_file() else None
+            return read_one(checkpoint, open_data_file(path), params) if path.is_file() else None
         except QtoolError as error:
             if isinstance(path, Url) and error.code in ("io", "changed"):
                 raise  # the other shards would each take as long to fail

@@ -10,7 +10,8 @@ from qtool.errors import QtoolError, blame
 from qtool.jsontext import read_object
 from qtool.schemes.settings import Rules
 from qtool.schemes.tensor import Tensor
-from qtool.storage.location import Location, Url, locate, shown
+from qtool.storage.location import Location, Url, shown
+from qtool.storage.opening import locate
 
 INDEX = "model_index.json"
 #: The classes of components that have no weights.

@@ -7,7 +7,7 @@ from qtool.checkpoints.reading.source import PathName, path_text
 from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError
 from qtool.storage.datafile import DataFile
-from qtool.storage.location import locate
+from qtool.storage.opening import locate, open_data_file
 from qtool.storage.pipes import spooled
 
 
@@ -25,6 +25,6 @@ def open_file(
     elif not place.is_file() and place.is_dir():
         raise QtoolError("usage", f"{option} takes a file, not a folder", str(place))
     else:
-        file = DataFile(place)
+        file = open_data_file(place)
     sources.keep(file)
     return file

@@ -20,8 +20,8 @@ from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.inventory import Inventory
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
-from qtool.storage.datafile import DataFile
-from qtool.storage.location import Location, Url, is_url, locate, shown, split_url
+from qtool.storage.location import Location, Url, is_url, shown, split_url
+from qtool.storage.opening import locate, open_data_file
 
 PathName = str | os.PathLike[str]
 
@@ -78,8 +78,8 @@ def _opened(
         files, weight_map = _read_headers(checkpoint, path, params, tolerant)
         _resolve(checkpoint, files, weight_map, params, wanted)
         for file in checkpoint.opened:
-            if file.remote and file.remote.failure:  # which a layout took for a tensor's problem
-                raise file.remote.failure
+            if file.failure:  # which a layout took for a tensor's problem
+                raise file.failure
         return checkpoint if name is None else only(checkpoint, name)
     except BaseException as error:
         checkpoint.close()
@@ -123,7 +123,7 @@ def _read_headers(
     elif is_stream:
         files = checkpoint.files = [read_stream(checkpoint, params)]
     else:
-        checkpoint.files = [read_one(checkpoint, DataFile(path), params)]
+        checkpoint.files = [read_one(checkpoint, open_data_file(path), params)]
         if checkpoint.container in ("safetensors", "pytorch"):
             found = _look_around(checkpoint, path)
         lenders = read_shards(checkpoint, [p for p in found.paths if p != path], params)

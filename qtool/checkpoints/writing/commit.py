@@ -19,7 +19,7 @@ from qtool.storage.atomic import creating, require_replaceable
 from qtool.storage.location import Url
 
 if TYPE_CHECKING:
-    from qtool.storage.remote.objects import ObjectStaging
+    from qtool.storage.remote.staging import ObjectStaging
     from qtool.storage.staging import Staging
 
 
@@ -94,7 +94,7 @@ def _stale_names(plan: Plan, sources: Sources) -> list[str]:
 def _staging(plan: Plan, fingerprint: str, stale: list[str]) -> "Staging | ObjectStaging":
     path, is_folder = plan.destination.path, plan.destination.kind == "folder"
     if isinstance(path, Url):
-        from qtool.storage.remote.objects import ObjectStaging
+        from qtool.storage.remote.staging import ObjectStaging
 
         return ObjectStaging(path, fingerprint, beside=not is_folder, stale=stale)
     from qtool.storage.file_set import FileSet

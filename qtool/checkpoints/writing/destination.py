@@ -10,7 +10,8 @@ from qtool.checkpoints.reading.source import PathName, path_text
 from qtool.checkpoints.writing.side_files import WEIGHT_SUFFIXES
 from qtool.errors import QtoolError
 from qtool.formats import FORMATS, Format
-from qtool.storage.location import Location, Url, locate, shown
+from qtool.storage.location import Location, Url, shown
+from qtool.storage.opening import locate
 from qtool.storage.pipes import is_terminal, terminal_error
 
 #: A folder's name may have a dot, as in `Qwen2.5` or `model.int4`, but not these endings.
@@ -64,7 +65,7 @@ def writable_location(label: str) -> Location:
     """A path, or a URL in a store that can be written."""
     path = locate(label)
     if isinstance(path, Url):
-        from qtool.storage.remote.objects import bucket_of
+        from qtool.storage.remote.bucket import bucket_of
 
         bucket_of(path)
     return path

@@ -16,6 +16,7 @@ from qtool.formats import FORMATS
 from qtool.storage.atomic import written_path
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location, Url
+from qtool.storage.opening import open_data_file
 
 _HEAD_BYTES = 512
 #: A longer safetensors header takes too much memory to parse only for its purpose.
@@ -105,7 +106,7 @@ def _other_kind(path: Location, kind: FileKind) -> str | None:
     """What the file at `path` holds, unless that is nothing or may be of this kind."""
     if not path.is_file():
         return None
-    with closing(DataFile(path)) as file:
+    with closing(open_data_file(path)) as file:
         try:
             head = file.read(0, _HEAD_BYTES)
         except QtoolError:

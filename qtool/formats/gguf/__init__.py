@@ -19,6 +19,7 @@ from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.ggml import BLOCK_TYPES, BlockType
 from qtool.kernels.operands import Shape
 from qtool.storage.datafile import DataFile
+from qtool.storage.opening import open_data_file
 
 Types = dict[int, BlockType]
 
@@ -125,7 +126,7 @@ def _joined(given: Contents) -> Contents:
                 message = f"part {number + 1} of {count} is missing; download it"
                 raise QtoolError("missing_shard", message)
             if number != own:
-                whole.others.append(DataFile(path))
+                whole.others.append(open_data_file(path))
             _add_part(whole, given if number == own else _read_part(whole.others[-1]), number)
     expected = whole.facts.count("split.tensors.count", len(whole.arrays))
     if expected != len(whole.arrays):

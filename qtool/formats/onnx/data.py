@@ -15,6 +15,7 @@ from qtool.formats.onnx.wire import IN_PLACE
 from qtool.kernels.dtypes import CARRIERS, integer_bits
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location
+from qtool.storage.opening import open_data_file
 
 #: TensorProto.DataType, from onnx.proto.
 ELEMENTS = {
@@ -83,7 +84,7 @@ class TensorData:
     def _external_bytes(self, notes: dict[str, str], expected: int) -> Array:
         location = notes.get("location", "")
         if location not in self.external:
-            self.external[location] = DataFile(self._beside(location))
+            self.external[location] = open_data_file(self._beside(location))
         file = self.external[location]
         offset, length = _count(notes.get("offset", "0")), _count(notes.get("length", expected))
         with blame(file.label):

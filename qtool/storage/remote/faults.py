@@ -5,6 +5,7 @@ No text of a library's or a server's reaches a message, since it may quote a sig
 
 import asyncio
 import os
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,13 +18,14 @@ import aiohttp
 
 from qtool.errors import QtoolError
 
-T = TypeVar("T")
+Value = TypeVar("Value")
 
 ATTEMPTS = 6
 SILENCES = 3  # of those attempts, how many may time out
 FIRST_PAUSE = 0.25  # it doubles each time
-LONGEST_WAIT = 120  # for all of a request's `Retry-After`s together
-_PASSING = (408, 429, 500, 502, 503, 504)
+#: The seconds for which a server may put one request off. The hub's limits last for 300.
+LONGEST_WAIT = 330
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def timeout() -> float:
@@ -35,50 +37,72 @@ def timeout() -> float:
     raise QtoolError("usage", f"QTOOL_TIMEOUT must be a number of seconds, not '{text}'")
 
 
-class Passing(Exception):
+class TransientFault(Exception):
     """A fault that another attempt may not meet. Its text is ours, so it can be shown."""
 
 
-class Status(Exception):
-    """An answer other than success. `word` is a service's short name for the reason."""
+class StatusError(Exception):
+    """An answer other than success. `reason` is a service's short name for it, if it has one."""
 
-    def __init__(self, number: int, headers: Mapping[str, str], word: str = "") -> None:
-        self.number = number
-        self.word = word if word.isalnum() and len(word) < 40 else ""
-        self.wait = _seconds(headers.get("retry-after", ""))
+    def __init__(self, status: int, headers: Mapping[str, str], reason: str = "") -> None:
+        self.status = status
+        self.reason = reason if reason.isalnum() and len(reason) < 40 else ""
+        #: The seconds that the server asks to be left alone.
+        self.wait = _retry_after(headers.get("retry-after", ""))
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            self.wait = max(self.wait, _rate_limit_reset(headers.get("ratelimit", "")))
 
     def __str__(self) -> str:
-        phrase = next((status.phrase for status in HTTPStatus if status == self.number), "")
-        return f"the server answered {self.number} {self.word or phrase}".rstrip()
+        phrase = next((status.phrase for status in HTTPStatus if status == self.status), "")
+        return f"the server answered {self.status} {self.reason or phrase}".rstrip()
 
 
-def _seconds(text: str) -> float:
+class RequestRefused(QtoolError):
+    """A `StatusError` that trying again will not mend, explained for the user."""
+
+    status = 0
+
+
+def _retry_after(text: str) -> float:
     with suppress(ValueError):
-        return (
-            int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
-        )
+        if text.isdigit():
+            return int(text)
+        return parsedate_to_datetime(text).timestamp() - time.time()
     return 0
 
 
-async def retrying(attempt: Callable[[], Awaitable[T]], label: str) -> T:
-    """The result of the first attempt that succeeds. A `Status` that will not pass is raised."""
-    tries = silences = 0
+def _rate_limit_reset(text: str) -> int:
+    """The seconds until each quota that is used up is renewed.
+
+    The header lists quotas as `"resolvers";r=0;t=55`, with the requests remaining and the time.
+    """
+    quotas = [dict(re.findall(r"\b([rt])\s*=\s*(\d{1,9})", quota)) for quota in text.split(",")]
+    used_up = [quota for quota in quotas if quota.get("r") == "0"] or quotas
+    return max(int(quota.get("t", 0)) for quota in used_up)
+
+
+async def retrying(attempt: Callable[[], Awaitable[Value]], label: str) -> Value:
+    """The result of the first attempt that succeeds. A lasting `StatusError` is raised as it is."""
+    attempts = silences = 0
     waited = 0.0
     while True:
-        pause = FIRST_PAUSE * 2**tries
+        pause = FIRST_PAUSE * 2**attempts
         try:
             return await attempt()
-        except Status as status:
-            if status.number not in _PASSING:
+        except StatusError as error:
+            if error.status not in _TRANSIENT_STATUSES:
                 raise
-            reason, pause, waited = str(status), max(pause, status.wait), waited + status.wait
+            reason = str(error)
+            pause = max(pause, error.wait)
+            waited += error.wait
             if waited > LONGEST_WAIT:
-                message = f"{reason} and asks for a wait of {status.wait:.0f} s; try again then"
+                message = f"{reason} and asks for a wait of {error.wait:.0f} s; try again then"
                 raise QtoolError("io", message, label) from None
-        except Passing as fault:
+        except TransientFault as fault:
             reason = str(fault)
         except TimeoutError:
-            reason, silences = "the server did not answer in time (see QTOOL_TIMEOUT)", silences + 1
+            reason = "the server did not answer in time (see QTOOL_TIMEOUT)"
+            silences += 1
         except ssl.SSLCertVerificationError:
             message = "its certificate is not trusted; name a bundle that has it in SSL_CERT_FILE"
             raise QtoolError("io", message, label) from None
@@ -86,7 +110,7 @@ async def retrying(attempt: Callable[[], Awaitable[T]], label: str) -> T:
             reason = "the server cannot be reached"
         except (aiohttp.ClientError, OSError) as error:
             reason = f"the connection failed ({type(error).__name__})"
-        tries += 1
-        if tries == ATTEMPTS or silences == SILENCES:
-            raise QtoolError("io", f"{reason}; gave up after {tries} attempts", label)
+        attempts += 1
+        if attempts == ATTEMPTS or silences == SILENCES:
+            raise QtoolError("io", f"{reason}; gave up after {attempts} attempts", label)
         await asyncio.sleep(pause)

@@ -1,6 +1,6 @@
 """Turning a job's many reads of remote files into few requests, made ahead of need.
 
-A job says what it will read with `foresee`. That is merged and cut into spans, one to a request.
+A job says what it will read with `plan_reads`. That is merged and cut into spans, one to a request.
 Reading a span sends the requests for those that follow. Their bodies wait in the network's buffers
 until their turn is near, so that hiding the delay takes little memory.
 """
@@ -8,302 +8,260 @@ until their turn is near, so that hiding the delay takes little memory.
 import asyncio
 import threading
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import pairwise
-from operator import attrgetter, itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
-import numpy as np
 from fsspec.asyn import get_loop
 
 from qtool.errors import QtoolError
-from qtool.kernels.operands import Data
-from qtool.storage.location import Entry, Url
-from qtool.storage.remote.store import HEAD_BYTES, SIDE_BY_SIDE, Parts, start
-from qtool.storage.spool import Spool
+from qtool.storage.location import RemoteStat
+from qtool.storage.remote.loop import SIDE_BY_SIDE, start
+from qtool.storage.remote.store import HEAD_BYTES, Chunk, Store
 
 SPAN_BYTES = 8 << 20
-#: In spans of the largest size: what is received ahead of its turn, and what is held in all.
-_RECEIVED, _HELD = 2, 6
-_MOST_SPANS = 256
+#: How much is received ahead of its turn, and how much is held in all, in spans of that size.
+_SPANS_RECEIVED_AHEAD = 2
+_SPANS_HELD = 6
+#: The spans that were read last are evicted last, since other threads may still be in them.
+_RECENT_SPANS = 3
+_MAX_TRANSFERS = 256
 #: A gap this small between two things that are wanted is read with them.
-_GAP = 4 << 10
+_GAP_BYTES = 4 << 10
+#: How many of the spans before it are searched for one that a span can be merged into.
+_MERGE_CANDIDATES = 32
+
+
+def read_ahead_bytes() -> int:
+    return _SPANS_RECEIVED_AHEAD * SPAN_BYTES
+
+
+class Extent(NamedTuple):
+    """Bytes that a job will read from first to last, such as one array's."""
+
+    reader: "RangeReader"
+    start: int
+    stop: int
 
 
 @dataclass(eq=False)
 class _Span:
-    file: "Ranges"
+    """The bytes of one request."""
+
+    reader: "RangeReader"
     start: int
     stop: int
-    extent: int = -1  # which of the foreseen extents it begins in
-    depth: int = 0  # how far into that
-    #: Whether a reader that keeps to the plan may be here: at an extent's start, or just behind.
+    #: The planned extent in which it begins; None if the read was not planned.
+    extent: Extent | None = None
+    #: How far into that extent it begins.
+    depth: int = 0
+    #: Whether a job that keeps to its plan may have come this far.
     is_due: bool = True
-    following: "_Span | None" = field(default=None, repr=False)
+    next_planned: "_Span | None" = field(default=None, repr=False)
     was_read: bool = False
-    streak: int = 0  # if not foreseen: the bytes read in sequence just before it
+    #: For a read that was not planned, the bytes that were read in sequence just before it.
+    sequential_bytes: int = 0
 
     @property
     def size(self) -> int:
         return self.stop - self.start
 
-    def is_sampled_by(self, nbytes: int) -> bool:
-        """Whether a read is small, and comes so early that the span could not be held till due."""
-        is_far = not self.is_due and self.depth > _RECEIVED * SPAN_BYTES
-        is_coming = self in _transfers and _transfers[self].has_room
-        return is_far and not is_coming and nbytes <= SPAN_BYTES // 8
+    def is_only_sampled(self, nbytes: int) -> bool:
+        """Whether a read is small, and comes so early that the span could not be held until due."""
+        is_far_ahead = not self.is_due and self.depth > read_ahead_bytes()
+        is_arriving = self in _transfers and _transfers[self].is_receiving
+        return is_far_ahead and not is_arriving and nbytes <= SPAN_BYTES // 8
 
 
 class _Transfer:
+    """The request for a span, which is sent at once. Its body takes memory only after `receive`."""
+
     def __init__(self, span: _Span) -> None:
-        self.has_room = self.is_used = False
-        self._room = asyncio.Event()
-        url, seen = span.file.url, span.file.seen
-        self.data = start(url.store.fetch(url.key, seen, span.start, span.stop, self._room.wait))
+        self.is_receiving = False
+        self.is_used = False
+        self._may_receive = asyncio.Event()
+        reader, wanted = span.reader, range(span.start, span.stop)
+        self.chunks = start(reader.store.fetch(reader.key, reader.seen, wanted, self._may_receive))
 
-    def admit(self) -> None:
-        if not self.has_room:
-            self.has_room = True
-            get_loop().call_soon_threadsafe(self._room.set)
-
-
-@dataclass
-class _Copy:
-    """Part of a file in scratch space, at its own offsets."""
-
-    file: "Ranges"
-    spool: Spool
-    start: int
-    stop: int
+    def receive(self) -> None:
+        if not self.is_receiving:
+            self.is_receiving = True
+            get_loop().call_soon_threadsafe(self._may_receive.set)
 
 
 _lock = threading.RLock()
-_transfers: dict[_Span, _Transfer] = {}  # least recently used first
-_copying = threading.Lock()
-_copies: deque[_Copy] = deque(maxlen=3)
+_transfers: dict[_Span, _Transfer] = {}  # of all files, the least recently used first
 
 
-class Ranges:
-    """The bytes of one version of a remote file."""
+class RangeReader:
+    """Fetches the bytes of one version of a remote file."""
 
-    def __init__(self, url: Url, seen: Entry) -> None:
-        self.url, self.seen = url, seen
+    def __init__(self, store: Store, key: str, seen: RemoteStat) -> None:
+        self.store, self.key, self.seen = store, key, seen
         #: A fault that outlasted its retries. It ends all later reads, at once.
         self.failure: QtoolError | None = None
-        self.foreseen: list[_Span] = []  # by offset
-        self._kept: list[_Copy] = []  # until the file is closed
+        self.planned: list[_Span] = []  # by offset
 
-    def read_runs(self, offsets: Iterable[int], out: Data) -> None:
-        """Columns of a large matrix are read from a copy, or each would fetch all of it again."""
-        starts = list(offsets)
-        low, limit = min(starts, default=0), max(starts, default=0) + out.shape[1]
-        spool = self.kept(low, limit)
-        if not spool and len(starts) > 1 and limit - low > _RECEIVED * SPAN_BYTES:
-            spool = self._copied(low, limit)
-        if spool:
-            spool.read_runs(starts, out)
-            return
-        at, data = 0, np.empty(0, np.uint8)
-        parts: Parts = []
-        for offset, row in zip(starts, out, strict=True):
-            while row.size:
-                if not at <= offset < at + data.size:
-                    if not (parts and parts[0][0] <= offset < _end(parts)):
-                        parts = self._around(offset, limit)
-                    at, found = parts[bisect_right(parts, offset, key=itemgetter(0)) - 1]
-                    data = np.frombuffer(found, np.uint8)
-                part = data[offset - at : offset - at + row.size]
-                row[: part.size] = part
-                offset, row = offset + part.size, row[part.size :]
-
-    def _around(self, offset: int, limit: int) -> Parts:
-        """Bytes that include `offset`. All up to `limit` are wanted."""
+    def chunks_around(self, offset: int, wanted_stop: int) -> list[Chunk]:
+        """Consecutive bytes that include `offset`. The caller will read on to `wanted_stop`."""
         if self.failure:
             raise self.failure
-        if offset < len(head := self.url.store.heads.get(self.url.key, b"")):
-            return [(0, head)]
+        if offset < len(head := self.store.heads.get(self.key, b"")):
+            return [Chunk(0, head)]
         with _lock:
-            span = self._span_at(offset, limit)
-            transfer = _use(span)
+            transfer = _use(self._span_at(offset, wanted_stop))
         try:
-            return transfer.data.result()
+            return transfer.chunks.result()
         except QtoolError as error:
             self.failure = error
             raise
 
-    def _span_at(self, offset: int, limit: int) -> _Span:
-        place = bisect_right(self.foreseen, offset, key=attrgetter("start"))
-        foreseen = self.foreseen[place - 1] if place else None
-        foreseen = foreseen if foreseen and offset < foreseen.stop else None
-        if foreseen and not foreseen.is_sampled_by(limit - offset):
-            return foreseen
-        streak = 0
+    def _span_at(self, offset: int, wanted_stop: int) -> _Span:
+        planned = self._planned_at(offset)
+        if planned and not planned.is_only_sampled(wanted_stop - offset):
+            return planned
+        sequential_bytes = 0
         for span in _transfers:
-            if span.file is not self or (foreseen and span.extent >= 0):
+            if span.reader is not self or (planned and span.extent):
                 continue
             if span.start <= offset < span.stop:
                 return span
-            if 0 <= offset - span.stop < _GAP:
-                streak = span.streak + span.size
-        if foreseen and streak:
-            return foreseen
+            if 0 <= offset - span.stop < _GAP_BYTES:
+                sequential_bytes = span.sequential_bytes + span.size
+        if planned and sequential_bytes:  # so it is no sample after all
+            return planned
         # A reader that keeps going is given more each time, and overshoots by half at most.
-        size = min(max(limit - offset, streak // 2, HEAD_BYTES), SPAN_BYTES)
-        return _Span(self, offset, min(offset + size, self.seen.st_size), streak=streak)
+        size = min(max(wanted_stop - offset, sequential_bytes // 2, HEAD_BYTES), SPAN_BYTES)
+        stop = min(offset + size, self.seen.st_size)
+        return _Span(self, offset, stop, sequential_bytes=sequential_bytes)
 
-    def _copied(self, low: int, high: int) -> Spool:
-        with _copying:
-            near = (c for c in _copies if c.file is self and low < c.stop and c.start < high)
-            if not (copy := next(near, None)):
-                _copies.append(copy := _Copy(self, Spool(self.seen.st_size, True), low, low))
-            self._fill(copy.spool, low, copy.start)
-            copy.start = min(low, copy.start)
-            copy.stop = self._fill(copy.spool, copy.stop, high)
-            return copy.spool
+    def _planned_at(self, offset: int) -> _Span | None:
+        count_before = bisect_right(self.planned, offset, key=attrgetter("start"))
+        if count_before and offset < self.planned[count_before - 1].stop:
+            return self.planned[count_before - 1]
+        return None
 
-    def _fill(self, spool: Spool, at: int, stop: int) -> int:
-        """Copy up to `stop` and on to the end of its span, and tell where that is."""
-        while at < stop:
-            parts = self._around(at, stop)
-            for offset, data in parts:
-                spool.write(offset, np.frombuffer(data, np.uint8))
-            with _lock:  # it would only push out what is still needed
-                for span in [s for s in _transfers if s.file is self and s.start == at]:
-                    if span.stop <= stop and _transfers[span].is_used:
-                        del _transfers[span]
-            at = _end(parts)
-        return at
-
-    def kept(self, low: int, high: int) -> Spool | None:
-        return next((c.spool for c in self._kept if c.start <= low and high <= c.stop), None)
-
-    def keep(self, low: int, high: int) -> Spool:
-        """Copy these bytes to scratch space now, and from then on read them from there."""
-        if not (spool := self.kept(low, high)):
-            spool = Spool(self.seen.st_size, True)
-            self._kept.append(_Copy(self, spool, low, self._fill(spool, low, high)))
-        return spool
-
-    def copy(self) -> Spool:
-        """`keep` all of the file."""
-        foresee([[(self, 0, self.seen.st_size)]])
-        return self.keep(0, self.seen.st_size)
-
-    def verify(self) -> Future[None]:
-        if self.failure:
-            raise self.failure
-        return start(self.url.store.verify(self.url.key, self.seen))
+    def release(self, start: int, stop: int) -> None:
+        """Free a span that was read, if it begins at `start` and ends by `stop`."""
+        with _lock:
+            for span, transfer in list(_transfers.items()):
+                is_within = span.reader is self and span.start == start and span.stop <= stop
+                if is_within and transfer.is_used:
+                    del _transfers[span]
 
     def close(self) -> None:
         with _lock:
-            self.foreseen, self._kept = [], []
-            for span in [span for span in _transfers if span.file is self]:
-                _transfers.pop(span).data.cancel()
-            for copy in [copy for copy in _copies if copy.file is self]:
-                _copies.remove(copy)
+            self.planned = []
+            for span in [span for span in _transfers if span.reader is self]:
+                _transfers.pop(span).chunks.cancel()
 
 
-def _end(parts: Parts) -> int:
-    return parts[-1][0] + len(parts[-1][1])
-
-
-Extent = tuple[Ranges, int, int]
-
-
-def foresee(groups: Iterable[list[Extent]], keep: bool = False) -> None:
-    """What will be read, in order; the extents of one group are read alongside each other."""
-    if keep:
-        extents = [extent for group in groups for extent in group if extent[1] < extent[2]]
-        foresee([extent] for extent in extents)
-        for file, begin, end in extents:
-            file.keep(begin, end)
-        return
+def plan_reads(groups: Iterable[list[Extent]]) -> None:
+    """Say what will be read, in order. The extents of one group are read alongside each other."""
     spans: list[_Span] = []
-    for part in _cut(groups):
-        passed, file, begin, end = 0, part.file, part.start, part.stop
-        for span in reversed(spans[-32:]):
-            low, high = min(span.start, begin), max(span.stop, end)
-            if span.file is file and high - low <= min(span.size + end - begin + _GAP, SPAN_BYTES):
-                span.start, span.stop = low, high
-                break
-            if (passed := passed + span.size) > _RECEIVED * SPAN_BYTES:
-                spans.append(part)
-                break
-        else:
-            spans.append(part)
+    for span in _cut_into_spans(groups):
+        if not _merge_into_recent(spans, span):
+            spans.append(span)
     with _lock:
         for span, following in pairwise(spans):
-            span.following = following
-        for file in {span.file for span in spans}:
-            file.foreseen = []
+            span.next_planned = following
+        for reader in {span.reader for span in spans}:
+            reader.planned = []
         for span in sorted(spans, key=attrgetter("start")):
-            span.file.foreseen.append(span)
+            span.reader.planned.append(span)
 
 
-def _cut(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
-    """Each extent once, in equal parts, ordered within its group by how far into it they lie."""
-    known: set[Extent] = set()
+def _cut_into_spans(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
+    """Cut each extent into equal spans. Those of a group go by how far into theirs they lie."""
+    seen: set[Extent] = set()
     for group in groups:
-        parts = []
+        spans: list[tuple[float, _Span]] = []
         for extent in group:
-            file, begin, end = extent
-            if extent not in known and begin < end and not file.kept(begin, end):
-                known.add(extent)
-                step = -((begin - end) // -((begin - end) // SPAN_BYTES))
-                for at in range(begin, end, step):
-                    span = _Span(file, at, min(at + step, end), len(known), at - begin)
-                    span.is_due = at == begin
-                    parts.append(((at - begin) / (end - begin), at, span))
-        yield from (span for *_, span in sorted(parts, key=itemgetter(0, 1)))
+            size = extent.stop - extent.start
+            if extent in seen or size <= 0:
+                continue
+            seen.add(extent)
+            step = _divide_up(size, _divide_up(size, SPAN_BYTES))
+            for depth in range(0, size, step):
+                start = extent.start + depth
+                stop = min(start + step, extent.stop)
+                span = _Span(extent.reader, start, stop, extent, depth, is_due=depth == 0)
+                spans.append((depth / size, span))
+        spans.sort(key=lambda pair: (pair[0], pair[1].start))
+        yield from (span for _, span in spans)
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def _merge_into_recent(spans: list[_Span], new: _Span) -> bool:
+    """Widen a neighbour in the file that will still be in memory when `new` is due, if any."""
+    bytes_between = 0
+    for span in reversed(spans[-_MERGE_CANDIDATES:]):
+        start, stop = min(span.start, new.start), max(span.stop, new.stop)
+        largest = min(span.size + new.size + _GAP_BYTES, SPAN_BYTES)
+        if span.reader is new.reader and stop - start <= largest:
+            span.start, span.stop = start, stop
+            return True
+        bytes_between += span.size
+        if bytes_between > read_ahead_bytes():
+            break
+    return False
 
 
 def _use(span: _Span) -> _Transfer:
     """The transfer of a span that is needed now."""
-    is_again = span.was_read and span not in _transfers
-    transfer = _transfers[span] = _transfers.pop(span) if span in _transfers else _Transfer(span)
-    if not transfer.is_used:
-        transfer.admit()
-        transfer.is_used = span.was_read = True
-        later = span.following
-        while is_again and later and later.extent == span.extent:  # another pass over its tensor
-            later.was_read, later = False, later.following
-        if span.following:
-            span.following.is_due = True
-        if span.is_due:
-            _look_ahead(span)
-        _evict()
+    is_second_pass = span.was_read and span not in _transfers
+    transfer = _transfers.pop(span, None) or _Transfer(span)
+    _transfers[span] = transfer
+    if transfer.is_used:
+        return transfer
+    transfer.receive()
+    transfer.is_used = span.was_read = True
+    later = span.next_planned
+    while is_second_pass and later and later.extent is span.extent:
+        later.was_read = False  # so that the rest of the extent is fetched ahead again
+        later = later.next_planned
+    if span.next_planned:
+        span.next_planned.is_due = True
+    if span.is_due:
+        _request_following(span)
+    _evict()
     return transfer
 
 
-def _look_ahead(span: _Span) -> None:
-    distance = waiting = 0
-    for _ in range(_MOST_SPANS // 4):
-        if not span.following or waiting == SIDE_BY_SIDE or distance >= SIDE_BY_SIDE * SPAN_BYTES:
+def _request_following(span: _Span) -> None:
+    distance = unfinished = 0
+    for _ in range(_MAX_TRANSFERS // 4):
+        is_enough = unfinished == SIDE_BY_SIDE or distance >= SIDE_BY_SIDE * SPAN_BYTES
+        if is_enough or not span.next_planned:
             return
-        span = span.following
+        span = span.next_planned
         distance += span.size
         if span.was_read:
             continue
         if span not in _transfers:
             _transfers[span] = _Transfer(span)
-        if distance <= _RECEIVED * SPAN_BYTES:
-            _transfers[span].admit()
-        waiting += not _transfers[span].data.done()
+        if distance <= read_ahead_bytes():
+            _transfers[span].receive()
+        unfinished += not _transfers[span].chunks.done()
 
 
 def _evict() -> None:
-    """What has been used goes first. Requests that nothing came to need are given up."""
-    idle = [span for span, transfer in _transfers.items() if not transfer.has_room]
-    for span in idle[: -2 * SIDE_BY_SIDE]:
-        _transfers.pop(span).data.cancel()
-    held = [span for span, transfer in _transfers.items() if transfer.has_room]
+    """Keep within the memory budget, and cancel the requests that nothing came to need."""
+    waiting = [span for span, transfer in _transfers.items() if not transfer.is_receiving]
+    for span in waiting[: -2 * SIDE_BY_SIDE]:
+        _transfers.pop(span).chunks.cancel()
+    held = [span for span, transfer in _transfers.items() if transfer.is_receiving]
     used = [span for span in held if _transfers[span].is_used]
-    total = sum(span.size for span in held)
-    for span in (*used[:-3], *(span for span in held if not _transfers[span].is_used), *used[-3:]):
-        if total <= _HELD * SPAN_BYTES and len(_transfers) <= _MOST_SPANS:
+    unused = [span for span in held if not _transfers[span].is_used]
+    held_bytes = sum(span.size for span in held)
+    for span in (*used[:-_RECENT_SPANS], *unused, *used[-_RECENT_SPANS:]):
+        if held_bytes <= _SPANS_HELD * SPAN_BYTES and len(_transfers) <= _MAX_TRANSFERS:
             return
-        total -= span.size
+        held_bytes -= span.size
         if not (transfer := _transfers.pop(span)).is_used:
-            transfer.data.cancel()
+            transfer.chunks.cancel()

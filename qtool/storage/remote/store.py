@@ -1,122 +1,97 @@
 """What every kind of remote store does: remember what it first saw, and fetch exact ranges."""
 
 import asyncio
+import io
+import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import IO, Any, NamedTuple, TypeVar
 
-from fsspec.asyn import get_loop
-
-from qtool.errors import QtoolError
+from qtool.errors import QtoolError, blame
 from qtool.storage.datafile import changed
-from qtool.storage.location import Entry, Url
-from qtool.storage.remote.faults import Passing, Status, retrying
+from qtool.storage.location import RemoteStat, Url
+from qtool.storage.remote.faults import RequestRefused, StatusError, TransientFault, retrying
+from qtool.storage.remote.loop import finish
+from qtool.storage.remote.replies import Reply
 
-T = TypeVar("T")
+Value = TypeVar("Value")
 
 #: Fetched on first asking about a file: all of a config, and many a header.
 HEAD_BYTES = 32 << 10
 #: Up to this size, a file can be read from a server that ignores ranges.
 WHOLE_BYTES = 16 << 20
-SIDE_BY_SIDE = 8
+#: The same for a file that is stored compressed, as a large tokenizer may be.
+COMPRESSED_BYTES = 64 << 20
+_STREAM_BYTES = 8 << 20
+#: A name with one of these endings is a file's. Any other may be a folder's.
 FILE_ENDINGS = (
     *(".safetensors", ".gguf", ".onnx", ".tflite", ".npy", ".npz", ".json", ".txt"),
-    *(".bin", ".pt", ".pth", ".ckpt", ".raw", ".dat"),
+    *(".bin", ".pt", ".pth", ".ckpt", ".raw", ".dat", ".jinja", ".model", ".md", "/license"),
 )
-
-#: A folder's files, each with its entry if listing gives that, and its folders.
-Children = tuple[dict[str, Entry | None], set[str]]
-#: Consecutive bytes as they arrived, each with its offset. Joining them would be one more copy.
-Parts = list[tuple[int, bytes]]
-
-
-def start(work: Coroutine[Any, Any, T]) -> Future[T]:
-    """Set it going on fsspec's thread."""
-    return asyncio.run_coroutine_threadsafe(work, get_loop())
+ABSENT = (404, 410)
+#: An expired or wrong signature gives 400 on some servers.
+DENIED = (400, 401, 403)
+_RANGE_NOT_SATISFIABLE = 416
 
 
-def finish(work: Coroutine[Any, Any, T]) -> T:
-    future = start(work)
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after an interrupt
+@dataclass
+class FolderContents:
+    """What is directly in a folder."""
+
+    #: None for a file that must be asked about itself, as the listing does not tell its size.
+    files: dict[str, RemoteStat | None] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
 
 
-async def each(
-    work: Callable[[str], Awaitable[T]], keys: Iterable[str], patient: bool = False
-) -> list[T]:
-    """Side by side, until one fails. If `patient`, those that have begun then still finish."""
-    has_failed = False
-    slots = asyncio.Semaphore(SIDE_BY_SIDE)
-
-    async def one(key: str) -> T:
-        nonlocal has_failed
-        async with slots:
-            if has_failed:
-                raise asyncio.CancelledError
-            try:
-                return await work(key)
-            except Exception:
-                has_failed = True
-                raise
-
-    tasks = [asyncio.create_task(one(key)) for key in keys]
-    try:
-        if patient and tasks:
-            await asyncio.wait(tasks)
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-class Reply(NamedTuple):
-    """The successful answer to a request for a range."""
+class Chunk(NamedTuple):
+    """Bytes of a file as they arrived. Joining consecutive chunks would copy them once more."""
 
     start: int
-    size: int | None  # of the whole file
-    version: str
-    is_range: bool
-    body: AsyncIterator[bytes]
+    data: bytes
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.data)
 
 
-def reply(headers: Mapping[str, str], version: str, body: AsyncIterator[bytes]) -> Reply:
-    if span := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("content-range", "").strip()):
-        return Reply(int(span[1]), int(span[2]), version, True, body)
-    if "content-range" in headers:
-        raise QtoolError("io", "the server does not say how long the file is; download it first")
-    length = headers.get("content-length", "")
-    return Reply(0, int(length) if length.isdigit() else None, version, False, body)
+class Sighting(NamedTuple):
+    """What one request found out about a file."""
+
+    stat: RemoteStat
+    head: bytes
+    age: float = 0  # in seconds, by the server's clock
 
 
-class Denied(QtoolError):
-    """A 401 or 403."""
+class Store(ABC):
+    """A host, a bucket or a repository, in which a key names a file or a folder.
 
-
-class Store:
-    """A host, a bucket or a repository. A subclass gives `get` and `children`.
-
-    It pickles as its `arguments`, so another process finds its own credentials.
+    It pickles as its `arguments`, which hold no secret: another process finds its own credentials.
     """
 
     #: What to do about a 401 or 403.
-    login = ""
+    login_advice = ""
     #: Whether files cannot change, as in a commit.
     is_immutable = False
+    #: Whether a name that a folder's listing lacks is sure to be absent.
+    has_full_listings = True
     #: The key that the user gave. Others are mostly guesses, such as a config beside a file.
-    named = ""
+    named_key = ""
 
-    def __init__(self, root: str, *arguments: object) -> None:
+    def __init__(self, root: str, arguments: tuple[object, ...] = ()) -> None:
         self.root = root
         self.name = root.rpartition("/")[2]
-        self._arguments = arguments
-        self._entries: dict[str, Entry | None] = {}
-        self._folders: dict[str, Children | None] = {}
-        self._denial: QtoolError | None = None
+        #: The first bytes of each file that was asked about.
         self.heads: dict[str, bytes] = {}
+        self._arguments = arguments
+        self._stats: dict[str, RemoteStat | None] = {}
+        self._folders: dict[str, FolderContents | None] = {}
+        self._first_denial: QtoolError | None = None
+        self._answers_for_absent: dict[tuple[str, str], Sighting | int] = {}
+        self._asking_for_absent = asyncio.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._arguments
@@ -127,168 +102,280 @@ class Store:
     def __hash__(self) -> int:
         return hash(self.root)
 
-    def get(self, key: str, start: int, stop: int) -> AbstractAsyncContextManager[Reply]:
-        """One request for a range. Failure is a `Status`."""
-        raise NotImplementedError
+    @abstractmethod
+    def get(self, key: str, span: range | None) -> AbstractAsyncContextManager[Reply]:
+        """Make one attempt at a range of a file, or all of it. It may raise a `StatusError`."""
 
-    async def children(self, key: str) -> Children | None:
-        """What is directly in a folder; None if there is no such folder."""
-        raise NotImplementedError
+    @abstractmethod
+    async def list_folder(self, key: str) -> FolderContents | None:
+        """Ask now what is in a folder; None if there is no such folder."""
+
+    # Failures
+
+    def label(self, key: str) -> str:
+        return str(Url(self, key))
 
     def why_absent(self, key: str) -> str:
         return "there is no such file or folder (404); check the URL"
 
     def absence(self, key: str) -> QtoolError:
-        return self._denial or QtoolError("not_found", self.why_absent(key), self.label(key))
+        """The error for a file that is needed and was not found."""
+        return self._first_denial or QtoolError("not_found", self.why_absent(key), self.label(key))
 
-    def label(self, key: str) -> str:
-        return str(Url(self, key))
-
-    async def request(self, key: str, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Retry, and explain a failure."""
+    async def request(self, key: str, attempt: Callable[[], Awaitable[Value]]) -> Value:
+        """Repeat the attempt while its faults are transient, and explain any other failure."""
         try:
-            return await retrying(attempt, self.label(key))
-        except Status as status:
-            raise self.refusal(key, status) from None
+            with blame(self.label(key)):
+                return await retrying(attempt, self.label(key))
+        except StatusError as error:
+            raise self.refusal(key, error) from None
 
-    def refusal(self, key: str, status: Status) -> QtoolError:
-        if status.number in (401, 403):
-            return Denied("io", f"{status}; {self.login}", self.label(key))
-        if status.number in (404, 410):
-            return QtoolError("not_found", self.why_absent(key), self.label(key))
-        return QtoolError("io", str(status), self.label(key))
+    def refusal(self, key: str, error: StatusError) -> RequestRefused:
+        code, message = "io", str(error)
+        if error.status in (401, 403):
+            message += f"; {self.login_advice}"
+        elif error.status in ABSENT:
+            code, message = "not_found", self.why_absent(key)
+        refusal = RequestRefused(code, message, self.label(key))
+        refusal.status = error.status
+        return refusal
 
-    def entry(self, key: str) -> Entry | None:
-        """None unless it is a file."""
-        if key not in self._entries:
-            finish(self._entry(key))
-        return self._entries[key]
+    # Which files there are
 
-    async def _entry(self, key: str) -> Entry | None:
-        if key not in self._entries:
-            folder, _, name = key.rpartition("/")
-            listed = self._folders.get(folder)
-            is_absent = not key or (listed and name not in listed[0])
-            self._entries[key] = None if is_absent else await self.look(key)
-        return self._entries[key]
+    def stat(self, key: str) -> RemoteStat | None:
+        """The file as it was when first asked about; None unless it is a file."""
+        if key not in self._stats:
+            finish(self._remember_stat(key))
+        return self._stats[key]
 
-    async def look(self, key: str, count: int = HEAD_BYTES) -> Entry | None:
-        """Ask about a file now, and keep its first `count` bytes."""
+    async def _remember_stat(self, key: str) -> None:
+        if key in self._stats:
+            return
+        is_absent = not key or (self.has_full_listings and self._listing_has(key) is False)
+        sighting = None if is_absent else await self._first_look(key)
+        if key not in self._stats:  # another thread may have asked meanwhile
+            if sighting:
+                self.heads[key] = sighting.head
+            self._stats[key] = sighting.stat if sighting else None
 
-        async def attempt() -> Entry | None:
+    def _listing_has(self, key: str) -> bool | None:
+        """Whether its folder's listing names this file; None if no listing has been seen."""
+        folder, _, name = key.rpartition("/")
+        contents = self._folders.get(folder)
+        return name in contents.files if contents else None
+
+    async def _first_look(self, key: str) -> Sighting | None:
+        try:
+            return await self.look(key)
+        except RequestRefused as refusal:
+            if refusal.status not in DENIED or not await self._denial_hides_absence(key, refusal):
+                raise
+            self._first_denial = self._first_denial or refusal
+            return None
+
+    async def _denial_hides_absence(self, key: str, refusal: RequestRefused) -> bool:
+        """A bucket that may not be listed denies what it lacks, and so does a signed link."""
+        if self._listing_has(key):
+            return False
+        if not is_file_name(key):
+            return True
+        return key != self.named_key and await self.answer_for_absent(key) == refusal.status
+
+    async def answer_for_absent(self, key: str) -> Sighting | int:
+        """The page or status that the server gives for a name like `key` that cannot exist."""
+        folder, suffix = key.rpartition("/")[0], PurePosixPath(key).suffix
+        async with self._asking_for_absent:
+            if (folder, suffix) not in self._answers_for_absent:
+                impossible = join(folder, f"absent-{os.urandom(8).hex()}{suffix}")
+                try:
+                    answer: Sighting | int = await self.look(impossible) or 404
+                except RequestRefused as refusal:
+                    answer = refusal.status
+                self._answers_for_absent[folder, suffix] = answer
+        return self._answers_for_absent[folder, suffix]
+
+    async def look(self, key: str, head_bytes: int = HEAD_BYTES) -> Sighting | None:
+        """Ask about a file now, whatever was seen before; None if it is absent."""
+
+        async def attempt() -> Sighting | None:
             try:
-                async with self.get(key, 0, count) as answer:
-                    return await self._first_sight(key, answer, count)
-            except Status as status:
-                if status.number == 416:  # no range fits an empty file
-                    return Entry(0, "empty")
-                if self.means_absent(key, status):
+                async with self._get_content(key, range(head_bytes)) as reply:
+                    return await _sighting(reply, head_bytes)
+            except StatusError as error:
+                if error.status == _RANGE_NOT_SATISFIABLE:  # no range fits an empty file
+                    return Sighting(RemoteStat(0, "empty"), b"")
+                if error.status in ABSENT:
                     return None
                 raise
 
         return await self.request(key, attempt)
 
-    def means_absent(self, key: str, status: Status) -> bool:
-        """An unlistable bucket denies what it lacks, and a signature is for one file."""
-        is_meant = key == self.named and key.lower().endswith(FILE_ENDINGS)
-        is_listed = self._folders.get(key.rpartition("/")[0])
-        if status.number in (400, 401, 403) and not (is_meant or is_listed):
-            self._denial = self._denial or self.refusal(key, status)
-            return True
-        return status.number in (404, 410)
-
-    async def _first_sight(self, key: str, answer: Reply, count: int) -> Entry | None:
-        self._require_ranges(key, answer, answer.size or 0)
-        head, size = b"", 0
-        async for data in answer.body:
-            head, size = head + data[: count - len(head)], size + len(data)
-            self._require_ranges(key, answer, size)
-            if answer.size is not None and len(head) == count:
-                break
-        if answer.start:
-            raise Passing("the server sent other bytes than were asked for")
-        self.heads.setdefault(key, head)
-        return Entry(size if answer.size is None else answer.size, answer.version)
-
-    def _require_ranges(self, key: str, answer: Reply, size: int) -> None:
-        if not answer.is_range and size > WHOLE_BYTES:
-            message = "the server ignores requests for a range of bytes; download the file first"
-            raise QtoolError("io", message, self.label(key))
-
-    def folder(self, key: str) -> Children | None:
+    def folder(self, key: str) -> FolderContents | None:
+        """The folder as it was when first listed."""
         if key not in self._folders:
             try:
-                found = finish(self.children(key))
-            except Denied:
-                if key == self.named or not self._entries.get(self.named):
+                contents = finish(self.list_folder(key))
+            except RequestRefused as refusal:
+                names_a_file = key != self.named_key and self._stats.get(self.named_key)
+                if refusal.status not in (401, 403) or not names_a_file:
                     raise
-                found = None  # a file that may be read, in a folder that may not be listed
-            for name, entry in (found[0] if found else {}).items():
-                if entry:
-                    self._entries.setdefault(f"{key}/{name}".lstrip("/"), entry)
-            self._folders[key] = found
+                contents = None  # the file may be read, though its folder may not be listed
+            for name, seen in contents.files.items() if contents else ():
+                if seen:
+                    self._stats.setdefault(join(key, name), seen)
+            self._folders[key] = contents
         return self._folders[key]
 
     def is_folder(self, key: str) -> bool:
         parent, _, name = key.rpartition("/")
-        if key and (listed := self._folders.get(parent)):
-            return name in listed[1]
-        return not self.entry(key) and self.folder(key) is not None
+        if key and (siblings := self._folders.get(parent)):
+            return name in siblings.folders
+        return not self.stat(key) and self.folder(key) is not None
+
+    def is_listed(self, key: str) -> bool:
+        """Whether `names` knows all that is in a folder, and not only what it could guess."""
+        return self.folder(key) is not None
 
     def names(self, key: str, pattern: str) -> list[str]:
         """At least those of a folder's names that match. None can lead out of the folder."""
-        files, folders = self.folder(key) or ({}, set())
-        return sorted(
-            n for n in {*files, *folders} if n.strip(".") and not re.search(r"[/\\\0]", n)
-        )
+        contents = self.folder(key) or FolderContents()
+        names = {*contents.files, *contents.folders}
+        return sorted(name for name in names if name.strip(".") and not re.search(r"[/\\\0]", name))
+
+    # Reading
+
+    @asynccontextmanager
+    async def _get_content(self, key: str, span: range | None) -> AsyncIterator[Reply]:
+        """As `get`, but a range of a compressed file is of no use, so all of it is asked for."""
+        async with self.get(key, span) as reply:
+            if not (reply.is_compressed and reply.is_range):
+                yield reply
+                return
+        async with self.get(key, None) as reply:
+            yield reply
 
     async def fetch(
-        self, key: str, seen: Entry, start: int, stop: int, room: Callable[[], Awaitable[object]]
-    ) -> Parts:
-        """Exactly these bytes of the version `seen`. The body waits until there is `room`."""
-        parts: Parts = []
-        at = start
+        self, key: str, seen: RemoteStat, span: range, may_receive: asyncio.Event | None = None
+    ) -> list[Chunk]:
+        """Exactly these bytes of the version `seen`.
 
-        async def attempt() -> None:
-            nonlocal at
-            async with self.get(key, at, stop) as answer:
-                self._require_same(key, seen, answer.size, answer.version)
-                self._require_ranges(key, answer, seen.st_size)
-                if (skip := at - answer.start) < 0:
-                    raise Passing("the server sent other bytes than were asked for")
-                await room()
-                async for data in answer.body:
-                    part = data[skip : skip + stop - at]
-                    if parts and len(parts[-1][1]) + len(part) < HEAD_BYTES:
-                        parts[-1] = parts[-1][0], parts[-1][1] + part
-                    elif part:
-                        parts.append((at, part))
-                    at, skip = at + len(part), max(0, skip - len(data))
-                    if at == stop:
+        The request is sent at once, but its body is not read before `may_receive` is set.
+        """
+        chunks: list[Chunk] = []
+        position = span.start
+
+        async def receive() -> None:
+            nonlocal position
+            rest = None if seen.is_compressed else range(position, span.stop)
+            async with self._get_content(key, rest) as reply:
+                self._require_same(key, seen, reply.size, reply.version)
+                _require_ranges(reply, seen.st_size)
+                if (unwanted := position - reply.start) < 0:
+                    raise TransientFault("the server sent other bytes than were asked for")
+                if may_receive:
+                    await may_receive.wait()
+                async for data in reply.body:
+                    wanted = data[unwanted : unwanted + span.stop - position]
+                    if chunks and len(chunks[-1].data) + len(wanted) < HEAD_BYTES:
+                        chunks[-1] = Chunk(chunks[-1].start, chunks[-1].data + wanted)
+                    elif wanted:
+                        chunks.append(Chunk(position, wanted))
+                    position += len(wanted)
+                    unwanted = max(0, unwanted - len(data))
+                    if position == span.stop:
                         break
 
-        async def until_whole() -> None:
-            while at < stop:
-                before = at
+        async def attempt() -> None:
+            while position < span.stop:
+                before = position
                 try:
-                    await attempt()
-                except Status as status:
-                    if status.number in (404, 410, 416):
-                        raise changed(self.label(key), 0, 0) from None
+                    await receive()
+                except StatusError as error:
+                    if error.status in (*ABSENT, _RANGE_NOT_SATISFIABLE):
+                        raise changed(self.label(key)) from None
                     raise
                 # Some servers cap the length of a range, which is no fault.
-                if at < stop and at - before < HEAD_BYTES:
-                    raise Passing("the server sent fewer bytes than were asked for")
+                if position < span.stop and position - before < HEAD_BYTES:
+                    raise TransientFault("the server sent fewer bytes than were asked for")
 
-        await self.request(key, until_whole)
-        return parts
+        await self.request(key, attempt)
+        return chunks
 
-    async def verify(self, key: str, seen: Entry) -> None:
+    def open(self, key: str, seen: RemoteStat) -> IO[bytes]:
+        """A file to be read once from its start, as a config is."""
+        return io.BufferedReader(_Download(self, key, seen), _STREAM_BYTES)
+
+    async def verify(self, key: str, seen: RemoteStat) -> None:
+        """Fail unless the file is still the version `seen`."""
         if not self.is_immutable:
-            size, version = await self.look(key, 1) or (0, "absent")
-            self._require_same(key, seen, size, version)
+            sighting = await self.look(key, head_bytes=1)
+            now = sighting.stat if sighting else RemoteStat(0, "absent")
+            self._require_same(key, seen, now.st_size, now.version)
 
-    def _require_same(self, key: str, seen: Entry, size: int | None, version: str) -> None:
+    def _require_same(self, key: str, seen: RemoteStat, size: int | None, version: str) -> None:
         size = seen.st_size if size is None else size
         if size != seen.st_size or (size and version != seen.version):
             raise changed(self.label(key), seen.st_size, size)
+
+
+class _Download(io.RawIOBase):
+    def __init__(self, store: Store, key: str, seen: RemoteStat) -> None:
+        self._store, self._key, self._seen = store, key, seen
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        start, head = self._position, self._store.heads.get(self._key, b"")
+        stop = min(start + len(buffer), start + _STREAM_BYTES, self._seen.st_size)
+        if start < len(head):
+            chunks = [Chunk(start, head[start:stop])]
+        else:
+            chunks = finish(self._store.fetch(self._key, self._seen, range(start, stop)))
+        for chunk in chunks:
+            buffer[chunk.start - start : chunk.stop - start] = chunk.data
+            self._position = chunk.stop
+        return self._position - start
+
+    def readall(self) -> bytes:
+        buffer = bytearray(self._seen.st_size - self._position)
+        rest = memoryview(buffer)
+        while rest:
+            rest = rest[self.readinto(rest) :]
+        return bytes(buffer)
+
+
+def join(folder: str, name: str) -> str:
+    """The key of a name in a folder, which may be the root."""
+    return f"{folder}/{name}" if folder else name
+
+
+def is_file_name(key: str) -> bool:
+    return f"/{key}".lower().endswith(FILE_ENDINGS)
+
+
+async def _sighting(reply: Reply, head_bytes: int) -> Sighting:
+    """Read the start of the file, and all of it if only that tells its size."""
+    _require_ranges(reply, reply.size or 0)
+    head, received = b"", 0
+    async for data in reply.body:
+        head += data[: head_bytes - len(head)]
+        received += len(data)
+        _require_ranges(reply, received)
+        if reply.size is not None and len(head) == head_bytes:
+            break
+    if reply.start:
+        raise TransientFault("the server sent other bytes than were asked for")
+    size = received if reply.size is None else reply.size
+    return Sighting(RemoteStat(size, reply.version, reply.is_compressed), head, reply.age)
+
+
+def _require_ranges(reply: Reply, size: int) -> None:
+    """Without ranges each read fetches the file from its start, so it must be small."""
+    if reply.is_compressed and size > COMPRESSED_BYTES:
+        message = "it is stored gzip-encoded, so cannot be read by range; download it first"
+        raise QtoolError("io", message)
+    if not reply.is_compressed and not reply.is_range and size > WHOLE_BYTES:
+        message = "the server ignores requests for a range of bytes; download the file first"
+        raise QtoolError("io", message)

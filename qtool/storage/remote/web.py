@@ -1,194 +1,236 @@
-"""`http://` and `https://`."""
+"""Plain HTTP requests, on which web servers, the hub and Google Cloud Storage are built.
 
+Redirects are followed here and not by aiohttp, so that each host gets its own proxy and
+credentials, and never those of another.
+"""
+
+import base64
+import io
 import json
+import netrc
 import os
-import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
-from functools import cache
-from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import getproxies
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Container, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-from aiohttp.helpers import netrc_from_env
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from qtool.errors import QtoolError
-from qtool.storage.location import Entry, Url
 from qtool.storage.remote import faults
-from qtool.storage.remote.faults import Status
-from qtool.storage.remote.store import FILE_ENDINGS, Children, Reply, Store, each, finish, reply
+from qtool.storage.remote.faults import StatusError, TransientFault
+from qtool.storage.remote.replies import Reply, parse_reply, range_header
+from qtool.storage.remote.store import ABSENT, DENIED, Store
 
-#: What is asked for by name in a folder that the server does not list.
-_USUAL_FILES = (
-    *("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin"),
-    *("model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"),
-    *("pytorch_model.bin.index.json", "consolidated.safetensors", "model_index.json"),
-    *("config.json", "generation_config.json", "preprocessor_config.json", "params.json"),
-    *("quantize_config.json", "quant_config.json", "hf_quant_config.json", "quanto_qmap.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "spiece.model"),
-    *("chat_template.jinja", "scheduler_config.json", "README.md"),
-)
-_PAGE_BYTES = 4 << 20
-_AS_TYPED = "%/:=&?~+!$,;'@()*[]"
+SUCCESSES = (200, 206)
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 10
+#: What is left unescaped in a URL, since a signature covers it as it was written.
+AS_TYPED = "%/:=&?~+!$,;'@()*[]"
+_SMALL_BODY_BYTES = 64 << 10
+
+Response = aiohttp.ClientResponse
 
 
-def parse(text: str) -> Url:
-    parts = urlsplit(text)
-    if not parts.hostname or parts.port == 0:
-        raise ValueError
-    path = quote(parts.path, _AS_TYPED)
-    store = Site(f"{parts.scheme}://{parts.netloc}", path, quote(parts.query, _AS_TYPED))
-    return Url(store, store.named)
+class JsonPage(NamedTuple):
+    document: Any
+    next_address: str  # from the `Link` header; empty if there is none
 
 
 @cache
-def _filesystem(process: int, trust_env: bool) -> HTTPFileSystem:
-    options = {"trust_env": trust_env, "auto_decompress": False, "read_bufsize": 1 << 20}
-    return HTTPFileSystem(client_kwargs=options)
+def _filesystem(process_id: int) -> HTTPFileSystem:
+    """One for each process, since connections do not survive a fork."""
+    return HTTPFileSystem(client_kwargs={"auto_decompress": False, "read_bufsize": 1 << 20})
 
 
-class Web(Store):
-    """A store that is read by plain GET requests."""
+def basic_authorization(user: str, password: str) -> dict[str, str]:
+    return {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
 
-    def __init__(self, root: str, *arguments: object) -> None:
-        super().__init__(root, *arguments)
+
+def redirect_target(response: Response) -> URL:
+    try:
+        location = quote(response.headers["location"].partition("#")[0], AS_TYPED)
+        return response.url.join(URL(location, encoded=True))
+    except (KeyError, ValueError):
+        raise QtoolError("io", "the server redirects to no valid address") from None
+
+
+def body_of(response: Response) -> AsyncIterator[bytes]:
+    return (data async for data, _ in response.content.iter_chunks())
+
+
+class WebStore(Store):
+    """A store whose files are read by GET requests."""
+
+    def __init__(self, root: str, origin: str, arguments: tuple[object, ...] = ()) -> None:
+        super().__init__(root, arguments)
+        self._origin = URL(origin).origin()
+        #: Where the server last sent a request for each file, which is often a signed URL.
         self._redirects: dict[str, URL] = {}
-        # aiohttp looks for these anew at each request, on another thread, which is slow.
-        self._trust_env = bool(getproxies() or netrc_from_env())
+        self._proxies: dict[URL, str | None] = {}
 
+    @abstractmethod
     def address(self, key: str) -> str:
-        raise NotImplementedError
+        """The URL of a file's content."""
 
     def credentials(self) -> dict[str, str]:
-        """Headers for the store's own host. They do not follow a redirect to another."""
+        """Headers for the store's own host. Without any, `~/.netrc` is consulted."""
         return {}
 
     def version(self, headers: Mapping[str, str]) -> str:
         return headers.get("etag") or headers.get("last-modified") or ""
 
-    def patience(self) -> float:
+    def timeout(self) -> float:
         return faults.timeout()
 
+    def is_own(self, url: URL) -> bool:
+        """Whether the URL is at the store's host, or at the HTTPS port of the same."""
+        own = self._origin
+        is_upgrade = (url.scheme, url.host, url.port, own.port) == ("https", own.host, 443, 80)
+        return is_upgrade or (url.scheme, url.host, url.port) == (own.scheme, own.host, own.port)
+
+    @cached_property
+    def _logins(self) -> Mapping[str, tuple[str, str | None, str | None]]:
+        try:
+            return netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
+        except (OSError, RuntimeError, ValueError, netrc.NetrcParseError):
+            return {}
+
+    def _authorization(self, url: URL) -> dict[str, str]:
+        if url.raw_user or url.raw_password:  # a redirect's own, which aiohttp sends
+            return {}
+        login = self._logins.get(url.host or "")
+        if self.is_own(url):
+            if headers := self.credentials():
+                return headers
+            login = login or self._logins.get("default")
+        if not login:
+            return {}
+        user, account, password = login
+        return basic_authorization(user or account or "", password or "")
+
+    def _proxy(self, url: URL) -> str | None:
+        if (origin := url.origin()) not in self._proxies:
+            proxy = getproxies().get(url.scheme)
+            if proxy and "://" not in proxy:
+                proxy = f"http://{proxy}"
+            is_bypassed = proxy and proxy_bypass(f"{url.host}:{url.port}")
+            self._proxies[origin] = None if is_bypassed else proxy
+        return self._proxies[origin]
+
     @asynccontextmanager
-    async def asking(
-        self, url: URL, headers: dict[str, str]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        session = await _filesystem(os.getpid(), self._trust_env).set_session()
-        seconds = self.patience()
-        limits = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
-        headers = headers | {"Accept-Encoding": "identity"}
-        async with session.get(url, headers=headers, timeout=limits) as response:
-            if response.status not in (200, 206):
-                word = response.headers.get("x-error-code", "")
-                if (response.content_length or 1 << 20) < 1 << 16:
-                    await response.read()  # so that the connection can be used again
-                raise Status(response.status, response.headers, word)
-            if response.headers.get("content-encoding", "identity") != "identity":
-                message = "the server sends the file compressed, so not by range; download it first"
-                raise QtoolError("io", message, self.root)
+    async def send(
+        self,
+        method: str,
+        url: URL,
+        headers: Mapping[str, str] | None = None,
+        *,
+        body: bytes | None = None,
+        accepted: Container[int] = SUCCESSES,
+        patience: int = 1,
+    ) -> AsyncIterator[Response]:
+        """Make one request. A status that is not `accepted` raises a `StatusError`.
+
+        `patience` multiplies the time for which the server may be silent.
+        """
+        session = await _filesystem(os.getpid()).set_session()
+        seconds = self.timeout()
+        limits = aiohttp.ClientTimeout(
+            sock_connect=seconds,
+            sock_read=seconds * patience,
+            total=None if body is None else 8 * seconds * patience,  # no other limit covers sending
+        )
+        async with session.request(
+            method,
+            url,
+            headers={"Accept-Encoding": "identity", **self._authorization(url), **(headers or {})},
+            data=None if body is None else io.BytesIO(body),
+            proxy=self._proxy(url),
+            timeout=limits,
+            allow_redirects=False,
+        ) as response:
+            length = response.content_length
+            if response.status not in SUCCESSES and length and length < _SMALL_BODY_BYTES:
+                await response.read()  # so that the connection can be used again
+            if response.status not in accepted:
+                reason = response.headers.get("x-error-code", "")
+                raise StatusError(response.status, response.headers, reason)
             yield response
 
-    async def json(self, key: str, address: str) -> tuple[Any, str]:
-        """An API's answer about a key, and the address of its next page if a header gives one."""
+    @asynccontextmanager
+    async def follow(
+        self, url: URL, headers: Mapping[str, str] | None = None, *, is_file: bool = False
+    ) -> AsyncIterator[Response]:
+        """GET a URL, through its redirects. With `is_file`, one to a folder counts as a 404."""
+        for _ in range(MAX_REDIRECTS):
+            async with self.send("GET", url, headers, accepted=SUCCESSES + REDIRECTS) as response:
+                if response.status in SUCCESSES:
+                    yield response
+                    return
+                target = redirect_target(response)
+            if target.scheme not in ("http", "https") or not target.host:
+                raise QtoolError("io", "the server redirects to no valid address")
+            if is_file and target.path.endswith(f"/{url.name}/"):
+                raise StatusError(404, {})
+            url = target
+        raise QtoolError("io", f"the server redirects more than {MAX_REDIRECTS} times")
 
-        async def attempt() -> tuple[Any, str]:
-            async with self.asking(URL(address, encoded=True), self.credentials()) as answer:
-                try:
-                    document = json.loads(await answer.read())
-                except ValueError:
-                    raise faults.Passing("the server's answer is not JSON") from None
-                return document, str(answer.links["next"]["url"]) if "next" in answer.links else ""
+    async def get_json(self, key: str, address: str) -> JsonPage:
+        """An API's answer about a key."""
+
+        async def attempt() -> JsonPage:
+            async with self.follow(URL(address, encoded=True)) as response:
+                link = response.links.get("next")
+                return JsonPage(await json_of(response), str(link["url"]) if link else "")
 
         return await self.request(key, attempt)
 
+    async def download_url(self, key: str) -> URL:
+        """Where to send a request for a range, when no redirect is remembered."""
+        return URL(self.address(key), encoded=True)
+
+    def remember_redirect(self, key: str, url: URL) -> None:
+        """Note where a request for a range ended, to spare later ones the detour."""
+        if not self.is_own(url):
+            self._redirects[key] = url
+
     @asynccontextmanager
-    async def get(self, key: str, start: int, stop: int) -> AsyncIterator[Reply]:
-        """A redirect is remembered until it fails, as a signed one does when it expires."""
-        own = URL(self.address(key), encoded=True)
-        url = self._redirects.get(key, own)
-        headers = self.credentials() if url.origin() == own.origin() else {}
-        try:
-            async with self.asking(url, headers | {"Range": f"bytes={start}-{stop - 1}"}) as answer:
-                if answer.history and answer.url.path.endswith("/"):
-                    raise Status(404, {})  # a folder
-                if answer.history and answer.url.origin() != own.origin():
-                    self._redirects[key] = answer.url
-                body = (data async for data, _ in answer.content.iter_chunks())
-                yield reply(answer.headers, self.version(answer.headers), body)
-        except Status as status:
-            self._redirects.pop(key, None)
-            if url != own and status.number in (400, 401, 403, 404, 410):
-                raise faults.Passing(f"{status} after a redirect") from None
-            raise
-
-
-class Site(Web):
-    """A web server. The query, which may be a signature, goes with every request to it."""
-
-    login = "if the link is signed it may have expired; a password goes in ~/.netrc or the URL"
-
-    def __init__(self, origin: str, path: str, query: str) -> None:
-        super().__init__(re.sub("://.*@", "://", origin), origin, path, query)
-        self._origin, self._path, self._query = origin, path, f"?{query}" if query else ""
-        self.named = "/".join(filter(None, unquote(path).split("/")))
-        if path.endswith("/"):
-            self._entries[self.named] = None
-
-    def address(self, key: str, end: str = "") -> str:
-        path = self._path if key == self.named else f"/{quote(key)}"
-        return f"{self._origin}{path.rstrip('/')}{end}{self._query}"
-
-    async def _first_sight(self, key: str, answer: Reply, count: int) -> Entry | None:
-        """A page is a folder's listing, unless its name is a file's."""
-        entry = await super()._first_sight(key, answer, count)
-        is_page = self.heads[key].lstrip().lower().startswith((b"<!doctype html", b"<html"))
-        is_other = key != self.named and not key.endswith((".html", ".md"))
-        return None if is_page and (is_other or not key.endswith(FILE_ENDINGS)) else entry
-
-    def why_absent(self, key: str) -> str:
-        return "there is no such file (404), nor a folder with a model's usual files; check the URL"
-
-    async def children(self, key: str) -> Children | None:
-        """The links on the folder's page, if it has one."""
-
-        async def attempt() -> bytes:
-            page = b""
-            try:
-                async with self.asking(URL(self.address(key, "/"), encoded=True), {}) as answer:
-                    while answer.content_type == "text/html" and len(page) < _PAGE_BYTES:
-                        if not (data := await answer.content.readany()):
-                            break
-                        page += data
-            except Status as status:
-                if status.number in (408, 429) or status.number > 501:
+    async def get(self, key: str, span: range | None) -> AsyncIterator[Reply]:
+        headers = {"Range": range_header(span)} if span else {}
+        async with AsyncExitStack() as stack:
+            response = None
+            if remembered := self._redirects.get(key):
+                try:
+                    response = await stack.enter_async_context(self.follow(remembered, headers))
+                except StatusError as error:
+                    if self._redirects.get(key) is remembered:
+                        del self._redirects[key]
+                    # A signed URL expires, or may be good only for the range that it was made for.
+                    if error.status not in DENIED + ABSENT:
+                        raise
+            if not response:
+                url = await self.download_url(key) if span else URL(self.address(key), encoded=True)
+                try:
+                    response = await stack.enter_async_context(
+                        self.follow(url, headers, is_file=True)
+                    )
+                except StatusError as error:
+                    if not self.is_own(url) and error.status in DENIED + ABSENT:
+                        raise TransientFault(f"{error} after a redirect") from None
                     raise
-            return page
+                self.remember_redirect(key, response.url)
+            yield parse_reply(response.headers, body_of(response), self.version(response.headers))
 
-        page = (await self.request(key, attempt)).decode(errors="replace")
-        base = f"{self.root}/{quote(key)}/" if key else f"{self.root}/"
-        links = (urljoin(base, link) for link in re.findall(r"""href=["']([^"'?#\[]+)""", page))
-        names = {unquote(link.removeprefix(base)) for link in links if link.startswith(base)}
-        files = {name for name in names if name and "/" not in name}
-        folders = {name[:-1] for name in names if name.find("/") == len(name) - 1 > 0}
-        # A home page also has links, and is no listing.
-        is_listing = any(name.lower().endswith(FILE_ENDINGS) for name in files)
-        return (dict.fromkeys(files), folders) if is_listing else None
 
-    def is_folder(self, key: str) -> bool:
-        parent, _, name = key.rpartition("/")
-        if listed := self._folders.get(parent):
-            return name in listed[1] or not key
-        return not self.entry(key) and bool(self.names(key, "*"))
-
-    def names(self, key: str, pattern: str) -> list[str]:
-        if self.folder(key):
-            return super().names(key, pattern)
-        usual = [f"{key}/{n}".lstrip("/") for n in _USUAL_FILES if fnmatchcase(n, pattern)]
-        finish(each(self._entry, usual))
-        known = [name.rpartition("/") for name, entry in self._entries.items() if entry]
-        return sorted(name for folder, _, name in known if folder == key)
+async def json_of(response: Response) -> Any:
+    body = parse_reply(response.headers, body_of(response), version="").body
+    try:
+        return json.loads(b"".join([data async for data in body]))
+    except ValueError:
+        raise TransientFault("the server's answer is not JSON") from None

@@ -12,7 +12,7 @@ import pytest
 from qtool.arrays import boxes
 from qtool.formats import read_file
 from qtool.formats.pytorch import pickles
-from qtool.storage.datafile import DataFile
+from qtool.storage.opening import open_data_file
 from tests.support.helpers import assert_same, read_metadata, read_safetensors, refused, run
 from tests.support.pytorch_files import (
     Call,
@@ -205,7 +205,7 @@ def test_limits_on_a_pickles_size(tmp_path, monkeypatch, limit, old):
 @both_formats
 def test_arrays_can_be_sent_to_another_process(tmp_path, old):
     source = save(tmp_path / "m.pt", {"w": tensor(W, 1, (3, 2), (2, 12))}, old)
-    array = pickle.loads(pickle.dumps(read_file(DataFile(source)).arrays["w"]))
+    array = pickle.loads(pickle.dumps(read_file(open_data_file(source)).arrays["w"]))
     assert_same(array.load(), W[::2, 1::2].T)
 
 

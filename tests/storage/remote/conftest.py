@@ -3,30 +3,40 @@
 import itertools
 import os
 import shutil
+import socket
 
 import pytest
 
-from tests.support.object_stores import KEY, SECRET, Google, Place, files_of, seaweed
+from tests.support.in_memory_stores import Amazon, Google
+from tests.support.object_stores import KEY, SECRET, Forwarder, Gate, Place, seaweed
 from tests.support.web_server import Server
 
 PREFIXES = (f"case{number}" for number in itertools.count())
-NOWHERE = "http://127.0.0.1:9"
 SETTINGS = {
     "AWS_ACCESS_KEY_ID": KEY,
     "AWS_SECRET_ACCESS_KEY": SECRET,
     "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_ENDPOINT_URL": NOWHERE,
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
-    "STORAGE_EMULATOR_HOST": NOWHERE,
     "NO_GCE_CHECK": "true",
+    "GCSFS_NO_TELEMETRY": "true",  # which would ask the metadata server too
+    "FSSPEC_GS_TOKEN": "anon",
+    "FSSPEC_GCS_TOKEN": "anon",
     "NETRC": os.devnull,
 }
 
 
+@pytest.fixture(scope="package")
+def nowhere():
+    """A port of our own that refuses every connection."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
+def isolated(monkeypatch, nowhere):
     config = pytest.importorskip("fsspec.config")
     pytest.importorskip("aiohttp")
     for name in list(os.environ):
@@ -34,6 +44,10 @@ def isolated(monkeypatch):
             monkeypatch.delenv(name)
     for name, value in SETTINGS.items():
         monkeypatch.setenv(name, value)
+    for name in ("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"):
+        monkeypatch.setenv(name, f"http://{nowhere}")
+    for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+        monkeypatch.setenv(name, nowhere)
     monkeypatch.setitem(config.conf, "gs", {"token": "anon"})
     monkeypatch.setitem(config.conf, "gcs", {"token": "anon"})
     monkeypatch.setattr("qtool.storage.remote.faults.FIRST_PAUSE", 0.001)
@@ -74,10 +88,10 @@ def endpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(endpoint, monkeypatch):
+def weed(endpoint, monkeypatch):
+    """A real S3 server."""
     import botocore.session
 
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     client = botocore.session.get_session().create_client(
         "s3", endpoint_url=endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET
     )
@@ -86,25 +100,58 @@ def s3(endpoint, monkeypatch):
         client.create_bucket(Bucket="public")
     prefix = next(PREFIXES)
 
-    def put(key, data):
-        client.put_object(Bucket="models", Key=f"{prefix}/{key}", Body=data)
+    def put(key, data, **headers):
+        headers = {name.replace("_", ""): value for name, value in headers.items()}
+        client.put_object(Bucket="models", Key=f"{prefix}/{key}", Body=data, **headers)
 
     def contents():
         items = client.list_objects_v2(Bucket="models", Prefix=f"{prefix}/").get("Contents", [])
         bodies = {i["Key"]: client.get_object(Bucket="models", Key=i["Key"])["Body"] for i in items}
         return {key.partition("/")[2]: body.read() for key, body in bodies.items()}
 
-    yield Place(f"s3://models/{prefix}", put, contents, client)
+    def uploads():
+        return client.list_multipart_uploads(Bucket="models", Prefix=prefix).get("Uploads", [])
+
+    with Server(None) as server:
+        server.intercept = Gate(Forwarder(endpoint))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield Place(f"s3://models/{prefix}", put, contents, uploads, server.intercept)
     client.close()
 
 
-@pytest.fixture
-def gs(server, served, monkeypatch):
-    pytest.importorskip("gcsfs")
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
-    google = server.intercept = Google(served)
+@pytest.fixture(scope="package")
+def stand_in_server():
+    """One address for all tests, as making a client for a new one is slow."""
+    with Server(None) as server:
+        yield server
+
+
+def stand_in(server, scheme, store, uploads):
+    server.intercept = Gate(store)
+    server.requests.clear()
     return Place(
-        "gs://models/p",
-        lambda key, data: google.put("models", f"p/{key}", data),
-        lambda: files_of(served / "models" / "p"),
+        url=f"{scheme}://models/p",
+        put=lambda key, data, **headers: store.put(f"p/{key}", data, **headers),
+        contents=lambda: store.contents("p/"),
+        billed_uploads=uploads,
+        gate=server.intercept,
     )
+
+
+@pytest.fixture
+def s3(stand_in_server, monkeypatch):
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", stand_in_server.url)
+    return stand_in(stand_in_server, "s3", store := Amazon(), lambda: list(store.uploads))
+
+
+@pytest.fixture
+def gs(stand_in_server, monkeypatch):
+    pytest.importorskip("gcsfs")
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", stand_in_server.url)
+    return stand_in(stand_in_server, "gs", Google(), list)
+
+
+@pytest.fixture(params=["s3", "gs", pytest.param("weed", marks=pytest.mark.slow)])
+def place(request):
+    return request.getfixturevalue(request.param)

@@ -13,14 +13,14 @@ pytest.importorskip("gguf")
 pytestmark = pytest.mark.slow
 
 
-def test_bytes_and_reports_on_s3_are_those_of_a_local_run(s3, tmp_path, out):
-    """The workers are started after `s3`, and so have its endpoint and credentials."""
+def test_bytes_and_reports_on_s3_are_those_of_a_local_run(weed, tmp_path, out):
+    """The workers are started after `weed`, and so have its endpoint and credentials."""
     config = config_of("llama", width=256)
     weights = tensors_of(config)
     write_model(tmp_path / "in" / "model", config, weights)
     write_statistics(tmp_path / "in" / "stats.safetensors", weights)
-    bucket = s3.upload(tmp_path / "in", "in")
-    here, there = {"i": tmp_path / "in", "o": out}, {"i": bucket, "o": f"{s3.url}/out"}
+    bucket = weed.upload(tmp_path / "in", "in")
+    here, there = {"i": tmp_path / "in", "o": out}, {"i": bucket, "o": f"{weed.url}/out"}
     (out / "split").mkdir()
     budget = "--calibration {i}/stats.safetensors --max-size 900kB"
     jobs = [
@@ -42,6 +42,6 @@ def test_bytes_and_reports_on_s3_are_those_of_a_local_run(s3, tmp_path, out):
             report = spread.out.replace(there["i"], str(here["i"])).replace(there["o"], str(out))
             assert report == local.out, job
     written = files_of(out)
-    assert s3.under("out") == written
+    assert weed.under("out") == written
     for start in ("plain/model-", "budget/model-", "split/plain-", "split/budget-"):
         assert sum(name.startswith(start) for name in written) > 2

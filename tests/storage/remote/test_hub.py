@@ -6,8 +6,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from qtool.storage.datafile import DataFile
-from qtool.storage.location import locate
+from qtool.storage.opening import locate, open_data_file
 from tests.support.helpers import refused, run
 from tests.support.small_checkpoints import float_model, fp8_model, shard_name, snapshot
 from tests.support.web_server import Server
@@ -96,7 +95,7 @@ def test_a_run_keeps_its_commit_and_the_token_stays_at_the_hub(hub, server, serv
 
 
 def test_a_pickle_has_the_commit_and_no_credentials(hub):
-    file = DataFile(locate("hf://org/name/tokenizer.json"))
+    file = open_data_file(locate("hf://org/name/tokenizer.json"))
     assert file.read(0, 9) == b"{}"
     description = pickle.dumps(file)
     hub.revisions["main"] = "bbb"

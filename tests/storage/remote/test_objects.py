@@ -5,14 +5,10 @@ import pytest
 
 import qtool
 from qtool.checkpoints.writing.shard import Shard
+from qtool.storage.opening import locate
 from tests.support.helpers import SAMPLES, refused, run, write_safetensors
 from tests.support.object_stores import KEY, files_of
 from tests.support.small_checkpoints import INDEX, float_model, fp8_model, shard_name
-
-
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gs"])
-def place(request):
-    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -49,14 +45,12 @@ def test_a_file_is_written_and_read_back(place, out, name):
     assert "404" in refused("inspect", f"{place.url}/absent.safetensors")
 
 
-@pytest.mark.filterwarnings("ignore:Sending a large body:ResourceWarning")  # from gcsfs
 def test_a_large_upload_is_whole_or_absent(place, large, out):
     url = f"{place.url}/x.safetensors"
     place.put("x.safetensors", b"old")
     refused("convert", large, url, "--dtype", "float16")
     assert place.contents() == {"x.safetensors": b"old"}
-    if place.client:
-        assert not place.client.list_multipart_uploads(Bucket="models").get("Uploads")
+    assert not place.billed_uploads()
     run("convert", large, url)
     run("convert", large, out / "x.safetensors")
     assert place.contents() == files_of(out)
@@ -86,14 +80,14 @@ def test_a_failed_folder_looks_unfinished_and_is_resumed(place, tmp_path, out, m
 
 def test_the_index_and_config_come_last_and_a_failure_takes_all_back(place, tmp_path, monkeypatch):
     fp8_model(model := tmp_path / "model")
-    kind = type(qtool.storage.location.locate(place.url).store)
+    kind = type(locate(place.url).store)
     order = []
 
-    async def copy(store, origin, key, copy=kind.copy):
+    async def copy(store, origin, key, size, copy=kind.copy):
         order.append(key.rpartition("/")[2])
         if order[-1] == "config.json":
             raise qtool.QtoolError("io", "no")
-        await copy(store, origin, key)
+        await copy(store, origin, key, size)
 
     monkeypatch.setattr(kind, "copy", copy)
     refused("dequantize", model, f"{place.url}/out")
@@ -110,11 +104,11 @@ def test_an_object_that_is_replaced_is_noticed(place, tmp_path):
 
 
 @pytest.mark.slow
-def test_wrong_credentials_are_explained_and_a_public_bucket_needs_none(s3, monkeypatch):
+def test_wrong_credentials_are_explained_and_a_public_bucket_needs_none(weed, monkeypatch):
     source = SAMPLES / "int8.safetensors"
     run("convert", source, "s3://public/x.safetensors")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "WRONG")
-    for arguments in (["check", f"{s3.url}/m"], ["convert", source, f"{s3.url}/x.safetensors"]):
+    for arguments in (["check", f"{weed.url}/m"], ["convert", source, f"{weed.url}/x.safetensors"]):
         message = refused(*arguments)
         assert "403" in message and "AWS_PROFILE" in message
         assert KEY not in message and "WRONG" not in message

@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qtool
-from qtool.storage.datafile import DataFile
-from qtool.storage.location import locate
+from qtool.storage.opening import locate, open_data_file
 from tests.support.helpers import (
     SAMPLES,
     assert_same,
@@ -146,16 +145,17 @@ def test_a_sample_of_a_large_tensor_is_fetched_by_itself(server, served, out):
 @given(st.data())
 def test_any_reads_under_any_plan_give_the_files_bytes(tmp_path_factory, monkeypatch, data):
     from qtool.storage.remote import ranges
+    from qtool.storage.remote.file import FileRange, prefetch_ranges
 
     monkeypatch.setattr(ranges, "SPAN_BYTES", 5000)
     content = np.random.default_rng(0).bytes(size := 200_000)
     (folder := tmp_path_factory.mktemp("served")).joinpath("x.raw").write_bytes(content)
     spans = st.tuples(st.integers(0, size), st.integers(0, size)).map(sorted)
     with Server(folder) as server:
-        file = DataFile(locate(f"{server.url}/x.raw"))
+        file = open_data_file(locate(f"{server.url}/x.raw"))
         groups = data.draw(st.lists(st.lists(spans, max_size=3), max_size=4))
-        plan = [[(file.remote, *span) for span in group] for group in groups]
-        ranges.foresee(plan, data.draw(st.booleans()))
+        plan = [[FileRange(file, *span) for span in group] for group in groups]
+        prefetch_ranges(plan, data.draw(st.booleans()))
 
         def compare(starts, length):
             out = np.empty((len(starts), length), np.uint8)
@@ -171,7 +171,7 @@ def test_any_reads_under_any_plan_give_the_files_bytes(tmp_path_factory, monkeyp
 
 def test_a_pickled_file_is_held_to_the_version_first_seen(server, served):
     (served / "x.raw").write_bytes(b"first")
-    description = pickle.dumps(DataFile(locate(f"{server.url}/x.raw")))
+    description = pickle.dumps(open_data_file(locate(f"{server.url}/x.raw")))
     assert pickle.loads(description).read(1, 9) == b"irst"
     (served / "x.raw").write_bytes(b"second")
     with pytest.raises(qtool.QtoolError, match="changed"):
