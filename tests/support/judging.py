@@ -31,8 +31,12 @@ class Reference:
         import torch
         import transformers
 
+        model_class = getattr(transformers, self.model_class)
+        config_class = type(transformers.AutoConfig.from_pretrained(self.folder))
+        if config_class is not getattr(model_class, "config_class", None):
+            model_class = transformers.AutoModelForCausalLM  # as for Mistral with `layer_types`
         # Only eager attention applies soft caps and sinks.
-        return getattr(transformers, self.model_class).from_pretrained(
+        return model_class.from_pretrained(
             self.folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
 
@@ -60,7 +64,11 @@ class Reference:
     def prose(self, tokens):
         """A text of about so many tokens."""
         ids = self.tokenizer.encode(PROSE[: 10 * tokens], add_special_tokens=False)
-        return self.tokenizer.decode(ids[:tokens]).strip()
+        text = self.tokenizer.decode(ids[:tokens]).strip()
+        # Unless the tokens or the vocabulary are a multiple of four, llama-results can abort.
+        while len(self.tokenizer.encode(text)) % 4:
+            text = text[:-1].rstrip()
+        return text
 
     def chat(self):
         """A conversation under the chat template, or None if there is no template."""
@@ -99,10 +107,11 @@ def kl_by_token(expected, actual):
 def assert_same_predictions(expected, actual):
     kl = kl_by_token(expected, actual)
     wrong = np.flatnonzero(~(kl < MAX_KL))
-    assert not wrong.size, (
-        f"the KL is up to {kl.max():.2g}, and too large at {wrong.size} of {kl.size} tokens, "
-        f"first at token {wrong[0]}"
-    )
+    if wrong.size:
+        raise AssertionError(
+            f"the KL is up to {kl.max():.2g}, and too large at {wrong.size} of {kl.size} tokens, "
+            f"first at token {wrong[0]}"
+        )
 
 
 def assert_predicts_alike(reference, path, build=llama_cpp.B9222, tokens=96):
