@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from qtool import formats
 from qtool.calibration import imatrix, statistics
+from qtool.checkpoints.purposes import STATISTICS_KEY
 from qtool.errors import QtoolError, blame
 from qtool.kernels.operands import Data
 from qtool.schemes.fitting.moments import Moments
@@ -31,7 +32,7 @@ def read_entries(file: DataFile) -> Entries:
             means = imatrix.read_legacy(file)
         else:
             contents = formats.read_file(file) if formats.is_known(head) else None
-            if contents and statistics.KEY in contents.metadata:
+            if contents and STATISTICS_KEY in contents.metadata:
                 return Entries(file.label, *statistics.read(contents), is_imatrix=False)
             means = imatrix.read_gguf(contents) if contents else {}
         if not means:

@@ -1,29 +1,29 @@
 """The statistics file, in both directions. `docs/calibration.md` describes the format."""
 
 import json
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtool.arrays import Array, Box, InMemory, View, extent
+from qtool.arrays import Array, Box, View, extent
+from qtool.calibration.column_squares import column_squares
 from qtool.checkpoints.purposes import STATISTICS_KEY
-from qtool.errors import QtoolError
-from qtool.formats import safetensors
-from qtool.formats.base import Contents, Sink
+from qtool.errors import QtoolError, blame
+from qtool.formats.base import Contents
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.operands import Data
 from qtool.schemes.fitting.moments import SPAN, Moments
 from qtool.schemes.tensor import Tensor
 
 CONTAINER = "safetensors"
-KEY = STATISTICS_KEY
 VERSION = 1
 
-#: Of so many matrices, so many values are kept, by which to know the model again.
+#: The header keeps the first 64 values of 8 matrices, so that another model can be told apart.
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 8, 64
-_FULL_SPAN = SPAN * (SPAN - 1) // 2
+_PAIRS_IN_SPAN = SPAN * (SPAN - 1) // 2
 
 
 class Measured(NamedTuple):
@@ -44,42 +44,51 @@ class Statistics(NamedTuple):
 def packed_length(inputs: int) -> int:
     """How many correlations lie above the diagonals of the spans."""
     spans, rest = divmod(inputs, SPAN)
-    return spans * _FULL_SPAN + rest * (rest - 1) // 2
+    return spans * _PAIRS_IN_SPAN + rest * (rest - 1) // 2
 
 
 def first_values(matrix: Array) -> Data:
     return matrix.values((slice(0, 1), slice(0, min(_SAMPLED_VALUES, matrix.shape[1])))).ravel()
 
 
-def sink(measured: Mapping[str, Measured], model: Mapping[str, Tensor], facts: Json) -> Sink:
-    arrays: dict[str, Array] = {}
+def serialized(
+    measured: Mapping[str, Measured], model: Mapping[str, Tensor], facts: Json, threads: int
+) -> bytes:
+    """The whole file. `model` has the measured tensors, and `facts` go in the header."""
+    from safetensors.numpy import save
+
+    arrays: dict[str, Data] = {}
     entries: dict[str, Json] = {}
-    homes: dict[int, str] = {}
+    correlation_names: dict[int, str] = {}  # by the identity of the array
     for name, own in measured.items():
-        arrays[f"{name}.moments"] = InMemory(own.moments)
-        arrays[f"{name}.sensitivity"] = InMemory(own.sensitivity)
+        arrays[f"{name}.moments"] = own.moments
+        arrays[f"{name}.sensitivity"] = own.sensitivity
+        with blame(model[name].place):
+            squares = column_squares(model[name].data, own.transposed, threads)
+        arrays[f"{name}.column_squares"] = squares
         entries[name] = {"transposed": True} if own.transposed else {}
         if own.correlations is not None and own.correlations.size:
-            home = homes.setdefault(id(own.correlations), f"{name}.correlations")
-            arrays[home], entries[name]["correlations"] = InMemory(own.correlations), home
+            shared = correlation_names.setdefault(id(own.correlations), f"{name}.correlations")
+            arrays[shared], entries[name]["correlations"] = own.correlations, shared
     matrices = [name for name in measured if len(model[name].shape) == 2]
-    for name in matrices[:: -(-len(matrices) // _SAMPLED_MATRICES) or 1]:
+    for name in matrices[:: math.ceil(len(matrices) / _SAMPLED_MATRICES) or 1]:
         values = np.nan_to_num(first_values(model[name].data))
         entries[name]["sample"] = [float(f"{value:.3g}") for value in values]
     document = {"version": VERSION, **facts, "tensors": entries}
-    tensors = [Tensor.plain(name, array) for name, array in arrays.items()]
-    return safetensors.sink(tensors, {KEY: json.dumps(document, separators=(",", ":"))})
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    return save(contiguous, {STATISTICS_KEY: json.dumps(document, separators=(",", ":"))})
 
 
 def read(contents: Contents) -> Statistics:
     """Check the header. The values are checked by whoever uses them."""
-    document = parse_object(contents.metadata[KEY], f"the header's '{KEY}'")
+    document = parse_object(contents.metadata[STATISTICS_KEY], f"the header's '{STATISTICS_KEY}'")
     if (version := document.get("version")) != VERSION:
         message = f"these statistics have version {version!r:.20}, and this qtool reads {VERSION}"
         raise QtoolError("unsupported", f"{message}; upgrade qtool, or calibrate again")
     entries = document.get("tensors")
     if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
-        raise QtoolError("damaged", f"the header's '{KEY}' must list `tensors` as objects")
+        message = f"the header's '{STATISTICS_KEY}' must list `tensors` as objects"
+        raise QtoolError("damaged", message)
     return Statistics(
         {name: _moments(contents, name, entry) for name, entry in entries.items()},
         {name: _sample(name, e["sample"]) for name, e in entries.items() if "sample" in e},
@@ -123,7 +132,7 @@ class _Unpacked(View):
         *stack, spans, rows, columns = box
         out = np.empty(extent(box), np.float32)
         for at, span in enumerate(range(spans.start, spans.stop)):
-            size, start = min(SPAN, self.inputs - span * SPAN), span * _FULL_SPAN
+            size, start = min(SPAN, self.inputs - span * SPAN), span * _PAIRS_IN_SPAN
             table = np.zeros((*extent(tuple(stack)), packed_length(size) + 2), np.float32)
             table[..., 1] = 1
             if size > 1:
@@ -138,7 +147,7 @@ class _Unpacked(View):
 
 @cache
 def _places(size: int) -> Data:
-    """Where each element of a span lies in a table of 0, 1 and then the triangle."""
+    """For each element of a span, its index in a table that holds 0, then 1, then the triangle."""
     places = np.zeros((SPAN, SPAN), np.intp)
     places[np.triu_indices(size, 1)] = 2 + np.arange(packed_length(size))
     places += places.T + np.eye(SPAN, dtype=np.intp)

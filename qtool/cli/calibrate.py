@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 @device_option
 @common.running
 def command(**options: Any) -> int:
-    """Measure what errors in each of a language model's matrices cost.
+    """Measure what errors in each of a model's matrices cost.
 
-    SRC is the model's folder, and DST a small .safetensors file for `quantize --calibration` and
-    `compare --calibration`. With --text the model runs a layer at a time, so it may be larger
-    than memory. This needs the extra `models`.
+    SRC is the folder of a language model or an embedder, and DST a small .safetensors file for
+    `quantize --calibration` and `compare --calibration`. With --text the model runs a layer at a
+    time, so it may be larger than memory. This needs the extra `models`.
 
     \b
     Example, for a model of your own:

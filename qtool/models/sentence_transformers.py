@@ -40,7 +40,7 @@ class SentencePipeline(NamedTuple):
 
 def sentence_pipeline(files: SideFiles) -> SentencePipeline | None:
     """The steps that the folder lists; None if it is not a sentence-transformers model."""
-    place = str(files.folder / "modules.json")
+    place = files.label("modules.json")
     if (listed := files.data("modules.json")) is None:
         return None
     pooling: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ def _config_in(files: SideFiles, folder: str) -> Json:
     name = f"{folder}/config.json"
     if not (config := files.json(name)):
         message = "modules.json needs this file; copy the model's subfolders too"
-        raise QtoolError("not_found", message, str(files.folder / name))
+        raise QtoolError("not_found", message, files.label(name))
     return config
 
 

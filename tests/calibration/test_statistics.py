@@ -173,7 +173,7 @@ def test_files_that_are_something_else(weights):
 )
 def test_what_running_a_model_needs(command, weights, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    complaints = {b"": "empty", b"caf\xe9 au lait": "not text in UTF-8", b"words": "'.[models]'"}
+    complaints = {b"": "empty", b"caf\xe9 au lait": "not UTF-8 text", b"words": "'.[models]'"}
     for data, complaint in complaints.items():
         Path("text.txt").write_bytes(data)
         assert complaint in refused(*command, "--text=text.txt")

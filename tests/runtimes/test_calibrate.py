@@ -77,14 +77,14 @@ def test_it_writes_what_the_model_would(kind, text, tmp_path, monkeypatch):
     """With the likeliest token in place of a sampled one, a whole window predicts the same."""
     import torch
 
-    from qtool.runtimes.language import writing
+    from qtool.runtimes.tasks import generation
 
-    model, written, write = torch_models.make(tmp_path / "model", kind), [], writing.write
-    monkeypatch.setattr(writing, "quick_dtype", lambda device: torch.float32)
-    monkeypatch.setattr(writing, "sample", lambda logits, random: logits.argmax(-1))
-    monkeypatch.setattr(writing, "write", lambda *a: written.append(write(*a)) or written[0])
+    model, written, write = torch_models.make(tmp_path / "model", kind), [], generation.generate
+    monkeypatch.setattr(generation, "fastest_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(generation, "sample", lambda logits, random: logits.argmax(-1))
+    monkeypatch.setattr(generation, "generate", lambda *a: written.append(write(*a)) or written[0])
     calibrated(model, None, 128)
-    tokens = torch.from_numpy(written[0])
+    tokens = torch.tensor(written[0])
     assert tokens[0, 0] == 256
     assert (torch_models.load(model)(tokens).logits.argmax(-1)[:, :-1] == tokens[:, 1:]).all()
 
@@ -128,7 +128,7 @@ def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp
 
 def test_a_model_that_cannot_fit_needs_a_text(text, tmp_path, monkeypatch):
     model, path = torch_models.make(tmp_path / "model"), tmp_path / "stats.safetensors"
-    monkeypatch.setattr("qtool.runtimes.language.writing._memory", lambda device: 1000)
+    monkeypatch.setattr("qtool.runtimes.tasks.generation._available_memory", lambda device: 1000)
     assert "--text" in refused("calibrate", model, path)
     run("calibrate", model, path, "--text", text, "--tokens=64")
 

@@ -30,7 +30,7 @@ def edited(llama, folder, **config):
 
 @pytest.mark.parametrize("kind", torch_models.KINDS)
 def test_it_agrees_with_a_plain_script(kind, text, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.runtimes.language.model.BATCH_TOKENS", 128)
+    monkeypatch.setattr("qtool.runtimes.tasks.base.BATCH_TOKENS", 128)
     model = torch_models.make(tmp_path / "model", kind, adds_bos=kind == "gemma2")
     qtool.files.quantize(model, tmp_path / "int4", layout="qtool", type="int4")
     qtool.files.dequantize(tmp_path / "int4", tmp_path / "decoded")

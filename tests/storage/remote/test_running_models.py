@@ -12,7 +12,7 @@ def test_weights_are_fetched_once_however_often_they_run(
     server, served, tmp_path, small_spans, monkeypatch
 ):
     pytest.importorskip("transformers")
-    monkeypatch.setattr("qtool.runtimes.language.model.BATCH_TOKENS", 64)
+    monkeypatch.setattr("qtool.runtimes.tasks.base.BATCH_TOKENS", 64)
     model, url = torch_models.make(served / "model", hidden_size=256), f"{server.url}/model/"
     size = (model / "model.safetensors").stat().st_size
     (text := tmp_path / "text").write_text(torch_models.PASSAGE)

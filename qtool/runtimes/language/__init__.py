@@ -1,1 +1,0 @@
-"""Running a causal language model in transformers, on weights that qtool reads."""

@@ -1,0 +1,1 @@
+"""Running GGUF files in llama.cpp's own programs."""

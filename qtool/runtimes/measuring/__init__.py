@@ -1,0 +1,1 @@
+"""Gathering calibration statistics while a model runs."""
