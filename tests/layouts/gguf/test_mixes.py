@@ -100,6 +100,44 @@ SKELETONS = {
     ),
     "no rules of its own": Skeleton("qwen3", 2, matrices=SEPARATE + SINGLED_OUT),
 }
+#: Keys without which llama.cpp does not load the architectures below. Their values matter little.
+NEEDED = LATENT | {
+    "activation.situ_beta": 1.0,
+    "activation.situ_linear_beta": 1.0,
+    "attention.indexer.head_count": 2,
+    "attention.indexer.key_length": 32,
+    "attention.indexer.kpool": 2,
+    "attention.indexer.top_k": 8,
+    "attention.key_length_mla": 32,
+    "attention.value_length_mla": 32,
+    "attention.sliding_window": 16,
+    "attention.sliding_window_pattern": [True, False],
+    "attn_res.block_size": 2,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.0,
+    "final_logit_softcapping": 30.0,
+    "hyper_connection.count": 4,
+    "hyper_connection.epsilon": 1e-6,
+    "hyper_connection.sinkhorn_iterations": 2,
+    "kda.head_dim": 32,
+    "logit_scale": 1.0,
+    "moe_latent_size": 32,
+    "post_norm_epsilon": 1e-6,
+    "rope.freq_base_swa": 1e4,
+    "router_hidden_size": 32,
+    "ssm.conv_kernel": 2,
+}
+
+
+@pytest.mark.parametrize("name", ["glm5-next", "kimi-k31", "muse-spark", "xing4_0", "zaya1"])
+def test_an_architectures_own_rules(name, tmp_path):
+    keys = NEEDED | ({"expert_used_count": 1} if name == "zaya1" else {})
+    matrices = {"matrices": SEPARATE + SINGLED_OUT, "by_head": ("attn_k_b", "attn_v_b")}
+    skeleton = Skeleton(name, 2, key_heads=2, experts=4, keys=keys, **matrices)
+    source = skeleton.write(tmp_path / "float.gguf")
+    for mix in ("Q3_K_M", "MXFP4_MOE", "BF16"):
+        assert planned_types(source, mix) == llama_cpp.planned_types(source, mix), mix
 
 
 @pytest.mark.parametrize("model", SKELETONS)
