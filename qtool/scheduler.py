@@ -80,7 +80,7 @@ class Scheduler:
             with self.executing(total) as execute:
                 yield from enumerate(job.function(execute) for job in jobs)
             return
-        from qtool.cluster.client import connect
+        from qtool.cluster.connecting import connect
 
         self._workers = self._workers or self._held.enter_context(connect(self.cluster))
         landmarks = self._inputs.landmarks()

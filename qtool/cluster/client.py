@@ -1,21 +1,24 @@
 """Sending jobs to the workers, and gathering what they return."""
 
 import pickle
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtool.arrays.pipeline import Job
-from qtool.cluster.worker import perform
+from qtool.cluster.worker import WorkOrder, perform
 from qtool.errors import QtoolError
 from qtool.version import VERSION
 
 
+class _Submitted(NamedTuple):
+    position: int  # in the list of jobs
+    nbytes: int
+
+
 class Workers:
-    """An executor that the caller owns."""
+    """Runs jobs on an executor, which stays the caller's to shut down."""
 
     def __init__(self, executor: futures.Executor) -> None:
         self.executor = executor
@@ -33,29 +36,30 @@ class Workers:
         threads: int,
         advance: Callable[[int], None],
     ) -> Iterator[tuple[int, Any]]:
-        """Each job's position and result, as they finish. A worker must see the `landmarks`.
+        """Each job's position and result, as they finish.
 
+        `landmarks` are paths that every worker must see, each with what a message calls it.
         The failure that is raised is the first in the jobs' order, as in a local run.
         """
-        waiting: dict[futures.Future[Any], tuple[int, int]] = {}
+        waiting: dict[futures.Future[Any], _Submitted] = {}
         failure: BaseException | None = None
         try:
             for position, job in enumerate(jobs):
-                description = pickle.dumps((landmarks, threads, pickle.dumps(job.function)))
-                call = pickle.dumps(_Call(perform, VERSION, description))
-                waiting[self.executor.submit(pickle.loads, call)] = position, job.nbytes
+                order = WorkOrder(landmarks, threads, pickle.dumps(job.function))
+                call = pickle.dumps(_Call(perform, VERSION, pickle.dumps(order)))
+                waiting[self.executor.submit(pickle.loads, call)] = _Submitted(position, job.nbytes)
             while waiting:
-                done = futures.wait(waiting, 1, futures.FIRST_COMPLETED).done
+                done = futures.wait(waiting, timeout=1, return_when=futures.FIRST_COMPLETED).done
                 if not done:
                     self.watch()
                     advance(0)
-                for future in filter(waiting.__contains__, done):
+                for future in done:
+                    if future not in waiting:  # it was dropped after an earlier job's failure
+                        continue
                     position, nbytes = waiting.pop(future)
                     if error := _error_of(future):
                         failure = error
-                        for later in [each for each, at in waiting.items() if at[0] > position]:
-                            later.cancel()
-                            del waiting[later]
+                        _drop_after(position, waiting)
                     else:
                         advance(nbytes)
                         yield position, future.result()
@@ -68,8 +72,19 @@ class Workers:
             raise _explained(failure) from failure
 
 
+def _drop_after(position: int, waiting: "dict[futures.Future[Any], _Submitted]") -> None:
+    """Earlier jobs go on, since one of them may fail too, and its error would come first."""
+    for future, job in list(waiting.items()):
+        if job.position > position:
+            future.cancel()
+            del waiting[future]
+
+
 class _Call:
-    """Unpickling makes the call. So the scheduler sees only bytes, and needs no qtool."""
+    """A call that is made by unpickling it.
+
+    The scheduler then sees only `pickle.loads` and bytes, so it needs no qtool installed.
+    """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.call = function, arguments
@@ -83,7 +98,7 @@ def _error_of(future: "futures.Future[Any]") -> BaseException | None:
 
 
 def _explained(error: BaseException) -> BaseException:
-    if isinstance(error, ImportError) and str(error.name or error).count("qtool"):
+    if isinstance(error, ImportError) and "qtool" in str(error.name or error):
         message = f"a worker has no qtool, or an older version than {VERSION}; install the same"
     elif isinstance(error, futures.CancelledError):
         message = "the cluster dropped the work; has its scheduler stopped?"
@@ -92,17 +107,3 @@ def _explained(error: BaseException) -> BaseException:
     else:
         return error
     return QtoolError("cluster", message)
-
-
-def connect(cluster: Any) -> "closing[Workers]":
-    """From an executor, a Dask client, or a scheduler's address or file."""
-    if isinstance(cluster, futures.Executor):
-        return closing(Workers(cluster))
-    distributed = sys.modules.get("distributed")
-    is_client = distributed and isinstance(cluster, distributed.Client)
-    if not is_client and not (isinstance(cluster, str | Path) and str(cluster).strip()):
-        wanted = "a Dask scheduler's address or file, a Dask Client, or an Executor"
-        raise QtoolError("usage", f"--cluster takes {wanted}, not {cluster!r:.60}")
-    from qtool.cluster.dask import DaskWorkers
-
-    return closing(DaskWorkers(cluster))

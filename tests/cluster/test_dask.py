@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -106,9 +107,26 @@ def test_a_scheduler_that_dies_ends_the_run(empty, tmp_path):
     assert status == 2 and "scheduler" in message and not (tmp_path / "q").exists()
 
 
+@pytest.mark.parametrize("victim", ["scheduler", "worker"])
+def test_finished_shards_outlive_the_cluster(empty, shared, tmp_path, monkeypatch, victim):
+    monkeypatch.setattr("qtool.cluster.dask.NO_WORKERS_SECONDS", 1)
+    arguments = long_job(tmp_path)
+
+    def kill():
+        wait_until(lambda: list((tmp_path / ".q.partial").glob("*.json")))
+        (empty.scheduler if victim == "scheduler" else empty.workers[0]).kill()
+
+    empty.add_workers()
+    with ThreadPoolExecutor(1) as killer:
+        killer.submit(kill)
+        assert "finished shard" in refused(*arguments, "--cluster", empty.address)
+    assert "resumed, keeping" in run(*arguments[:-1], "--cluster", shared.address).err
+    assert_as_local(arguments, tmp_path)
+
+
 def test_no_scheduler_and_no_workers(empty, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.cluster.dask.CONNECTING", 1)
-    monkeypatch.setattr("qtool.cluster.dask.NO_WORKERS", 1)
+    monkeypatch.setattr("qtool.cluster.dask.CONNECTING_SECONDS", 1)
+    monkeypatch.setattr("qtool.cluster.dask.NO_WORKERS_SECONDS", 1)
     job = ["quantize", float_model(tmp_path / "model"), tmp_path / "q", "--cluster"]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
