@@ -11,7 +11,7 @@ from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.commands.run import Run
 from qtool.errors import Finding, QtoolError, reason_of
-from qtool.inspection import structure, values
+from qtool.inspection import digests, structure, values
 from qtool.inspection.scan import Scan, scanned
 from qtool.notes import Allow
 from qtool.planning.entry import describe, drained
@@ -45,6 +45,8 @@ def check(
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []
         tensors, scales = [known[n] for n in names], list(structure.activation_scales(checkpoint))
+        is_whole = not (include or exclude or split_source(src)[1])
+        hashed = digests.start_hashing(checkpoint) if is_whole else []
         found = scanned(run.scheduler, tensors, values.health_scan, _tensor_findings)
         sides = (
             scanned(run.scheduler, scales, values.health_scan, values.side_finding)
@@ -52,6 +54,7 @@ def check(
             else []
         )
         overall = [*_file_findings(checkpoint), *filter(None, sides)]
+        overall += digests.digest_findings(run.scheduler, hashed)
         for position, tensor in enumerate(tensors):
             if not tensor.problem:
                 found[position] += tuple(structure.leftovers(tensor, known))

@@ -9,7 +9,7 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import QtoolError, blame
 from qtool.models.sentence_transformers import DenseLayer, SentencePipeline
 from qtool.schemes.tensor import Tensor
-from qtool.storage.datafile import DataFile
+from qtool.storage.opening import open_data_file
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -46,7 +46,7 @@ def _in_subfolder(model: Checkpoint, layer: DenseLayer) -> DenseWeights | None:
     paths = (model.folder / layer.folder / name for name in _WEIGHT_FILES)
     if not (path := next((path for path in paths if path.is_file()), None)):
         return None
-    with closing(DataFile(path)) as file, blame(file.label):
+    with closing(open_data_file(path)) as file, blame(file.label):
         tensors = {
             name: Tensor.plain(name, InMemory(array.values(whole(array.shape))))
             for name, array in formats.read_file(file).arrays.items()

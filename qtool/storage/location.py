@@ -12,7 +12,7 @@ from qtool.errors import QtoolError
 
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+]+://"
 #: `USER:PASSWORD@`, where the password may hold any character. A port or `::NAME` is no password.
-_WEB_PASSWORD = r"[^/\[:]*:(?!:|\d*(?:[/?#]|::|$)).*@|[^/?#]*@"
+_WEB_PASSWORD = r"[^/?#\[:]*:(?!:|\d*(?:[/?#]|::|$)).*@|[^/?#]*@"
 _OTHER_PASSWORD = r"[^/:]*:(?!:).*@"
 
 

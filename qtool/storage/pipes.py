@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from qtool.errors import QtoolError, from_os_error, reader_has_gone
-from qtool.storage.datafile import LocalFile
+from qtool.storage.datafile import DataFile, LocalFile
 
 
-def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> LocalFile:
+def spooled(name: str, label: str, is_wanted: Callable[[bytes], bool]) -> DataFile:
     """Copy a pipe to a file in `TMPDIR`, which vanishes with the process however that ends.
 
     `is_wanted` is given the first megabyte. If it says no, the copy stops there, since a stream

@@ -98,6 +98,12 @@ class Request(NamedTuple):
     def is_staged(self):
         return ".partial/" in self.key
 
+    @property
+    def origin(self):
+        """What a copy is made from; empty for any other request."""
+        origin, is_rewrite, _ = self.handler.name.partition("/rewriteTo/")
+        return origin if is_rewrite else self.handler.headers.get("x-amz-copy-source", "")
+
 
 class Gate:
     """Stands before a store. `fault(request)` may give an `Answer` in the store's place.

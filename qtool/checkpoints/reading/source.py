@@ -120,6 +120,9 @@ def _read_headers(
         checkpoint.findings += index.settle_repeats(found, files)
         findings, checkpoint.problems = index.audit(found, files)
         checkpoint.findings += findings
+        if isinstance(folder := checkpoint.folder, Url) and not folder.store.is_listed(folder.key):
+            message = f"the server does not list all of {folder}, so only usual names are found"
+            checkpoint.findings.append(Finding("unlisted", "note", message))
     elif is_stream:
         files = checkpoint.files = [read_stream(checkpoint, params)]
     else:

@@ -3,8 +3,8 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -76,10 +76,13 @@ class Repository(WebStore):
 
     # Downloading
 
-    def get(self, key: str, span: range | None) -> AbstractAsyncContextManager[Reply]:
+    @asynccontextmanager
+    async def get(self, key: str, span: range | None) -> AsyncIterator[Reply]:
         """A small file is asked for whole, which saves resolving its address first."""
         seen = self._stats.get(key)
-        return super().get(key, None if seen and seen.st_size <= HEAD_BYTES else span)
+        is_small = seen and seen.st_size <= HEAD_BYTES
+        async with super().get(key, None if is_small else span) as reply:
+            yield reply
 
     async def download_url(self, key: str) -> URL:
         """Resolve a file's address once, and without a range.

@@ -1,11 +1,15 @@
 """`hf://`, against a stand-in for the hub that has two commits, and against the hub itself."""
 
+import hashlib
 import json
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import pytest
 
+import qtool
 from qtool.storage.opening import locate, open_data_file
 from tests.support.helpers import refused, run
 from tests.support.small_checkpoints import float_model, fp8_model, shard_name, snapshot
@@ -22,6 +26,7 @@ class Hub:
     def __init__(self, served, cdn):
         self.served, self.cdn = served, cdn
         self.revisions = {"main": "aaa", "refs/pr/1": "bbb", "aaa": "aaa", "v2": "bbb"}
+        self.digests = {}
 
     def __call__(self, handler):
         if handler.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -30,18 +35,29 @@ class Hub:
         if verb == "revision" and rest in self.revisions:
             return handler.answer(200, json.dumps({"sha": self.revisions[rest]}).encode())
         if verb == "resolve":
-            return handler.answer(302, Location=f"{self.cdn.url}/{rest}?signature=SECRET")
+            signature = f"signature=SECRET&range={handler.headers.get('Range', 'any')}"
+            return handler.answer(302, Location=f"{self.cdn.url}/{rest}?{signature}")
         if verb != "tree" or not (self.served / rest).is_dir():
             return handler.answer(404)
         root, start = self.served / rest.partition("/")[0], int(handler.query or 0)
         items = [
             {"path": path.relative_to(root).as_posix(), "size": path.stat().st_size}
             | {"type": "file" if path.is_file() else "directory"}
+            | ({"lfs": {"oid": self.digests[path]}} if path in self.digests else {})
             for path in sorted((self.served / rest).iterdir())
         ]
         following = f"<{handler.server.url}{handler.path.partition('?')[0]}?{start + PAGE}>"
         more = {"Link": f'{following}; rel="next"'} if start + PAGE < len(items) else {}
         return handler.answer(200, json.dumps(items[start : start + PAGE]).encode(), **more)
+
+    def publish_digests(self):
+        for path in filter(lambda path: path.is_file(), self.served.rglob("*")):
+            self.digests[path] = hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def refuse_other_ranges(handler):
+    signed = handler.query.partition("range=")[2]
+    return signed not in ("any", handler.headers["Range"]) and handler.answer(403)
 
 
 @pytest.fixture
@@ -52,6 +68,7 @@ def hub(server, served, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     with Server(served) as cdn:
+        cdn.intercept = refuse_other_ranges
         server.intercept = Hub(served, cdn)
         yield server.intercept
 
@@ -120,6 +137,66 @@ def test_several_gguf_files_are_listed_to_choose_from(hub, served):
         (served / "bbb" / name).write_bytes(b"GGUF")
     message = refused("inspect", "hf://org/name@v2")
     assert all(name in message for name in names) and not hub.cdn.requests
+
+
+@pytest.mark.usefixtures("small_spans")
+@pytest.mark.parametrize("knows_head", [True, False])
+def test_a_file_is_resolved_once_and_without_a_range(hub, server, served, out, knows_head):
+    """Given a range, the hub signs its redirect for that range alone."""
+    model = float_model(served / "bbb" / "large", 2, (512, 512))
+    server.intercept = lambda h: h.answer(501) if h.command == "HEAD" and not knows_head else hub(h)
+    run("convert", "hf://org/name@v2/large", out / "remote")
+    run("convert", model, out / "local")
+    assert snapshot(out / "remote") == snapshot(out / "local")
+    resolved = [headers for path, headers in server.requests if path.endswith(".safetensors")]
+    assert len(resolved) == (2 if knows_head else 4) and len(hub.cdn.requests) > 16
+    assert not any("Range" in headers for headers in resolved)
+
+
+def test_the_rate_limit_header_is_obeyed(hub, server):
+    times = []
+
+    def limited(handler, seconds=1):
+        times.append(time.monotonic())
+        quotas = f'"pages";r=90;t=999, "api";r=0;t={seconds}'
+        return handler.answer(429, RateLimit=quotas) if len(times) == 1 else hub(handler)
+
+    server.intercept = limited
+    run("inspect", "hf://org/name")
+    assert times[1] - times[0] > 0.99
+    times.clear()
+    server.intercept = lambda handler: limited(handler, 3600)
+    assert "asks for a wait of 3600 s" in refused("inspect", "hf://org/name")
+
+
+@pytest.mark.parametrize("entry", ["machine 127.0.0.1", "default"])
+def test_a_token_wins_over_netrc(hub, tmp_path, monkeypatch, entry):
+    (tmp_path / "netrc").write_text(f"{entry} login me password pw")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    run("check", "hf://org/name")
+    if entry == "default":  # which is not for a host that a redirect leads to
+        assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
+
+
+@pytest.mark.usefixtures("small_spans")
+@pytest.mark.parametrize("name", [shard_name(2, 2), "tokenizer.json"])
+def test_check_holds_files_to_their_sha256_and_fetches_them_once(hub, served, name):
+    model, url = float_model(served / "bbb" / "large", 2, (1024, 512)), "hf://org/name@v2/large"
+    (model / "tokenizer.json").write_text('{"a":    1}')
+    hub.publish_digests()
+    assert run("check", url, "--threads", 2, "--json").json["findings"] == []
+    assert hub.cdn.bytes_sent < 1.1 * sum(path.stat().st_size for path in model.iterdir())
+
+    data = (model / name).read_bytes()
+    (model / name).write_bytes(data[:-5] + b"   2" + data[-1:])
+    run("check", model)  # the damage shows in nothing else
+    report = run("check", url, "--json", status=1).json
+    (finding,) = report["findings"]
+    assert finding["code"] == "damaged" and name in finding["message"]
+    assert hashlib.sha256((model / name).read_bytes()).hexdigest() in finding["message"]
+    with ThreadPoolExecutor(2) as workers:
+        assert qtool.files.check(url, cluster=workers) == report
+    run("check", url, "--include", "w0")  # which reads only that
 
 
 @pytest.mark.peers

@@ -1,5 +1,7 @@
 """Object stores as sources and destinations. S3 needs SeaweedFS's `weed` on the PATH."""
 
+import gzip
+
 import numpy as np
 import pytest
 
@@ -65,17 +67,19 @@ def failing_at(name, error):
     return save
 
 
-@pytest.mark.parametrize("code", ["io", "overflow"])
+@pytest.mark.parametrize("code", ["io", "cluster", "overflow"])
 def test_a_failed_folder_looks_unfinished_and_is_resumed(place, tmp_path, out, monkeypatch, code):
     model, url = float_model(tmp_path / "model"), f"{place.url}/q/"
     with monkeypatch.context() as patch:
         patch.setattr(Shard, "save", failing_at(shard_name(3, 3), qtool.QtoolError(code, "no")))
-        assert ("keeps 2 finished shards" in refused("quantize", model, url)) == (code == "io")
+        assert ("keeps 2 finished shards" in refused("quantize", model, url)) == (
+            code != "overflow"
+        )
     assert all(name.endswith((".partial", ".receipt")) for name in place.contents())
-    assert bool(place.contents()) == (code == "io")
+    assert bool(place.contents()) == (code != "overflow")
     resumed = run("quantize", model, url, "--json").json
     assert resumed["tensors"] == run("quantize", model, out, "--json").json["tensors"]
-    assert bool(resumed["notes"]) == (code == "io") and place.under("q") == files_of(out)
+    assert bool(resumed["notes"]) == (code != "overflow") and place.under("q") == files_of(out)
 
 
 def test_the_index_and_config_come_last_and_a_failure_takes_all_back(place, tmp_path, monkeypatch):
@@ -93,6 +97,17 @@ def test_the_index_and_config_come_last_and_a_failure_takes_all_back(place, tmp_
     refused("dequantize", model, f"{place.url}/out")
     assert order[4:] == [INDEX, "config.json"]
     assert all(name.startswith(".qtool.partial/") for name in place.under("out"))
+
+
+def test_gzip_encoded_objects_are_read_whole(place, tmp_path, out):
+    """Listings and ranges count their compressed bytes. `gcloud storage cp -Z` makes them."""
+    model = float_model(tmp_path / "model", 1, (128, 128))
+    (model / "merges.txt").write_text("".join(f"{n} {n + 1}\n" for n in range(20_000)))
+    for name, data in files_of(model).items():
+        place.put(f"m/{name}", gzip.compress(data), Content_Encoding="gzip")
+    run("convert", f"{place.url}/m", out / "remote")
+    run("convert", model, out / "local")
+    assert files_of(out / "remote") == files_of(out / "local")
 
 
 def test_an_object_that_is_replaced_is_noticed(place, tmp_path):
