@@ -16,7 +16,7 @@ from qtool.checkpoints.writing.destination import parse_destination
 from qtool.commands.run import Run
 from qtool.errors import NoSuchTensor, QtoolError, blame, counted, suggest
 from qtool.kernels.operands import Data
-from qtool.planning.outputs import Outputs
+from qtool.planning.output import prepare_output, write
 from qtool.results.records import Result
 from qtool.schemes.selection import require_readable
 from qtool.schemes.settings import JsonSource
@@ -94,12 +94,13 @@ def save(
     with Run(threads) as run:
         source = run.open(_as_source(tensors))
         require_readable(source.tensors.values())
-        outputs = Outputs(run, source, parse_destination(dst, max_shard_size=max_shard_size))
-        for output in outputs:
-            for tensor in output.tensors.values():
+        output = prepare_output(run, source, parse_destination(dst, max_shard_size=max_shard_size))
+        builders = output.builders()
+        for builder in builders:
+            for tensor in builder.model.tensors.values():
                 with blame(tensor.place):
-                    (output.add_stored if tensor.quantized else output.add_verbatim)(tensor)
-        outputs.write(dry_run=False)
+                    (builder.add_stored if tensor.quantized else builder.add_verbatim)(tensor)
+        write(run, output, builders, dry_run=False)
 
 
 def compare(reference: Any, actual: Any, **options: Any) -> Result:

@@ -1,20 +1,15 @@
 """All that one command has opened for reading."""
 
-import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.pipelines import models_of, open_model
+from qtool.checkpoints.reading.pipelines import open_model
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.errors import QtoolError
-from qtool.layouts import LAYOUT_FILES, MODEL_CONFIGS
 from qtool.notes import Notes
 from qtool.schemes.settings import Rules
-from qtool.storage.datafile import DataFile, identity, verify_all
-from qtool.version import VERSION
+from qtool.storage.datafile import DataFile, verify_all
 
 #: A path, or a checkpoint that the Python API made of tensors in memory.
 Source = PathName | Checkpoint
@@ -29,7 +24,6 @@ class Sources:
         self._for_cluster = for_cluster
         self._read_stdin = False
         self._borrowed: list[Checkpoint] = []  # open already, and not ours to close
-        self._options: list[Any] = []
 
     def close(self) -> None:
         for checkpoint in self.checkpoints:
@@ -59,7 +53,6 @@ class Sources:
                 raise QtoolError("usage", "only one source can be standard input")
             self._read_stdin = True
         self.checkpoints.append(open_model(source, rules, tolerant, reads_values))
-        self.remember(split_source(source)[1])
         return self.checkpoints[-1]
 
     def open(self, source: Source, params: Rules | None = None) -> Checkpoint:
@@ -101,34 +94,10 @@ class Sources:
         """Refuse to vouch for output if a source has changed since it was opened."""
         verify_all(self.files)
 
-    def remember(self, *options: Any) -> None:
-        """Note options on which the written bytes depend."""
-        self._options.append(options)
-
-    def fingerprint(self, headers: Iterable[bytes | bytearray]) -> str:
-        """Equal for two runs only if they write the same bytes. Tensors in memory never match."""
-        import hashlib
-
-        def plain(value: Any) -> Any:
-            return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-        states = [identity(file.path, file.stat) for file in self.files]
-        folders = [
-            source.folder
-            for each in self.checkpoints
-            for source in models_of(each).values()
-            if source.folder
-        ]
-        names = ("config.json", *sorted(LAYOUT_FILES | MODEL_CONFIGS))
-        paths = [folder / name for folder in folders for name in names]
-        states += [identity(path) for path in paths if path.is_file()]
-        unique = os.urandom(16).hex() if self._borrowed else ""
-        digest = hashlib.sha256(
-            json.dumps([VERSION, unique, states, self._options], default=plain).encode()
-        )
-        for header in headers:
-            digest.update(header)
-        return digest.hexdigest()
+    @property
+    def reads_memory(self) -> bool:
+        """Whether any source is the caller's own, which may change with no trace."""
+        return bool(self._borrowed)
 
 
 def _is_private(source: Source) -> bool:

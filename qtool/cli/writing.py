@@ -40,6 +40,7 @@ gguf_options = common.together(
         help="Set a key of a GGUF file. Also KEY=TYPE:VALUE and KEY=@FILE.",
     ),
     click.option("--unset", metavar="KEY", multiple=True, help="Remove a key of a GGUF file."),
+    click.option("--no-vision", is_flag=True, help="Leave out the vision tower's mmproj file."),
 )
 
 

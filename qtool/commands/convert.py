@@ -1,16 +1,16 @@
 """`convert`: the same values in another container, layout or shard size."""
 
-from collections.abc import Iterable
-
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import Destination, parse_destination
+from qtool.checkpoints.writing.plan import Plan
 from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, listing, reason_of
 from qtool.layouts import is_found_in
-from qtool.notes import Allow
-from qtool.planning.model_output import Output
-from qtool.planning.outputs import Assignments, Outputs
+from qtool.notes import Allow, Notes
+from qtool.planning.builder import PlanBuilder
+from qtool.planning.options import Assignments, KeyNames, LayoutFlags, OutputOptions
+from qtool.planning.output import prepare_output, rows_of, write
 from qtool.results.records import Result
 from qtool.scheduler import Cluster
 from qtool.schemes.selection import Globs
@@ -28,7 +28,8 @@ def convert(
     layout: str | None = None,
     activations: str | None = None,
     set: Assignments = (),
-    unset: str | Iterable[str] = (),
+    unset: KeyNames = (),
+    no_vision: bool = False,
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -43,40 +44,42 @@ def convert(
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        outputs = Outputs(
-            run, source, destination, layout, activations=activations, set=set, unset=unset
-        )
-        outputs.select(include, exclude)
-        for output in outputs:
-            _add_all(output, keeps=layout is None and _travels_whole(output.source, destination))
-        return run.result(outputs.write(dry_run), outputs.entries())
+        flags = LayoutFlags(activations=activations, set=set, unset=unset, no_vision=no_vision)
+        how = OutputOptions(layout=layout, flags=flags, keeps_codes=True)
+        output = prepare_output(run, source, destination, how)
+        output.select(include, exclude)
+        builders = output.builders()
+        for builder in builders:
+            keeps_layout = layout is None and _travels_whole(builder.model.source, destination)
+            _add_all(builder, keeps_layout, run.notes)
+        return run.result(write(run, output, builders, dry_run), rows_of(builders))
 
 
-def _add_all(output: Output, keeps: bool) -> None:
-    source, destination = output.source, output.destination
-    selected = {tensor.name for tensor in output.selected}
-    output.plan.keeps_layout = keeps
-    output.writer.adopt([tensor for tensor in output.tensors.values() if tensor.quantized])
-    for tensor in output.tensors.values():
+def _add_all(builder: PlanBuilder, keeps_layout: bool, notes: Notes) -> None:
+    model, plan = builder.model, builder.plan
+    source, destination = model.source, model.destination
+    selected = {tensor.name for tensor in model.selected}
+    plan.keeps_layout = keeps_layout
+    for tensor in model.tensors.values():
         with blame(tensor.place):
-            if not tensor.quantized or (keeps and output.writer.admits(tensor)):
-                output.add_verbatim(tensor)
+            if not tensor.quantized or (keeps_layout and model.writer.admits(tensor)):
+                builder.add_verbatim(tensor)
             elif tensor.name not in selected:
-                output.add_unchanged(tensor)
+                builder.add_unchanged(tensor)
             else:
-                _store(output, tensor)
-    if keeps and not source.single:
-        output.plan.tensors += source.dropped.values()
+                _store(builder, tensor)
+    if keeps_layout and not source.single:
+        plan.tensors += source.dropped.values()
     elif source.dropped and not source.single:
         message = f"only weights are carried over, not {listing(source.dropped)}"
-        output.run.notes.add("dropped", "warning", message)
-    if keeps and destination.kind != "folder" and not destination.format.holds_one_array:
-        _restore_order(output)
+        notes.add("dropped", "warning", message)
+    if keeps_layout and destination.kind != "folder" and not destination.format.holds_one_array:
+        _restore_order(plan)
 
 
 def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     """Whether all that describes the source's layout can go along to the destination."""
-    if source.described or not source.holds_named_arrays or destination.format.holds == "model":
+    if source.described or not source.holds_named_arrays or destination.is_gguf:
         return False
     found = (is_found_in(destination.container, t.layout) for t in source.tensors.values())
     if not destination.format.holds_one_array and not all(found):
@@ -90,28 +93,29 @@ def _travels_whole(source: Checkpoint, destination: Destination) -> bool:
     return not source.has_description_beside and (not source.single or source.describes_itself)
 
 
-def _store(output: Output, tensor: Tensor) -> None:
+def _store(builder: PlanBuilder, tensor: Tensor) -> None:
     """Add a tensor in the writer's layout, unless that would change it or make it much larger."""
+    writer = builder.model.writer
     try:
-        size = output.add_stored(output.writer.adapted(tensor)).bytes
+        size = builder.add_stored(writer.adapted(tensor)).bytes
         if size > _GROWTH * tensor.nbytes + _SLACK_BYTES:
             raise QtoolError(
                 "inexact",
-                f"layout {output.writer.name} would need {size:,} bytes to hold its "
+                f"layout {writer.name} would need {size:,} bytes to hold its "
                 f"{tensor.nbytes:,} exactly; dequantize it, or quantize it anew",
             )
     except QtoolError as error:
-        if not _travels_whole(output.source, Destination("", "folder")):
+        if not _travels_whole(builder.model.source, Destination("", "folder")):
             raise
         advice = f"to keep layout {tensor.layout}, write a folder with no --layout"
         raise QtoolError(error.code, f"{reason_of(error)}; {advice}") from None
 
 
-def _restore_order(output: Output) -> None:
+def _restore_order(plan: Plan) -> None:
     """List arrays as the source does, so that a file comes back from npz byte for byte."""
-    tensors = output.plan.tensors
-    names = (name for contents in output.source.files for name in contents.arrays)
+    tensors = plan.tensors
+    names = (name for contents in plan.source.files for name in contents.arrays)
     position = {name: index for index, name in enumerate(names)}
-    if all(map(output.writer.admits, tensors)):
+    if all(map(plan.writer.admits, tensors)):
         arrays = [Tensor.plain(n, array, t.file) for t in tensors for n, array in t.stored.items()]
         tensors[:] = sorted(arrays, key=lambda array: position.get(array.name, len(position)))

@@ -1,7 +1,6 @@
 """`dequantize`: every quantized tensor as floats."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any, get_args
 
 from qtool.checkpoints.checkpoint import Checkpoint
@@ -11,9 +10,11 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import FLOAT8, FLOATS, INTEGERS, OUTPUT_FLOATS
 from qtool.kernels.operands import Overflow
-from qtool.notes import Allow
-from qtool.planning.model_output import Output, is_bare
-from qtool.planning.outputs import Assignments, Outputs
+from qtool.notes import Allow, Notes
+from qtool.planning.bare_codes import is_bare, warn_of_bare_codes
+from qtool.planning.builder import PlanBuilder
+from qtool.planning.options import Assignments, KeyNames, LayoutFlags, OutputOptions
+from qtool.planning.output import prepare_output, rows_of, write
 from qtool.results.records import Result
 from qtool.scheduler import Cluster
 from qtool.schemes.selection import Globs
@@ -34,7 +35,8 @@ def dequantize(
     cast: str | None = None,
     overflow: str = "error",
     set: Assignments = (),
-    unset: str | Iterable[str] = (),
+    unset: KeyNames = (),
+    no_vision: bool = False,
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -61,35 +63,38 @@ def dequantize(
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, rules)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        outputs = Outputs(run, source, destination, set=set, unset=unset)
-        outputs.select(include, exclude)
-        decoded = sum(_add_all(output, dtype, policy, cast_types, rules) for output in outputs)
-        if not decoded and not any(tensor.quantized for tensor in source.tensors.values()):
+        how = OutputOptions(flags=LayoutFlags(set=set, unset=unset, no_vision=no_vision))
+        output = prepare_output(run, source, destination, how)
+        output.select(include, exclude)
+        builders, count = output.builders(), 0
+        for builder in builders:
+            selected = builder.model.selected
+            decoded = {t.name for t in selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
+            _vet_bare_codes(selected, decoded, rules, run.notes)
+            _add_all(builder, decoded, dtype, policy)
+            count += len(decoded)
+        if not count and not any(tensor.quantized for tensor in source.tensors.values()):
             run.notes.add("nothing_quantized", "note", _nothing_quantized(source, dtype))
-        summary = outputs.write(dry_run) | {"decoded": decoded}
-        rows = outputs.entries(lambda output, name: {"source_type": output.tensors[name].type})
-        return run.result(summary, rows)
+        summary = write(run, output, builders, dry_run) | {"decoded": count}
+        return run.result(summary, rows_of(builders, _source_type))
 
 
-def _add_all(
-    output: Output, dtype: str, policy: Overflow, cast_types: tuple[str, ...], rules: Rules
-) -> int:
-    """Returns how many tensors are decoded."""
-    decoded = {t.name for t in output.selected if t.quantized or t.type in (*FLOAT8, *cast_types)}
-    _vet_bare_codes(output, output.selected, decoded, rules)
-    output.run.sources.remember(dtype, policy, sorted(decoded))
-    dtypes: Counter[str] = Counter()
-    for tensor in output.tensors.values():
+def _add_all(builder: PlanBuilder, decoded: set[str], dtype: str, policy: Overflow) -> None:
+    model, values_by_dtype = builder.model, Counter[str]()
+    for tensor in model.tensors.values():
         if tensor.name in decoded:
-            target = (tensor.dtype or output.float_dtype) if dtype == "auto" else dtype
-            dtypes[target] += tensor.size
-            output.add_cast(tensor, target, policy, _ADVICE)
+            target = (tensor.dtype or model.float_dtype) if dtype == "auto" else dtype
+            values_by_dtype[target] += tensor.size
+            builder.add_cast(tensor, target, overflow=policy, advice=_ADVICE)
         else:
-            _require_describable(output, output.source, tensor)
-            output.add_unchanged(tensor)
+            _require_describable(builder, tensor)
+            builder.add_unchanged(tensor)
     if decoded:
-        output.plan.config_dtype = dtypes.most_common(1)[0][0]
-    return len(decoded)
+        builder.plan.config_dtype = values_by_dtype.most_common(1)[0][0]
+
+
+def _source_type(builder: PlanBuilder, name: str) -> dict[str, Any]:
+    return {"source_type": builder.model.tensors[name].type}
 
 
 def _nothing_quantized(source: Checkpoint, dtype: str) -> str:
@@ -103,9 +108,7 @@ def _is_said_plain(tensor: Tensor, given: Rules) -> bool:
     return facts.type == tensor.type and not facts.scale and given.glob_for(tensor.name) != "*"
 
 
-def _vet_bare_codes(
-    output: Output, selected: list[Tensor], decoded: set[str], given: Rules
-) -> None:
+def _vet_bare_codes(selected: list[Tensor], decoded: set[str], given: Rules, notes: Notes) -> None:
     """Narrow integers with no parameters are most likely codes that the user wants decoded."""
     bare = [tensor for tensor in selected if is_bare(tensor) and tensor.name not in decoded]
     bare = [tensor for tensor in bare if not _is_said_plain(tensor, given)]
@@ -123,12 +126,12 @@ def _vet_bare_codes(
             "or --params; for plain integers, --exclude copies them and --cast all converts them",
             bare[0].place,
         )
-    output.warn_of_bare_codes(bare)
+    warn_of_bare_codes(bare, notes)
 
 
-def _require_describable(output: Output, source: Checkpoint, tensor: Tensor) -> None:
+def _require_describable(builder: PlanBuilder, tensor: Tensor) -> None:
     """A published layout's config is not carried over, and loaders know no other way to read it."""
-    if not source.is_evident(tensor) and not output.can_copy(tensor):
+    if not builder.model.source.is_evident(tensor) and not builder.can_copy(tensor):
         raise QtoolError(
             "partial",
             "it would stay quantized, but the written config and header would not describe it; "

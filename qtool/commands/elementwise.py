@@ -16,8 +16,10 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError, blame, counted, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import ARITHMETIC, COMPARISONS, Rounding, Shape
-from qtool.notes import Allow
-from qtool.planning.outputs import Outputs
+from qtool.notes import Allow, Notes
+from qtool.planning.bare_codes import warn_of_bare_codes
+from qtool.planning.builder import PlanBuilder
+from qtool.planning.output import prepare_output, rows_of, write
 from qtool.results.records import Result
 from qtool.schemes.elementwise import Elementwise
 from qtool.schemes.recipe import Recipe, recipe_for
@@ -60,32 +62,39 @@ def elementwise(
         spread_a = numbers[0] is not None or (_spreads(left, right) and len(right.tensors) > 1)
         named, other = (right, left) if spread_a else (left, right)
         destination = parse_destination(dst, named.is_folder, max_shard_size)
-        if destination.format.holds == "model":
+        if destination.is_gguf:
             message = f"a .{destination.container} file is a whole model; write .safetensors first"
             raise QtoolError("unsupported", message, destination.label)
-        outputs = Outputs(run, named, destination)
+        output = prepare_output(run, named, destination)
         pairs = _pairs(named, other, allow_missing, include, exclude)
-        run.sources.remember(op, numbers, list(pairs))
-        for output in outputs:
-            for tensor in output.tensors.values():
+        builders = output.builders()
+        for builder in builders:
+            for tensor in builder.model.tensors.values():
                 with blame(tensor.place):
-                    if not (partner := pairs.get(output.prefix + tensor.name)):
-                        output.add_unchanged(tensor)
+                    if not (partner := pairs.get(builder.model.prefix + tensor.name)):
+                        builder.add_unchanged(tensor)
                         continue
-                    x, y = (tensor, partner)[:: 1 if named is left else -1]
+                    x, y = (tensor, partner) if named is left else (partner, tensor)
                     data, recipe = result_of(op, x, y, y if numbers[0] is not None else x, settings)
                     if recipe:
-                        output.add_encoded(replace(tensor, data=data), recipe, measure=False)
+                        builder.add_encoded(replace(tensor, data=data), recipe, measure=False)
                     else:
-                        output.add_plain(tensor, data)
-        outputs.each[0].warn_of_bare_codes(list(named.tensors.values()))
-        summary = outputs.write(dry_run)
-        tallies = ((o.prefix + name, t) for o in outputs for name, t in o.plan.tallies.items())
-        if nans := {name: count for name, tally in tallies if (count := tally.totals()[2])}:
-            run.notes.add(
-                "nan", "warning", f"{nan_warning(sum(nans.values()))}, in {listing(nans)}"
-            )
-        return run.result(summary | {"computed": len(pairs)}, outputs.entries())
+                        builder.add_plain(tensor, data)
+        warn_of_bare_codes(named.tensors.values(), run.notes)
+        summary = write(run, output, builders, dry_run)
+        _warn_of_nans(builders, run.notes)
+        return run.result(summary | {"computed": len(pairs)}, rows_of(builders))
+
+
+def _warn_of_nans(builders: list[PlanBuilder], notes: Notes) -> None:
+    nans = {}
+    for builder in builders:
+        for name, tally in builder.plan.tallies.items():
+            _, _, count = tally.totals()
+            if count:
+                nans[builder.model.prefix + name] = count
+    if nans:
+        notes.add("nan", "warning", f"{nan_warning(sum(nans.values()))}, in {listing(nans)}")
 
 
 def nan_warning(count: int) -> str:

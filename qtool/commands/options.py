@@ -21,12 +21,10 @@ class OptionParser:
 
     def rules(self, source: JsonSource | None, option: str, keys: tuple[str, ...]) -> Rules:
         document = load_json(source, option)
-        self._sources.remember(option, document)
         entries = Rules.parse(document, option, keys).entries
         return Rules({glob: self._resolved(entry, keys) for glob, entry in entries.items()}, option)
 
     def settings(self, options: Mapping[str, Any], keys: tuple[str, ...]) -> Settings:
-        self._sources.remember(options)
         return self._resolved(Settings.parse(options, keys), keys)
 
     def _resolved(self, settings: Settings, keys: tuple[str, ...]) -> Settings:

@@ -17,8 +17,8 @@ from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.shared.graphs import scaled_along
 from qtool.layouts.shared.traces import Trace
 from qtool.notes import Allow
-from qtool.planning.model_output import Output
-from qtool.planning.outputs import Outputs
+from qtool.planning.builder import PlanBuilder
+from qtool.planning.output import prepare_output, rows_of, write
 from qtool.results.records import Record, Result
 from qtool.runtimes import graphs
 from qtool.runtimes.feeds import expectation, feeds_for
@@ -47,7 +47,7 @@ def trace(
     """
     with Run(threads, allow=allow) as run, ExitStack() as stack:
         destination = parse_destination(dst)
-        if destination.format.holds == "model":
+        if destination.is_gguf:
             message = "a trace is not a model; write .safetensors, .npz or .h"
             raise QtoolError("usage", message, destination.label)
         path, only = split_source(model)
@@ -78,15 +78,15 @@ def trace(
         tensors = _tensors(run, kept, _values(outcome, feeds))
         metadata = program.trace._replace(runtime=outcome.runtime).metadata()
         made = Checkpoint(opened.label, tensors, [Contents("", outcome.file, {}, metadata)])
-        outputs = Outputs(run, made, destination)
-        (output,) = outputs
+        output = prepare_output(run, made, destination)
+        (builder,) = builders = output.builders()
         for tensor in tensors.values():
             with blame(tensor.place):
-                _add(output, tensor)
-        written = outputs.write(dry_run=False)
+                _add(builder, tensor)
+        written = write(run, output, builders, dry_run=False)
         summary = {key: value for key, value in written.items() if key != "source_bytes"}
         summary |= {"operators": len(program.trace.steps), "runtime": outcome.runtime}
-        return run.result(summary, _with_operators(outputs.entries(), program.trace))
+        return run.result(summary, _with_operators(rows_of(builders), program.trace))
 
 
 def _open(run: Run, model: PathName) -> Checkpoint:
@@ -99,13 +99,13 @@ def _open(run: Run, model: PathName) -> Checkpoint:
         raise graphs.missing_extra("it has the packages that read models") from None
 
 
-def _add(output: Output, tensor: Tensor) -> None:
+def _add(builder: PlanBuilder, tensor: Tensor) -> None:
     if not tensor.scaled:
-        output.add_verbatim(tensor)
-    elif output.destination.format.holds_one_array:  # as a device would dump it
-        output.add_plain(tensor, tensor.scaled.codes)
+        builder.add_verbatim(tensor)
+    elif builder.model.destination.format.holds_one_array:  # as a device would dump it
+        builder.add_plain(tensor, tensor.scaled.codes)
     else:
-        output.add_stored(tensor)
+        builder.add_stored(tensor)
 
 
 def _with_operators(entries: Iterable[Record], trace: Trace) -> Iterator[Record]:

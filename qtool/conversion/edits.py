@@ -1,10 +1,12 @@
-"""`--set KEY=VALUE`: a key of the header, in the type that llama.cpp expects of it."""
+"""`--set` and `--unset`: editing a GGUF file's keys, in the types that llama.cpp expects."""
 
 import inspect
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,16 @@ from qtool.formats.gguf.values import KINDS, Keys, Plain, Value, value_of
 from qtool.formats.gguf.writing import SPLIT_KEYS
 from qtool.models.side_files import decoded_text
 
+#: The words for types: GGUF's own, short forms such as `u32`, and each with `[]` for an array.
 _TYPES = {kind: kind for kind in KINDS if kind != "array"}
-_TYPES |= {f"{kind[0]}{kind.lstrip('uintfloa')}": kind for kind in KINDS if kind[-1].isdigit()}
+_TYPES |= {re.sub(r"(?<=.)\D+", "", kind): kind for kind in KINDS if kind[-1].isdigit()}
 _TYPES |= {"str": "string", "int": "int32", "uint": "uint32", "float": "float32"}
 _TYPES |= {f"{word}[]": f"{kind}[]" for word, kind in _TYPES.items()}
+#: Keys that the writer adds, so that they can be removed though conversion does not give them.
+_WRITTEN_LATER = ("general.file_type", "general.quantization_version")
+#: llama.cpp aborts on tensors that are less aligned than this. Beyond the most, files only swell.
+_LEAST_ALIGNMENT, _MOST_ALIGNMENT = 32, 1 << 21
+_OWN_KEY = "qtool writes this key itself; see --max-shard-size"
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 #: Standard keys for which the `gguf` package, or an older release of it, has no plain method.
 _STANDARD = {
@@ -31,36 +39,57 @@ _STANDARD = {
 }
 
 
-def parse_edits(edits: Iterable[str]) -> dict[str, str]:
-    parsed = {}
-    for edit in edits:
-        key, sign, text = edit.partition("=")
-        if not key.strip() or not sign:
-            example = "such as general.name=Tiny"
-            raise QtoolError("usage", f"--set takes KEY=VALUE, {example}, not '{edit}'")
-        parsed[key.strip()] = text
-    return parsed
+@dataclass(frozen=True)
+class KeyEdits:
+    #: The text given for each key of `--set`.
+    assigned: Mapping[str, str] = field(default_factory=dict)
+    removed: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, assignments: Iterable[str], removals: Iterable[str]) -> "KeyEdits":
+        assigned = {}
+        for assignment in assignments:
+            key, sign, text = _in_utf8(assignment, "--set").partition("=")
+            if not key.strip() or not sign:
+                example = "such as general.name=Tiny"
+                raise QtoolError("usage", f"--set takes KEY=VALUE, {example}, not '{assignment}'")
+            assigned[key.strip()] = text
+        removed = tuple(_in_utf8(key, "--unset").strip() for key in removals)
+        for key in removed:
+            if key in assigned:
+                raise QtoolError("usage", f"{key} is given to both --set and --unset")
+        return cls(assigned, removed)
+
+    @property
+    def edited(self) -> set[str]:
+        return {*self.assigned, *self.removed}
+
+    def applied(self, keys: Keys) -> Keys:
+        keys = dict(keys)
+        for key, given in self.assigned.items():
+            with blame(f"--set {key}"):
+                keys[key] = _value(key, given, keys)
+        for key in self.removed:
+            if key in SPLIT_KEYS:
+                raise QtoolError("usage", _OWN_KEY, f"--unset {key}")
+            if key not in keys and key not in _WRITTEN_LATER:
+                message = f"the file has no such key{suggest(key, keys)}"
+                raise QtoolError("usage", message, f"--unset {key}")
+        return {key: value for key, value in keys.items() if key not in self.removed}
 
 
-def edited(keys: Keys, edits: Mapping[str, str]) -> Keys:
-    keys = dict(keys)
-    for key, given in edits.items():
-        with blame(f"--set {key}"):
-            keys[key] = _value(key, given, keys)
-    return keys
-
-
-def without(keys: Keys, unset: Iterable[str]) -> Keys:
-    if unknown := [key for key in unset if key not in keys]:
-        raise QtoolError(
-            "usage", f"--unset {unknown[0]}: there is no such key{suggest(unknown[0], keys)}"
-        )
-    return {key: value for key, value in keys.items() if key not in unset}
+def _in_utf8(text: str, option: str) -> str:
+    """Python keeps the bytes of an argument that are not UTF-8 as lone surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise QtoolError("usage", f"{option} takes text in UTF-8, not {text!a:.60}") from None
+    return text
 
 
 def _value(key: str, given: str, keys: Keys) -> Value:
     if key in SPLIT_KEYS:
-        raise QtoolError("usage", "qtool writes this key itself; see --max-shard-size")
+        raise QtoolError("usage", _OWN_KEY)
     stated, text = split_type(given)
     name = keys["general.architecture"].plain if "general.architecture" in keys else ""
     known = keys[key].type if key in keys else _standard_type(key, str(name))
@@ -75,7 +104,16 @@ def _value(key: str, given: str, keys: Keys) -> Value:
             f"as in {key}=string:VALUE; others include bool, uint32, float32 and string[]",
         )
     value = _parsed(_read(text[1:]) if text.startswith("@") else text, type)
+    if key == "general.alignment":
+        _require_alignment(value)
     return value_of(_checked(value, type), type)
+
+
+def _require_alignment(value: Plain) -> None:
+    number = value if isinstance(value, int) else 0
+    if not _LEAST_ALIGNMENT <= number <= _MOST_ALIGNMENT or number.bit_count() != 1:
+        wanted = f"a power of two from {_LEAST_ALIGNMENT}, which llama.cpp needs"
+        raise QtoolError("usage", f"it must be {wanted}, to {_MOST_ALIGNMENT}; not {value!r:.60}")
 
 
 def split_type(given: str) -> tuple[str | None, str]:
@@ -86,7 +124,7 @@ def split_type(given: str) -> tuple[str | None, str]:
 
 def _read(name: str) -> str:
     try:
-        return decoded_text(Path(name).expanduser().read_bytes(), name)
+        return decoded_text(Path(os.path.expanduser(name)).read_bytes(), name)
     except OSError as error:
         raise from_os_error(error, name) from None
 
@@ -100,7 +138,7 @@ def _parsed(text: str, type: str) -> Plain:
         if type == "bool":
             return _TRUTHS[text.strip().lower()]
         return text if type == "string" else float(text) if "float" in type else int(text)
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, RecursionError):
         raise QtoolError("usage", f"{text!r:.60} cannot be stored as {type}") from None
 
 

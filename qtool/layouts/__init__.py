@@ -4,12 +4,11 @@ import importlib
 from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
-from qtool.formats import FORMATS
 from qtool.kernels.dtypes import FLOAT8
 from qtool.layouts.guards import companions, leftovers, unexplained
 from qtool.layouts.inventory import Inventory
 from qtool.layouts.shared import float4
-from qtool.layouts.writer import Model, Writer
+from qtool.layouts.writer import Writer, WriteTarget
 from qtool.schemes.settings import choice
 from qtool.schemes.tensor import Tensor
 
@@ -106,12 +105,11 @@ FOLDING = {layout.module: layout.folds for layout in LAYOUTS if layout.folds}
 WRITERS = {layout.written: layout.module for layout in LAYOUTS if layout.written}
 
 
-def writer_for(layout: str, model: Model) -> Writer:
-    format = FORMATS[model.container]
-    is_own = format.holds == "model"  # such a container has one layout, which is no choice
-    module = format.layout if is_own else WRITERS[choice("--layout", layout, WRITERS)]
+def writer_for(layout: str, target: WriteTarget) -> Writer:
+    """The writer of a layout that `--layout` can name. GGUF is the layout of its own files."""
+    module = WRITERS[choice("--layout", layout, WRITERS)]
     writer: type[Writer] = importlib.import_module(f"{__name__}.producers.{module}.writer").WRITER
-    return writer(model)
+    return writer(target)
 
 
 def is_found_in(container: str, layout: str | None) -> bool:

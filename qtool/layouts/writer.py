@@ -1,77 +1,78 @@
 """What a command asks of a layout in order to write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import Finding
-from qtool.formats.base import Contents
 from qtool.jsontext import Json
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
-from qtool.storage.location import Location
 
 
-class Options(NamedTuple):
-    """The flags that only some layouts take."""
+@dataclass(frozen=True, kw_only=True)
+class WriteTarget:
+    """What a writer knows of the whole model and of its destination."""
 
-    activations: str | None = None
-    pure: bool = False
-    set: tuple[str, ...] = ()
-    unset: tuple[str, ...] = ()
-
-
-class Model(NamedTuple):
-    """What a writer may know of the whole, as it decides about one tensor."""
-
-    tensors: Mapping[str, Tensor]  # the source's, like the next five
+    tensors: Mapping[str, Tensor]  # as they are before this command changes any
     config: Json
     has_config: bool
-    files: list[Contents]
-    folder: Location | None
-    label: str
-    dtype: str  # the float dtype in which it will be loaded
-    container: str  # the destination's
+    dtype: str  # the float dtype in which the model will be loaded
+    container: str
     is_folder: bool  # whether the destination has room for a config
-    options: Options
+    activations: str | None = None  # `--activations`
+    keeps_codes: bool = False  # whether quantized tensors must keep their codes and scales
 
 
-class Part(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A quantized tensor in a layout."""
+
+    #: Lazy arrays by name, codes first.
+    arrays: dict[str, Array]
+    #: What the header or the config must say of it. Only the writer that made it looks inside.
+    form: Any = None
+
+
+class ShardContents(NamedTuple):
     """One of the files of an output."""
 
     tensors: list[Tensor]
     inherited: dict[str, str]  # the source's header entries that are still true
     number: int  # from 0
-    of: int
-    whole: list[Tensor]  # those of all the files
+    shard_count: int
+    all_tensors: list[Tensor]  # those of all the files
+    forms: Mapping[str, Any]  # from `store`, by the tensor's name
+
+
+class LayoutDescription(NamedTuple):
+    """What a writer has to say of a whole output."""
+
+    #: The entry for `config.json`.
+    quantization_config: Json | None = None
+    #: The dtype that `config.json` must name, where the layout depends on it.
+    config_dtype: str | None = None
+    #: An error among them is a refusal, unless its code is allowed.
+    findings: Sequence[Finding] = ()
 
 
 class Writer(ABC):
     """A layout being written. Whatever it cannot hold, it refuses before any data is written.
 
-    For each tensor that `quantize` selects it calls `settings`, `declines`, `recipe` and `store`;
-    `convert` calls `adopt` once, then `adapted` and `store`.
+    No method changes the writer, so they may be called in any order and as often as a budget
+    likes. What is learnt of a tensor travels in its `form`, and the plan hands that back.
     """
 
     name: str
-    #: The dtype that `config.json` must name, where the layout depends on it.
-    config_dtype: str | None = None
+    #: The flags that apply to it, of those that only some layouts take.
+    takes: tuple[str, ...] = ()
 
-    takes: tuple[str, ...] = ()  # which of the `Options`
+    def __init__(self, target: WriteTarget) -> None:
+        self.target = target
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.findings: list[Finding] = []
-        #: The source's tensors under the names, and in the order and form, that the layout has.
-        self.tensors = model.tensors
-        #: Further names by which globs find them: the source's, where they were renamed.
-        self.aliases: dict[str, tuple[str, ...]] = {}
-
-    def mix(self, type: str | None, calibrated: bool) -> Mapping[str, str] | None:
-        """Where `--type` names a mix, the type of each tensor that it changes."""
-        return None
+    # Choosing.
 
     def choices(self) -> tuple[str, ...]:
         """The types that all the layout's loaders run, among which a budget may choose."""
@@ -81,40 +82,48 @@ class Writer(ABC):
         """A key shared by the tensors that a loader joins, and which so need one type."""
         return name
 
-    def float_dtype(self, tensor: Tensor, wanted: str) -> str:
-        """The dtype in which to store a tensor that is to be `wanted`, or is that already."""
-        return wanted
-
-    def settings(self, given: Settings) -> Settings:
-        """The user's settings over this layout's defaults, refused if it can never hold them."""
+    def with_defaults(self, given: Settings) -> Settings:
+        """The user's settings over this layout's own, refused if it can never hold them."""
         return given
 
-    def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
+    def declines(self, tensor: Tensor, settings: Settings, recipe: Recipe) -> str | None:
         """Why this tensor must stay float, as in "its loaders take only linear layers"."""
         return None
 
-    def recipe(self, recipe: Recipe) -> Recipe:
-        """The recipe with whatever the layout dictates, such as the dtype of scales."""
-        return recipe
+    def float_dtype(self, tensor: Tensor, wanted: str, is_chosen: bool = False) -> str:
+        """The dtype in which to store a tensor that is to be `wanted`, or is that already.
 
-    def adopt(self, tensors: list[Tensor]) -> None:  # noqa: B027
-        """Settle what the whole model shares, given the quantized tensors to be kept exactly."""
+        `is_chosen` says that the dtype was chosen for this very tensor, as by a rule.
+        """
+        return wanted
 
-    def adapted(self, tensor: Tensor) -> Tensor:
-        """The same values, described in a way that the layout can hold."""
-        return tensor
+    # Storing.
 
     def admits(self, tensor: Tensor) -> bool:
         """Whether a tensor that describes itself may be copied in its own layout."""
         return False
 
+    def adapted(self, tensor: Tensor) -> Tensor:
+        """The same values, described in a way that the layout can hold."""
+        return tensor
+
     @abstractmethod
-    def store(self, tensor: Tensor) -> dict[str, Array]:
-        """Lazy arrays that hold a quantized tensor exactly, codes first.
+    def store(self, tensor: Tensor, settings: Settings | None) -> StoredTensor:
+        """Hold a quantized tensor exactly. `settings` encoded it, unless its codes are kept.
 
         Codes that are made on demand are made once under the views that keep their source's
         `pieces`: `Packed`, `Mapped`, and `reinterpret` to a dtype of the same size.
         """
+
+    def metadata(self, shard: ShardContents) -> Any:
+        """What the container's sink is to put in the file's header."""
+        return shard.inherited | {"format": shard.inherited.get("format", "pt")}
+
+    def describe(self, tensors: list[Tensor], forms: Mapping[str, Any]) -> LayoutDescription:
+        """Given every tensor that is written, and the forms of those that `store` was given."""
+        return LayoutDescription()
+
+    # Sizing.
 
     def header_overhead(self) -> int:
         """What the first file's header takes, if that is much, before any tensor is added."""
@@ -123,11 +132,3 @@ class Writer(ABC):
     def header_bytes(self, tensor: Tensor) -> int:
         """At least what the tensor adds to a file's header."""
         return sum(128 + len(name) for name in tensor.stored)
-
-    def metadata(self, part: Part) -> Any:
-        """What the container's sink is to put in the file's header."""
-        return part.inherited | {"format": part.inherited.get("format", "pt")}
-
-    def quantization_config(self, tensors: list[Tensor]) -> Json | None:
-        """The entry for `config.json`, given every tensor that is written."""
-        return None

@@ -13,7 +13,7 @@ from qtool.schemes.tensor import Tensor
 Outcome = TypeVar("Outcome")
 
 
-class Facts(NamedTuple):
+class TensorFacts(NamedTuple):
     """What every command gives, and many tensors of a model have in common."""
 
     type: str
@@ -38,11 +38,13 @@ class Facts(NamedTuple):
 
 
 @lru_cache(256)
-def _facts(type: str, shape: Shape, blocks: Shape | None, layout: str | None, nbytes: int) -> Facts:
-    return Facts(type, shape, blocks, layout, nbytes, bits_per_value(nbytes, prod(shape)))
+def _facts(
+    type: str, shape: Shape, blocks: Shape | None, layout: str | None, nbytes: int
+) -> TensorFacts:
+    return TensorFacts(type, shape, blocks, layout, nbytes, bits_per_value(nbytes, prod(shape)))
 
 
-def facts_of(tensor: Tensor) -> Facts:
+def facts_of(tensor: Tensor) -> TensorFacts:
     blocks = None if tensor.problem else tensor.block_shape
     return _facts(tensor.type, tensor.data.shape, blocks, tensor.layout, tensor.nbytes)
 

@@ -161,7 +161,7 @@ def test_only_what_is_still_true_is_resumed(tmp_path, out, change, monkeypatch):
     if change == "source":
         write_safetensors(source / shard_name(1, 3), {"w0": np.ones((8, 32), np.float32)})
     elif change == "version":
-        monkeypatch.setattr("qtool.checkpoints.sources.VERSION", "next")
+        monkeypatch.setattr("qtool.checkpoints.writing.fingerprint.VERSION", "next")
     elif change == "kept shard":
         os.truncate(out / ".q.partial" / "files" / shard_name(1, 3), 100)
     elif change == "kept data":  # as a power cut leaves it, with its size and time

@@ -10,9 +10,10 @@ from typing import IO, TYPE_CHECKING
 from qtool.arrays.pipeline import Job
 from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.sources import Sources
+from qtool.checkpoints.writing.fingerprint import fingerprint_of
 from qtool.checkpoints.writing.guards import FileKind, refuse_to_replace, tensor_file
 from qtool.checkpoints.writing.output_file import OutputFile
-from qtool.checkpoints.writing.plan import Plan, as_text
+from qtool.checkpoints.writing.plan import Plan
 from qtool.errors import Finding, QtoolError, counted, listing
 from qtool.scheduler import Scheduler
 from qtool.storage.atomic import creating, require_replaceable
@@ -105,7 +106,7 @@ def _staging(plan: Plan, fingerprint: str, stale: list[str]) -> "Staging | Objec
 
 def _commit_staged(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
     shards, destination = plan.shards, plan.destination
-    fingerprint = sources.fingerprint(shard.sink.header for shard in shards.values())
+    fingerprint = fingerprint_of(plan, sources)
     stale = _stale_names(plan, sources)
     staging = _staging(plan, fingerprint, stale)
     if destination.kind != "folder":
@@ -147,4 +148,4 @@ def _write_side_files(plan: Plan, staging: "Staging | ObjectStaging") -> None:
             shutil.copyfileobj(original, stream, 1 << 20)
     for name, document in plan.documents.items():
         with new_file(name) as stream:
-            stream.write(as_text(document))
+            stream.write(document)

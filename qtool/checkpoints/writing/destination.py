@@ -41,6 +41,10 @@ class Destination(NamedTuple):
     def format(self) -> Format:
         return FORMATS[self.container]
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.container == "gguf"
+
 
 def is_stdout(dst: PathName) -> bool:
     """Whether DST is standard output, as `-` or under a name such as /dev/stdout."""
@@ -54,7 +58,7 @@ def parse_destination(
     destination = _classify(label, source_is_folder)
     if max_shard_size is None:
         return destination
-    if destination.kind == "file" and destination.format.holds == "model":
+    if destination.kind == "file" and destination.is_gguf:
         destination = destination._replace(kind="parts")
     elif destination.kind != "folder":
         raise QtoolError("usage", "--max-shard-size needs a folder; end DST with /", label)

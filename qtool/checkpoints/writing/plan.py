@@ -1,8 +1,9 @@
 """The first step: from output tensors to every file's header, with no data read or written."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing import sharding
@@ -12,7 +13,7 @@ from qtool.checkpoints.writing.side_files import side_files
 from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.jsontext import Json
 from qtool.layouts import LAYOUT_FILES, without_layout
-from qtool.layouts.writer import Part, Writer
+from qtool.layouts.writer import LayoutDescription, ShardContents, Writer
 from qtool.models.config import rewritten
 from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.tensor import Tensor
@@ -26,22 +27,30 @@ class Plan:
     source: Checkpoint
     destination: Destination
     writer: Writer
+    #: Small files that a conversion has made for the folder, such as a tokenizer, by name.
+    made: Mapping[str, bytes] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
+    #: By the tensor's name: what the writer gave for it when storing it, and what encoding loses.
+    forms: dict[str, Any] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
     #: Whether the source's config, side files and header entries still describe the tensors.
     keeps_layout: bool = False
     config_dtype: str | None = None
-    #: The files by name: of tensors, of JSON, and those that are copied.
+    #: The files by name: of tensors, small ones that are written anew, and those that are copied.
     shards: dict[str, Shard] = field(default_factory=dict)
-    documents: dict[str, Json] = field(default_factory=dict)
+    documents: dict[str, bytes] = field(default_factory=dict)
     copies: dict[str, Location] = field(default_factory=dict)
     left_behind: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    #: What the writer says of the whole. An error is a refusal, unless its code is allowed.
+    layout_findings: Sequence[Finding] = ()
 
     def settle(self) -> None:
         destination = self.destination
+        description = self.writer.describe(self.tensors, self.forms)
+        self.layout_findings = description.findings
         if destination.kind == "folder":
-            self._settle_folder()
+            self._settle_folder(description)
         else:
             if destination.format.holds_one_array:
                 self._require_one_array()
@@ -55,10 +64,10 @@ class Plan:
     def tensor_bytes(self) -> int:
         return sum(shard.sink.size for shard in self.shards.values())
 
-    @cached_property
+    @property
     def total_bytes(self) -> int:
         copied = sum(path.stat().st_size for path in self.copies.values())
-        return self.tensor_bytes + copied + sum(map(len, map(as_text, self.documents.values())))
+        return self.tensor_bytes + copied + sum(map(len, self.documents.values()))
 
     def _add_shards(self, groups: dict[str, list[Tensor]], own: dict[str, dict[str, str]]) -> None:
         """`own` has the source's header entries for files that are written again one for one."""
@@ -68,8 +77,15 @@ class Plan:
             inherited = own.get(name, merged)
             inherited = inherited if self.keeps_layout else without_layout(inherited)
             with blame(destination.label):
-                part = Part(tensors, inherited, number, len(groups), self.tensors)
-                sink = destination.format.sink(tensors, self.writer.metadata(part))
+                contents = ShardContents(
+                    tensors=tensors,
+                    inherited=inherited,
+                    number=number,
+                    shard_count=len(groups),
+                    all_tensors=self.tensors,
+                    forms=self.forms,
+                )
+                sink = destination.format.sink(tensors, self.writer.metadata(contents))
             self.shards[name] = Shard(str(folder / name), sink, {}, {})
             self.findings += sink.findings
         # The shards alone now hold the arrays, so that writing can free each one's scratch space.
@@ -82,7 +98,7 @@ class Plan:
                     shard.tallies[tensor.name] = tally
 
     def _require_one_array(self) -> None:
-        tensors, (label, _, container, _) = self.tensors, self.destination
+        tensors, destination = self.tensors, self.destination
         if len(tensors) != 1:
             names = listing(tensor.name for tensor in tensors)
             holds = f"one tensor, not {len(tensors)} ({names}); choose one with SRC::NAME"
@@ -90,24 +106,30 @@ class Plan:
             holds = "no scales; dequantize the tensor, or write .safetensors or .npz"
         else:
             return
-        raise QtoolError("usage", f"a .{container} file holds {holds}", label)
+        raise QtoolError(
+            "usage", f"a .{destination.container} file holds {holds}", destination.label
+        )
 
-    def _settle_folder(self) -> None:
+    def _settle_folder(self, description: LayoutDescription) -> None:
         source, size = self.source, self.destination.max_shard_size
         groups = sharding.split(self.tensors, source, size, self.writer)
-        self.documents = sharding.index_of(groups, source) | self._config() | self._side_configs()
+        jsons = sharding.index_of(groups, source) | self._config(description) | self._side_configs()
+        self.documents = {**self.made, **{name: _as_text(each) for name, each in jsons.items()}}
         outdated = set(self.documents) | (set() if self.keeps_layout else LAYOUT_FILES)
         self.copies, self.left_behind = side_files(source, outdated, self.destination.path)
-        own = {contents.file.path: contents.metadata for contents in source.files}
-        paths = {name: source.folder / name for name in groups if source.folder and len(groups) > 1}
-        self._add_shards(groups, {n: own[p] for n, p in paths.items() if p in own and not size})
+        own_metadata = {}
+        if source.folder and len(groups) > 1 and not size:  # the shards are the source's own
+            by_path = {contents.file.path: contents.metadata for contents in source.files}
+            paths = {name: source.folder / name for name in groups}
+            own_metadata = {name: by_path[path] for name, path in paths.items() if path in by_path}
+        self._add_shards(groups, own_metadata)
 
-    def _config(self) -> dict[str, Json]:
+    def _config(self, description: LayoutDescription) -> dict[str, Json]:
         """The new `config.json`; nothing if the old one is still true, or there is none."""
-        quantization = self.writer.quantization_config(self.tensors)
+        quantization = description.quantization_config
         if not quantization and (self.keeps_layout or not self.source.has_config):
             return {}
-        dtype = (self.writer.config_dtype if quantization else None) or self.config_dtype
+        dtype = description.config_dtype or self.config_dtype
         return {"config.json": rewritten(self.source.config, quantization, dtype)}
 
     def _side_configs(self) -> dict[str, Json]:
@@ -117,7 +139,7 @@ class Plan:
         return {name: rewritten(config, None) for name, config in self.source.side_configs.items()}
 
 
-def as_text(document: Json) -> bytes:
+def _as_text(document: Json) -> bytes:
     return json.dumps(document, indent=2).encode() + b"\n"
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qtool.arrays import Array
 from qtool.errors import QtoolError, place_of
 from qtool.formats.base import Sink, stored_arrays
+from qtool.formats.gguf.finite import finite_only
 from qtool.formats.gguf.types import PLAIN_TYPES
 from qtool.formats.gguf.values import (
     Keys,
@@ -42,7 +43,9 @@ class Description(NamedTuple):
 
 
 def sink(tensors: list[Tensor], description: Description) -> Sink:
-    return _Sink(stored_arrays(tensors), description)
+    arrays = stored_arrays(tensors).items()
+    checked = {name: finite_only(array, description.blocks.get(name)) for name, array in arrays}
+    return _Sink(checked, description)
 
 
 class _Sink(Sink):

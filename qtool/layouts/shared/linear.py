@@ -4,17 +4,27 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.operands import Shape
-from qtool.layouts.writer import Model, Writer
+from qtool.layouts.writer import LayoutDescription, StoredTensor, Writer, WriteTarget
 from qtool.models.roles import HEAD, Layers, fused_with, module_of
 from qtool.schemes.parameters import affine, exactly
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import TYPES
+
+
+class StoredLayer(NamedTuple):
+    """One linear layer in a layout."""
+
+    #: Its arrays by the last part of their names, codes first.
+    parts: dict[str, Array]
+    form: Any = None
 
 
 class LinearWriter(Writer):
@@ -23,31 +33,27 @@ class LinearWriter(Writer):
     types: Collection[str]
     types_in_words: str
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self.layers = Layers(model.tensors, model.config)
+    def __init__(self, target: WriteTarget) -> None:
+        super().__init__(target)
+        self.layers = Layers(target.tensors, target.config)
         #: The dtype in which the layout stores scales.
         self.scale_dtype = "float32"
-        if model.container != "safetensors":
-            raise self.refusal(f"is for safetensors, not .{model.container}; use --layout qtool")
+        if target.container != "safetensors":
+            raise self.refusal(f"is for safetensors, not .{target.container}; use --layout qtool")
 
     def refusal(self, predicate: str) -> QtoolError:
         return QtoolError("unsupported", f"layout {self.name} {predicate}")
 
-    def warn(self, code: str, message: str) -> None:
-        if all(finding.code != code for finding in self.findings):
-            self.findings.append(Finding(code, "warning", message))
-
-    def report_fault(self, code: str, message: str, tensors: Iterable[Tensor]) -> None:
-        """Refuse, unless `--allow CODE` is given, since a loader would not run these tensors.
+    def fault(self, code: str, message: str, tensors: Iterable[Tensor]) -> Finding:
+        """That a loader would not run these tensors: a refusal, unless `--allow CODE` is given.
 
         If the source has them in the very same form, the fault is only copied and is a warning.
         """
         is_copied = all(map(self._is_as_in_source, tensors))
-        self.findings.append(Finding(code, "warning" if is_copied else "error", message))
+        return Finding(code, "warning" if is_copied else "error", message)
 
     def _is_as_in_source(self, tensor: Tensor) -> bool:
-        source = self.model.tensors.get(tensor.name)
+        source = self.target.tensors.get(tensor.name)
         if source is None or source.quantized != tensor.quantized:
             return False
         form = attrgetter("layout", "type", "block_shape")
@@ -57,37 +63,41 @@ class LinearWriter(Writer):
         """Why its loaders would take no such codes for this tensor, whatever its blocks."""
         return self.layers.why_float(tensor)
 
-    def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
+    def misfit(
+        self, type: str, shape: Shape, blocks: Shape, settings: Settings | None
+    ) -> str | None:
         """Why its loaders cannot take a matrix of this shape in such blocks."""
         return None
 
     @abstractmethod
-    def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
-        """One layer's arrays, by the last part of their names, codes first."""
+    def layer(self, tensor: Tensor, scaled: Scaled, settings: Settings | None) -> StoredLayer:
+        """Lay out a weight that the layout can hold."""
 
-    def settings(self, given: Settings) -> Settings:
-        self._require_type(given.type or "int8", "choose one of those, or --layout qtool")
+    def with_defaults(self, given: Settings) -> Settings:
+        type = given.type or "int8"
+        self._require_type(type, "choose one of those, or --layout qtool")
         if given.scale_dtype not in (None, self.scale_dtype):
             raise self.refusal(f"stores these scales as {self.scale_dtype}; omit --scale-dtype")
-        return given
+        return given if TYPES[type].scale_format else replace(given, scale_dtype=self.scale_dtype)
 
-    def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
-        reason = self.why_float(tensor, recipe.qtype.name)
-        return reason or self.misfit(recipe.qtype.name, tensor.shape, recipe.block_shape)
+    def declines(self, tensor: Tensor, settings: Settings, recipe: Recipe) -> str | None:
+        type = recipe.qtype.name
+        reason = self.why_float(tensor, type)
+        return reason or self.misfit(type, tensor.shape, recipe.block_shape, settings)
 
-    def recipe(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, scale_dtype=recipe.qtype.scale_format or self.scale_dtype)
-
-    def store(self, tensor: Tensor) -> dict[str, Array]:
+    def store(self, tensor: Tensor, settings: Settings | None) -> StoredTensor:
         advice = "dequantize it, or quantize it anew"
         self._require_type(tensor.type, advice)
-        scaled, layer = affine(tensor, self.name), module_of(tensor.name)
+        scaled = affine(tensor, self.name)
         reason = self.why_float(tensor, tensor.type)
-        if reason == HEAD and self.model.config.get("tie_word_embeddings") is not True:
+        if reason == HEAD and self.target.config.get("tie_word_embeddings") is not True:
             reason = None  # it is a linear layer, and others have chosen to quantize it
-        if reason := reason or self.misfit(tensor.type, scaled.shape, scaled.block_shape):
+        reason = reason or self.misfit(tensor.type, scaled.shape, scaled.block_shape, settings)
+        if reason:
             raise self.refusal(f"cannot hold it, as {reason}; {advice}")
-        return {f"{layer}.{part}": array for part, array in self.parts(tensor, scaled).items()}
+        parts, form = self.layer(tensor, scaled, settings)
+        module = module_of(tensor.name)
+        return StoredTensor({f"{module}.{part}": array for part, array in parts.items()}, form)
 
     def _require_type(self, type: str, advice: str) -> None:
         if type not in self.types:
@@ -115,16 +125,16 @@ class ConfiguredWriter(LinearWriter):
     def fused(self, name: str) -> str:
         return f"{fused_with(module_of(name))[0]}.weight" if name.endswith(".weight") else name
 
-    def require_vllm_runs(
+    def vllm_faults(
         self, tensors: list[Tensor], objections: list[str], schemes: Mapping[str, object]
-    ) -> None:
-        """Report these objections of vLLM's, and any layers that it fuses but that differ.
+    ) -> list[Finding]:
+        """These objections of vLLM's, and any layers that it fuses but that differ.
 
         `schemes` says how each quantized layer is stored.
         """
         unequal: dict[str, list[str]] = {}
         for layer in schemes:
-            layers = [n for n in fused_with(layer) if f"{n}.weight" in self.model.tensors]
+            layers = [n for n in fused_with(layer) if f"{n}.weight" in self.target.tensors]
             if len({schemes.get(other) for other in layers}) > 1:
                 unequal[layers[0]] = layers
         if unequal:
@@ -132,23 +142,29 @@ class ConfiguredWriter(LinearWriter):
             more = f" (and {others:,} more like them)" if others else ""
             reason = "it fuses these, so they need one scheme: quantize them alike, or none of them"
             objections = [*objections, f"{listing(first)}{more}: {reason}"]
-        if objections:
-            message = (
-                f"vLLM will not run this model, though transformers does. {'. '.join(objections)}"
-            )
-            self.report_fault("settings", message, tensors)
+        if not objections:
+            return []
+        message = f"vLLM will not run this model, though transformers does. {'. '.join(objections)}"
+        return [self.fault("settings", message, tensors)]
 
     def require_config(self, is_evident: bool) -> None:
         """Without its config, a file is written only if the tensors alone say what they are."""
-        if self.model.is_folder:
-            return
-        if not is_evident:
+        if not self.target.is_folder and not is_evident:
             raise self.refusal("needs a config.json to describe this; end DST with / for a folder")
-        self.warn(
-            "no_config",
+
+    def describe(self, tensors: list[Tensor], forms: Mapping[str, Any]) -> LayoutDescription:
+        if self.target.is_folder:
+            return self.describe_folder(tensors, forms)
+        message = (
             f"qtool reads this file as it is, but other loaders of {self.name} need a config.json; "
-            "end DST with / to write a folder that has one",
+            "end DST with / to write a folder that has one"
         )
+        findings = [Finding("no_config", "warning", message)] if forms else []
+        return LayoutDescription(findings=findings)
+
+    @abstractmethod
+    def describe_folder(self, tensors: list[Tensor], forms: Mapping[str, Any]) -> LayoutDescription:
+        """`describe`, where the destination has room for a config."""
 
 
 def holds(dtype: str, scale: Array) -> bool:

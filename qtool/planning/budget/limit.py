@@ -1,13 +1,15 @@
 """The budget that the user set."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from qtool.checkpoints.writing.destination import parse_size
 from qtool.errors import QtoolError
-from qtool.planning.outputs import Outputs
 from qtool.schemes.types import type_name
+
+#: More than any output takes for a value, even with a scale and a zero point for each.
+_AMPLE_BITS = 1 << 20
 
 
 class Limit(NamedTuple):
@@ -23,16 +25,18 @@ class Limit(NamedTuple):
         max_size: int | str | None,
         max_bits: float | None,
         choose_from: str | Iterable[str] | None,
-        flags: Iterable[str],
+        others: Mapping[str, object],
     ) -> "Limit | None":
-        """`flags` are the other options that were given."""
+        """`others` are the other options, with None for any that was not given."""
         if max_size is None and max_bits is None:
             if choose_from is not None:
                 raise QtoolError("usage", "--choose-from needs --max-size or --max-bits")
             return None
         if max_size is not None and max_bits is not None:
             raise QtoolError("usage", "--max-size and --max-bits cannot be combined")
-        if fixed := [flag for flag in flags if flag in ("type", "like", "scale", "pure")]:
+        if fixed := [
+            key for key in ("type", "like", "scale", "pure") if others.get(key) is not None
+        ]:
             advice = "narrow its choice with --choose-from, or pin tensors with --rules"
             raise QtoolError("usage", f"a budget chooses the types, so omit --{fixed[0]}; {advice}")
         if max_bits is not None and not (
@@ -46,16 +50,12 @@ class Limit(NamedTuple):
         )
 
     def allowed(self, values: int) -> int:
-        """The most that `spent` may be, for a model of so many values."""
-        return self.nbytes or math.floor((self.bits or 0) * values / 8)
+        """The most bytes that a model of so many values may take."""
+        return self.nbytes or math.floor(min(self.bits or 0, _AMPLE_BITS) * values / 8)
 
-    def spent(self, rehearsal: Outputs) -> int:
-        """This uses the outputs up."""
-        if not self.nbytes:
-            return sum(entry.bytes for entry in rehearsal.entries())
-        for output in rehearsal:
-            output.plan.settle()
-        return sum(output.plan.tensor_bytes for output in rehearsal)
+    @property
+    def counts_headers(self) -> bool:
+        return self.nbytes is not None
 
     def refusal(self, least: int, fixed: int, values: int) -> QtoolError:
         """`fixed` of the `least` bytes are in tensors for which there is no choice."""

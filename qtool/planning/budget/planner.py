@@ -1,107 +1,112 @@
-"""From a limit to settings for each tensor, by rehearsing the output without writing it."""
+"""From a limit to settings for each tensor: the least cost that fits."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from qtool.arrays import Array
-from qtool.planning.budget.costs import measure
+from qtool.checkpoints.writing.room import require_room_for
+from qtool.notes import Notes
+from qtool.planning.budget.costs import Trial, measure
 from qtool.planning.budget.knapsack import Option, smallest, solve
 from qtool.planning.budget.limit import Limit
-from qtool.planning.budget.ways import Member, Prober
-from qtool.planning.outputs import Outputs
-from qtool.results.records import Record
-from qtool.schemes.settings import OUTPUT_KEYS, Rules, Settings
+from qtool.planning.budget.storage import Group, OptionFinder
+from qtool.planning.context import Context
+from qtool.planning.output import Output
+from qtool.planning.requests import Wanted, encoded
+from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.settings import Rules
 
-#: For each model of the output, the settings of the tensors that are to change.
-Wanted = list[dict[str, Settings]]
-#: Outputs like the real ones, with tensors added as wanted; or, given nothing, with none yet.
-Rehearse = Callable[[Wanted], Outputs]
+#: For each group of tensors, the position of the option that it takes.
+Picks = list[int]
 
 
-class Choice(NamedTuple):
+class BudgetChoice(NamedTuple):
     wanted: Wanted
-    #: The same as `--rules` would say it.
-    rules: Record
     #: For each tensor that has statistics, by its name in the result.
-    predicted: dict[str, float]
+    predicted_kl: dict[str, float]
 
 
 def choose(
-    limit: Limit, outputs: Outputs, open_to_change: Wanted, pins: Rules, rehearse: Rehearse
-) -> Choice:
+    run: Context,
+    output: Output,
+    limit: Limit,
+    open_to_change: Wanted,
+    pins: Rules,
+    moments: Mapping[str, Moments],
+) -> BudgetChoice:
     groups = [
         group
-        for number, probe in enumerate(rehearse([]))
-        for group in Prober(limit, pins, number, outputs.each[number], probe).groups(
-            open_to_change[number]
-        )
+        for model in output.models
+        for group in OptionFinder(model, limit.types, pins, moments).groups(open_to_change)
     ]
+    lists = [_summed_options(group) for group in groups]  # no cost is measured yet
 
-    def wanted(plan: list[int]) -> Wanted:
-        found: Wanted = [{} for _ in open_to_change]
-        for group, at in zip(groups, plan, strict=True):
-            for member in group:
-                found[member.model][member.trial.tensor.name] = member.ways[at].settings
-        return found
+    def spent(picks: Picks) -> int:
+        return _spent(output, limit, _wanted(groups, picks))
 
-    def taken(plan: list[int]) -> int:
-        return sum(options[at].nbytes for options, at in zip(lists, plan, strict=True))
+    def tensor_bytes(picks: Picks) -> int:
+        return sum(options[at].nbytes for options, at in zip(lists, picks, strict=True))
 
-    lists = [_options(group) for group in groups]
+    values = sum(tensor.size for model in output.models for tensor in model.tensors.values())
     least = [smallest(options) for options in lists]
-    values = sum(tensor.size for output in outputs for tensor in output.tensors.values())
-    allowed, spent = limit.allowed(values), limit.spent(rehearse(wanted(least)))
-    if spent > allowed:
-        free = sum(min(options).nbytes for options in lists if len(options) > 1)
-        raise limit.refusal(spent, spent - free if free else 0, values)
+    allowed, least_spent = limit.allowed(values), spent(least)
+    if least_spent > allowed:
+        chosen = sum(min(options).nbytes for options in lists if len(options) > 1)
+        raise limit.refusal(least_spent, least_spent - chosen if chosen else 0, values)
+    overhead = least_spent - tensor_bytes(least)
+    # Bytes buy quality, so the output will be about the largest that the limit allows.
+    by_size = [[Option(each.nbytes, cost=-each.nbytes) for each in options] for options in lists]
+    largest = solve(by_size, allowed - overhead)
+    require_room_for(output.destination, overhead + tensor_bytes(largest))
 
     trials = [member.trial for group in groups for member in group]
-    measure(outputs.run.scheduler, trials)
+    measure(run.scheduler, trials)
+    _warn_if_guessing(trials, run.notes)
+    lists, room = [_summed_options(group) for group in groups], allowed - overhead
+    # Headers and padding depend a little on the types, so a plan may have to give some bytes back.
+    while (excess := spent(picks := solve(lists, room)) - allowed) > 0:
+        room = tensor_bytes(picks) - excess
+        if room <= tensor_bytes(least):
+            picks = least
+            break
+    predicted = {
+        member.name: member.trial.costs[at]
+        for group, at in zip(groups, picks, strict=True)
+        for member in group
+        if member.trial.predicts_kl
+    }
+    return BudgetChoice(_wanted(groups, picks), predicted)
+
+
+def _wanted(groups: list[Group], picks: Picks) -> Wanted:
+    return {
+        member.name: member.options[at].settings
+        for group, at in zip(groups, picks, strict=True)
+        for member in group
+    }
+
+
+def _spent(output: Output, limit: Limit, wanted: Wanted) -> int:
+    """The bytes that count against the limit, found by planning the output without writing it."""
+    builders = encoded(output, wanted)
+    if limit.counts_headers:
+        return output.settled(builders).tensor_bytes
+    return sum(facts.bytes for builder in builders for facts in builder.written.values())
+
+
+def _summed_options(group: Group) -> list[Option]:
+    """The size and the cost of each option for the group as a whole."""
+    return [
+        Option(
+            nbytes=sum(member.options[at].nbytes for member in group),
+            cost=sum(member.trial.costs[at] for member in group if member.trial.costs),
+        )
+        for at in range(len(group[0].options))
+    ]
+
+
+def _warn_if_guessing(trials: list[Trial], notes: Notes) -> None:
     if not any(trial.predicts_kl for trial in trials):
         has_imatrix = any(trial.moments for trial in trials)
         why = "an imatrix does not say which outputs matter" if has_imatrix else "no --calibration"
         message = f"the choice of types is a guess ({why}); `qtool calibrate` measures what matters"
-        outputs.run.notes.add("guess", "warning", message)
-    lists, room = [_options(group) for group in groups], taken(least) + allowed - spent
-    # Headers and padding depend a little on the types, so a plan may have to give some bytes back.
-    while (excess := limit.spent(rehearse(wanted(plan := solve(lists, room)))) - allowed) > 0:
-        room = taken(plan) - excess
-        if room <= taken(least):
-            plan = least
-            break
-    chosen = wanted(plan)
-    rules = Record(
-        (output.prefix + name, _as_rule(settings[name]))
-        for output, settings in zip(outputs, chosen, strict=True)
-        for name in output.tensors
-        if name in settings
-    )
-    predicted = {
-        outputs.each[member.model].prefix + member.trial.tensor.name: member.trial.costs[at]
-        for group, at in zip(groups, plan, strict=True)
-        for member in group
-        if member.trial.predicts_kl
-    }
-    return Choice(chosen, rules, predicted)
-
-
-def _options(group: list[Member]) -> list[Option]:
-    return [
-        Option(
-            sum(member.ways[at].nbytes for member in group),
-            sum(member.trial.costs[at] for member in group if member.trial.costs),
-        )
-        for at in range(len(group[0].ways))
-    ]
-
-
-def _as_rule(settings: Settings) -> Record:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Array):
-            return value.load().tolist()
-        return list(value) if isinstance(value, tuple) else value
-
-    said = settings.said().items()
-    return Record(
-        (key, plain(value)) for key, value in said if key in OUTPUT_KEYS and key != "like"
-    )
+        notes.add("guess", "warning", message)

@@ -20,8 +20,8 @@ from qtool.arrays import (
 from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Data, Shape
 from qtool.layouts.producers.comfyui.models import ComfyLoader
-from qtool.layouts.shared.linear import LinearWriter, holds
-from qtool.layouts.writer import Model
+from qtool.layouts.shared.linear import LinearWriter, StoredLayer, holds
+from qtool.layouts.writer import WriteTarget
 from qtool.models.roles import module_of
 from qtool.schemes.parameters import stored_scale
 from qtool.schemes.recipe import Recipe
@@ -36,10 +36,10 @@ class ComfyWriter(LinearWriter):
     types = (E4M3, "float8_e5m2", "nvfp4")
     types_in_words = "float8_e4m3fn, float8_e5m2 and nvfp4"
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self._loading = ComfyLoader(model.tensors)
-        if model.is_folder and model.config:
+    def __init__(self, target: WriteTarget) -> None:
+        super().__init__(target)
+        self._loader = ComfyLoader(target.tensors)
+        if target.is_folder and target.config:
             raise self.refusal(
                 "is a single file: a loader that went by this folder's config.json would take "
                 "the codes for weights; end DST with .safetensors"
@@ -50,29 +50,31 @@ class ComfyWriter(LinearWriter):
 
     def why_float(self, tensor: Tensor, type: str) -> str | None:
         layer = module_of(tensor.name)
-        packing = self._loading.why_unpacked(layer) if type == "nvfp4" else None
-        return self._loading.why_unscaled(layer) or super().why_float(tensor, type) or packing
+        packing = self._loader.why_unpacked(layer) if type == "nvfp4" else None
+        return self._loader.why_unscaled(layer) or super().why_float(tensor, type) or packing
 
-    def declines(self, tensor: Tensor, recipe: Recipe) -> str | None:
-        reason = super().declines(tensor, recipe)
+    def declines(self, tensor: Tensor, settings: Settings, recipe: Recipe) -> str | None:
+        reason = super().declines(tensor, settings, recipe)
         if reason or recipe.qtype.name != "nvfp4":
             return reason
-        return self._loading.why_best_unpacked(module_of(tensor.name))
+        return self._loader.why_best_unpacked(module_of(tensor.name))
 
-    def settings(self, given: Settings) -> Settings:
-        given = super().settings(replace(given, type=given.type or E4M3))
+    def with_defaults(self, given: Settings) -> Settings:
+        given = super().with_defaults(replace(given, type=given.type or E4M3))
         if given.type == "nvfp4":
             return given
         if given.has_blocks and not given.per_tensor:
             raise self.refusal("has one scale for each FP8 tensor; leave out the block options")
         return replace(given, per_tensor=True)
 
-    def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
+    def misfit(
+        self, type: str, shape: Shape, blocks: Shape, settings: Settings | None
+    ) -> str | None:
         if type == "nvfp4":
             return "ComfyUI's nvfp4 is in multiples of 16" if any(n % 16 for n in shape) else None
         return None if blocks == one_block(shape) else "ComfyUI has one scale for an FP8 tensor"
 
-    def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
+    def layer(self, tensor: Tensor, scaled: Scaled, settings: Settings | None) -> StoredLayer:
         marker = np.frombuffer(json.dumps({"format": tensor.type}).encode(), np.uint8)
         if tensor.type == "nvfp4":
             if not isinstance(scaled.scale, Scaled) and not holds(E4M3, scaled.scale):
@@ -81,7 +83,7 @@ class ComfyWriter(LinearWriter):
         else:
             scale = reshape(self.stored_scale(scaled.scale), ())
             parts = {"weight": scaled.codes, "weight_scale": scale}
-        return parts | {"comfy_quant": InMemory(marker)}
+        return StoredLayer(parts | {"comfy_quant": InMemory(marker)})
 
 
 def _nvfp4(scaled: Scaled) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from qtool.errors import QtoolError
 from qtool.layouts.producers.compressed_tensors.description import PACKED, WrittenScheme
-from qtool.layouts.writer import Model
+from qtool.layouts.writer import WriteTarget
 from qtool.models import model_types
 from qtool.models.config import values_of
 from qtool.models.roles import is_expert
@@ -37,7 +37,7 @@ CONVERTED_FLOATS = {
 class TransformersLoader:
     """How transformers will treat one model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: WriteTarget) -> None:
         self.trips_over_packed = model_types.touches_weights(model.config)
         self._is_seq2seq = model.config.get("is_encoder_decoder") is True or any(
             ".EncDecAttention." in name or ".encoder_attn." in name for name in model.tensors

@@ -1,14 +1,14 @@
 """Writing compressed-tensors, which transformers and vLLM load."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from qtool.arrays import Array, InMemory, Mapped, Packed, broadcast, reinterpret, reshape, transpose
-from qtool.errors import QtoolError, listing
-from qtool.jsontext import Json
+from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.dtypes import E4M3, OUTPUT_FLOATS
 from qtool.kernels.operands import Shape
 from qtool.layouts.producers.compressed_tensors import vllm
@@ -19,8 +19,8 @@ from qtool.layouts.producers.compressed_tensors.description import (
     describe,
 )
 from qtool.layouts.producers.compressed_tensors.transformers import TransformersLoader
-from qtool.layouts.shared.linear import ConfiguredWriter, holds
-from qtool.layouts.writer import Model
+from qtool.layouts.shared.linear import ConfiguredWriter, StoredLayer, holds
+from qtool.layouts.writer import LayoutDescription, WriteTarget
 from qtool.models.roles import is_expert, module_of
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import stored_scale, stored_zero_point
@@ -35,24 +35,48 @@ _ACTIVATIONS = {"fp8": (E4M3, "a tensor, row or tile"), "int8": ("int8", "a tens
 
 
 class CompressedTensorsWriter(ConfiguredWriter):
+    """A tensor's form is its `WrittenScheme`."""
+
     name = "compressed-tensors"
     types = (*(t.name for t in TYPES.values() if t.is_integer and t.bits <= 8), E4M3, *_MX_FORMATS)
     types_in_words = "integers of 2 to 8 bits, float8_e4m3fn, mxfp4 and mxfp8"
     takes = ("activations",)
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self.scale_dtype = self.config_dtype = model.dtype  # loaders cast the scales to it
-        self._schemes: dict[str, WrittenScheme] = {}
-        # A block shape is cut to its tensor's size, so a row of 128 in groups of 128 looks like a
-        # channel. These are the blocks as they were meant, by type.
-        self._tiles: dict[str, set[Shape]] = defaultdict(set)
-        asked = model.options.activations
+    def __init__(self, target: WriteTarget) -> None:
+        super().__init__(target)
+        asked = target.activations
         self._activations = asked and choice("--activations", asked, _ACTIVATIONS)
-        if self._activations and not model.is_folder:
+        if self._activations and not target.is_folder:
             raise self.refusal("declares activations in config.json; end DST with / for a folder")
         self._usual_type = _ACTIVATIONS[self._activations or "int8"][0]
-        self._loading = TransformersLoader(model)
+        self._loader = TransformersLoader(target)
+        # Loaders cast the scales to the model's dtype, so the two are one.
+        self.scale_dtype = self._lossless_dtype() if target.keeps_codes else target.dtype
+
+    def _quantized_in_source(self) -> list[tuple[str, Scaled]]:
+        """The type and the codes of each of the source's matrices that this layout could hold."""
+        return [
+            (tensor.type, tensor.scaled)
+            for tensor in self.target.tensors.values()
+            if tensor.scaled and tensor.type in self.types and len(tensor.shape) == 2
+        ]
+
+    def _lossless_dtype(self) -> str:
+        """A dtype in which loading the model rounds neither its scales nor its floats."""
+        scales = [scaled.scale for _, scaled in self._quantized_in_source()]
+        floats = {t.type for t in self.target.tensors.values() if t.type in OUTPUT_FLOATS}
+        narrow = [dtype for dtype in ("float16", "bfloat16") if floats <= {dtype}]
+        choices = (self.target.dtype, *narrow, "float32")
+        return next(dtype for dtype in choices if all(holds(dtype, scale) for scale in scales))
+
+    @cached_property
+    def _source_tiles(self) -> dict[str, list[Shape]]:
+        """By type, the blocks of the source's tensors that have several in a row; largest first."""
+        tiles: dict[str, set[Shape]] = defaultdict(set)
+        for type, scaled in self._quantized_in_source():
+            if scaled.scale.shape[1] > 1:
+                tiles[type].add(scaled.block_shape)
+        return {type: sorted(shapes, reverse=True) for type, shapes in tiles.items()}
 
     def choices(self) -> tuple[str, ...]:
         """vLLM has kernels for 4 and 8 bits on every GPU."""
@@ -62,62 +86,39 @@ class CompressedTensorsWriter(ConfiguredWriter):
 
     def fused(self, name: str) -> str:
         """Also what transformers can only decode alike: all experts, or a whole model."""
-        if self._loading.needs_one_scheme:
-            return name if self.why_float(self.model.tensors[name], "") else "*"
+        if self._loader.needs_one_scheme:
+            return name if self.why_float(self.target.tensors[name], "") else "*"
         return "*.experts.*" if is_expert(name) else super().fused(name)
 
-    def settings(self, given: Settings) -> Settings:
-        given = super().settings(replace(given, type=given.type or self._usual_type))
-        qtype = TYPES[str(given.type)]
-        size = given.group_size if given.has_blocks else qtype.blocks
-        tile = (1, size) if isinstance(size, int) else (1, 1, *(given.block_shape or ()))[-2:]
+    def with_defaults(self, given: Settings) -> Settings:
+        given = super().with_defaults(replace(given, type=given.type or self._usual_type))
         if given.axis not in ((None, 1, -1) if given.group_size else (None, 0, -2)):
             raise self.refusal("has a scale for each row, or for groups along it; omit --axis")
-        if tile != (1, 1):
-            self._tiles[qtype.name].add(tile)
         return given
 
-    def adopt(self, tensors: list[Tensor]) -> None:
-        """Choose a dtype in which loading the model rounds neither its scales nor its floats."""
-        scales = []
-        for tensor in tensors:
-            if (scaled := tensor.scaled) and tensor.type in self.types and len(scaled.shape) == 2:
-                scales.append(scaled.scale)
-                if scaled.scale.shape[1] > 1:
-                    self._tiles[tensor.type].add(scaled.block_shape)
-        floats = {t.type for t in self.model.tensors.values() if t.type in OUTPUT_FLOATS}
-        narrow = [dtype for dtype in ("float16", "bfloat16") if floats <= {dtype}]
-        choices = (self.model.dtype, *narrow, "float32")
-        dtype = next(d for d in choices if all(holds(d, scale) for scale in scales))
-        self.scale_dtype = self.config_dtype = dtype
-        if dtype != self.model.dtype and self.model.is_folder:
-            self.warn(
-                "dtype_changed",
-                f"loaders cast scales to the model's dtype, and {self.model.dtype} would round "
-                f"these, so config.json now says {dtype}",
-            )
-
-    def misfit(self, type: str, shape: Shape, blocks: Shape) -> str | None:
+    def misfit(
+        self, type: str, shape: Shape, blocks: Shape, settings: Settings | None
+    ) -> str | None:
         size = 32 if type in _MX_FORMATS else blocks[1]
         if blocks[0] == 1 and shape[1] % size:
             return f"loaders need rows that divide into whole groups of {size}"
         return None
 
-    def parts(self, tensor: Tensor, scaled: Scaled) -> dict[str, Array]:
+    def layer(self, tensor: Tensor, scaled: Scaled, settings: Settings | None) -> StoredLayer:
         qtype, zero_point = TYPES[tensor.type], stored_zero_point(scaled)
         unsigned = qtype.element.startswith("u")
         if zero_point is None and unsigned:
             zero_point = broadcast(constant(0, "uint8"), scaled.scale.shape)
         if zero_point and _is_all(zero_point, unsigned << (qtype.bits - 1)):
             zero_point = None
-        scheme = self._scheme(tensor.name, qtype, scaled, symmetric=zero_point is None)
-        self._schemes[module_of(tensor.name)] = scheme
+        tile = self._tile(qtype, scaled, settings)
+        scheme = self._scheme(tensor.name, qtype, scaled, tile, symmetric=zero_point is None)
         self.require_config(_is_evident(scheme, scaled))
         if qtype.scale_format:
             codes = Packed(scaled.codes, 4) if qtype.bits == 4 else scaled.codes
             exponents = reinterpret(stored_scale(scaled, qtype)[0], "uint8")
             name = "weight_packed" if qtype.bits == 4 else "weight"
-            return {name: codes, "weight_scale": exponents}
+            return StoredLayer({name: codes, "weight_scale": exponents}, scheme)
 
         if scheme.format == PACKED:
             parts = {"weight_packed": _packed(scaled.codes, qtype.bits)}
@@ -130,18 +131,30 @@ class CompressedTensorsWriter(ConfiguredWriter):
             parts["weight_zero_point"] = transpose(_packed(transpose(zero_point), qtype.bits))
         elif zero_point:
             parts["weight_zero_point"] = reshape(_signed(zero_point, qtype.bits), grid)
-        return parts
+        return StoredLayer(parts, scheme)
 
-    def _scheme(self, name: str, qtype: QType, scaled: Scaled, symmetric: bool) -> WrittenScheme:
+    def _tile(self, qtype: QType, scaled: Scaled, settings: Settings | None) -> Shape | None:
+        """The group or tile that the config is to name; None for a scale per row or per tensor.
+
+        A block shape is cut to its tensor's size, so a row of 128 in groups of 128 looks like a
+        whole row. What was meant shows in the settings, or else in the source's other tensors.
+        """
         shape, blocks = scaled.shape, scaled.block_shape
-        meant = (t for t in sorted(self._tiles[qtype.name], reverse=True) if t[1] == blocks[1])
-        tile = next((t for t in meant if clip_blocks(t, shape) == blocks), None)
-        if qtype.scale_format or (tile is None and blocks not in (shape, (1, shape[1]))):
-            tile = blocks
+        if qtype.scale_format:
+            return blocks
+        meant = _asked_tiles(qtype, settings) if settings else self._source_tiles.get(qtype.name)
+        for tile in meant or ():
+            if tile[1] == blocks[1] and clip_blocks(tile, shape) == blocks:
+                return tile
+        return None if blocks in (shape, (1, shape[1])) else blocks
+
+    def _scheme(
+        self, name: str, qtype: QType, scaled: Scaled, tile: Shape | None, symmetric: bool
+    ) -> WrittenScheme:
         if tile:
             strategy = "group" if tile[0] == 1 else "block"
         else:
-            strategy = "channel" if blocks[0] == 1 else "tensor"
+            strategy = "channel" if scaled.block_shape[0] == 1 else "tensor"
         if not qtype.is_integer:
             format = _MX_FORMATS.get(qtype.name, "float-quantized")
             activations = self._activations == "fp8" and strategy != "group"
@@ -152,38 +165,52 @@ class CompressedTensorsWriter(ConfiguredWriter):
         may_be_bytes = qtype.bits == 8 and strategy != "group" and not is_expert(name)
         activations = self._activations == "int8" and may_be_bytes and symmetric and not tile
         # Weight-only bytes are packed for vLLM's sake, where that lets it run them.
-        for_vllm = self.model.is_folder and strategy == "channel"
+        for_vllm = self.target.is_folder and strategy == "channel"
         as_bytes = activations or (may_be_bytes and not for_vllm and not self.layers.has_experts)
         format = UNPACKED if as_bytes else PACKED
         return WrittenScheme(format, "int", qtype.bits, symmetric, strategy, tile, activations)
 
-    def quantization_config(self, tensors: list[Tensor]) -> Json | None:
-        self._require_activations()
-        if not self._schemes:
-            return None
-        description = describe(self._schemes, tensors, self.layers, self.model.config)
-        if self.model.is_folder:
-            if trouble := self._loading.trouble(self._schemes):
-                self.report_fault("settings", trouble, tensors)
-            if self._loading.decodes_at_once(self._schemes):
-                description["dequantize"] = True  # other loaders pass over it
-            shapes = {module_of(t.name): t.shape for t in tensors if t.name.endswith(".weight")}
-            objections = list(vllm.objections(self._schemes, shapes))
-            self.require_vllm_runs(tensors, objections, self._schemes)
-        return description
+    def describe_folder(
+        self, tensors: list[Tensor], forms: Mapping[str, WrittenScheme]
+    ) -> LayoutDescription:
+        schemes = {module_of(name): scheme for name, scheme in forms.items()}
+        findings = self._activation_findings(schemes)
+        if not schemes:
+            return LayoutDescription()
+        if self.scale_dtype != self.target.dtype:
+            message = (
+                f"loaders cast scales to the model's dtype, and {self.target.dtype} would round "
+                f"these, so config.json now says {self.scale_dtype}"
+            )
+            findings.insert(0, Finding("dtype_changed", "warning", message))
+        config = describe(schemes, tensors, self.layers, self.target.config)
+        if trouble := self._loader.trouble(schemes):
+            findings.append(self.fault("settings", trouble, tensors))
+        if self._loader.decodes_at_once(schemes):
+            config["dequantize"] = True  # other loaders pass over it
+        shapes = {module_of(t.name): t.shape for t in tensors if t.name.endswith(".weight")}
+        findings += self.vllm_faults(tensors, list(vllm.objections(schemes, shapes)), schemes)
+        return LayoutDescription(config, config_dtype=self.scale_dtype, findings=findings)
 
-    def _require_activations(self) -> None:
-        without = [layer for layer, scheme in self._schemes.items() if not scheme.activations]
-        if not self._activations or (self._schemes and not without):
-            return
+    def _activation_findings(self, schemes: Mapping[str, WrittenScheme]) -> list[Finding]:
+        """Warn of the layers to which `--activations` does not apply. If it suits none, refuse."""
+        without = [layer for layer, scheme in schemes.items() if not scheme.activations]
+        if not self._activations or (schemes and not without):
+            return []
         type, blocks = _ACTIVATIONS[self._activations]
-        rule = (
-            f"--activations {self._activations} goes with {type} weights with a scale for {blocks}"
-        )
-        rule += ", no zero point, and not in experts" * (type == "int8")
-        if len(without) == len(self._schemes):
+        rule = f"--activations {self._activations} goes with {type} weights with a scale for "
+        rule += f"{blocks}, no zero point, and not in experts" if type == "int8" else blocks
+        if len(without) == len(schemes):
             raise QtoolError("usage", f"{rule}; no layer here is so")
-        self.warn("weight_only", f"{rule}, so only the weights of {listing(without)} are quantized")
+        message = f"{rule}, so only the weights of {listing(without)} are quantized"
+        return [Finding("weight_only", "warning", message)]
+
+
+def _asked_tiles(qtype: QType, settings: Settings) -> list[Shape]:
+    """The group or tile that the settings or the type's default name, if any."""
+    size = settings.group_size if settings.has_blocks else qtype.blocks
+    tile = (1, size) if isinstance(size, int) else (1, 1, *(settings.block_shape or ()))[-2:]
+    return [] if tile == (1, 1) else [tile]
 
 
 def _is_all(zero_point: Array, value: int) -> bool:

@@ -1,0 +1,53 @@
+"""The types that one of llama-quantize's mixes gives to the tensors of a GGUF model."""
+
+from collections import Counter
+
+from qtool.errors import Finding, counted, listing
+from qtool.formats.gguf.values import plain_values
+from qtool.layouts.producers.gguf import mixes
+from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
+from qtool.models.architectures import ARCHITECTURES
+from qtool.planning.model import PreparedModel
+
+
+def mixed_types(
+    model: PreparedModel, name: str | None, *, pure: bool, calibrated: bool
+) -> tuple[dict[str, str], list[Finding]]:
+    """The type of each tensor that the mix changes, and what the user should know of that.
+
+    Without a `name` the mix is Q8_0, and tensors that have that type already are listed too, so
+    that the other options may change them.
+    """
+    mix, tensors = mixes.mix_named(name or "Q8_0"), model.tensors
+    values, findings = plain_values(model.keys), []
+    shapes = {tensor.name: tensor.shape for tensor in tensors.values()}
+    wanted = mixes.Mixer(mix, shapes, values, calibrated).types()
+    wanted = {tensor: type for tensor, type in wanted.items() if tensors[tensor].real}
+    if pure:
+        wanted = dict.fromkeys(wanted, mix.type)
+    elif mix.name == "Q2_K_S" and not calibrated:
+        message = "Q2_K_S is meant to be made with --calibration"
+        findings.append(Finding("uncalibrated", "warning", message))
+
+    # A converter leaves a matrix F32 among narrower ones only if a kernel needs that.
+    wide = [tensor for tensor in wanted if tensors[tensor].type == "float32"]
+    is_unknown = str(values.get("general.architecture")) not in ARCHITECTURES
+    if mix.type != "float32" and is_unknown and 0 < len(wide) < len(wanted):
+        for tensor in wide:
+            del wanted[tensor]
+        message = f"{counted(len(wide), 'tensor')} left F32 as in the source, since some kernels "
+        message += f"need that and qtool does not know this architecture: {listing(wide)}"
+        findings.append(Finding("left_float", "warning", message))
+    if mix.type in WRITTEN_TYPES and any(tensors[tensor].quantized for tensor in wanted):
+        message = "the source is already quantized, so its errors and the new ones add up; start "
+        message += "from the float model if you have it"
+        findings.append(Finding("requantized", "warning", message))
+
+    types = {tensor: mixes.fitted(type, shapes[tensor]) for tensor, type in wanted.items()}
+    if fallbacks := Counter(types[tensor] for tensor in types if types[tensor] != wanted[tensor]):
+        instead = ", ".join(f"{type} for {count:,}" for type, count in fallbacks.most_common())
+        message = f"the rows of {counted(fallbacks.total(), 'tensor')} do not fill the blocks"
+        findings.append(Finding("fallback", "note", f"{message}; used {instead}"))
+    if name:  # encoding blocks again as the same type could only lose
+        types = {tensor: type for tensor, type in types.items() if type != tensors[tensor].type}
+    return types, findings
