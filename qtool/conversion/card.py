@@ -5,6 +5,7 @@ from pathlib import PurePath
 from types import ModuleType
 
 from qtool.conversion.edits import from_package
+from qtool.conversion.tokenizers.from_keys import fitting_name
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.extras import optional_package
 from qtool.formats.gguf.values import Keys, value_of
@@ -23,6 +24,8 @@ _SAMPLING = {
 }
 _PURPOSE = "writing GGUF from a model folder"
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
+#: What the gguf package raises, or the YAML parser, on a card that they do not expect.
+_FROM_ODD_CARDS = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 _IN_HUB_CACHE = re.compile(r"models--.+--(.+)")
 
 
@@ -49,14 +52,39 @@ def card_keys(
     gguf = optional_package("gguf", purpose=_PURPOSE)
     yaml = optional_package("yaml", "gguf", _PURPOSE)
     try:
-        matter = _FRONT_MATTER.match(folder.text("README.md") or "")
-        # The base loader takes every value as text, so that Norwegian's code is not "false".
-        card = yaml.load(matter[1].replace("\t", "  "), yaml.BaseLoader) if matter else None
-        return _described(gguf, card or {}, config, _model_name(folder), counts)
-    except (yaml.YAMLError, QtoolError, AttributeError, LookupError, TypeError, RecursionError):
+        keys = _described(gguf, _read_card(folder, yaml), config, _model_name(folder), counts)
+    except (yaml.YAMLError, QtoolError, *_FROM_ODD_CARDS):
         message = "the model card, README.md, cannot be read, so no licence is written; see --set"
         findings.append(Finding("model_card", "warning", message))
-        return _described(gguf, {}, {}, _model_name(folder), counts)
+        keys = _described(gguf, {}, {}, _model_name(folder), counts)
+    name = fitting_name(str(keys["general.name"].plain), tokenizer)
+    return keys | {"general.name": value_of(name)}
+
+
+def _read_card(folder: SideFiles, yaml: ModuleType) -> Json:
+    """The card's front matter, without the entries that GGUF has no place for."""
+    text = folder.text("README.md")
+    if text is None:
+        others = [name for name in folder.names_in("") if name.lower() == "readme.md"]
+        text = folder.text(others[0]) if others else None
+    if not (matter := _FRONT_MATTER.match(text or "")):
+        return {}
+    # The base loader takes every value as text, so that Norwegian's code is not "false".
+    card = yaml.load(matter[1].replace("\t", "  "), yaml.BaseLoader) or {}
+    if isinstance(card.get("license"), dict):
+        raise TypeError("the licence is not a text")
+    return {
+        key: value if isinstance(value, str) else [item for item in value if _is_usable(key, item)]
+        for key, value in card.items()
+        if not isinstance(value, dict)
+    }
+
+
+def _is_usable(key: str, item: object) -> bool:
+    """Lists hold texts, but a base model or a data set may be a mapping of texts."""
+    if isinstance(item, dict) and key.startswith(("base_model", "dataset")):
+        return all(isinstance(value, str) for value in item.values())
+    return isinstance(item, str)
 
 
 def _model_name(folder: SideFiles) -> str:

@@ -246,6 +246,9 @@ def tokenizer_documents(name, size=512, special=()):
     numbers = {token["content"]: token["id"] for token in document["added_tokens"]}
     for token in document["added_tokens"]:
         token["rstrip"] = name == "phi3" and token["content"] in ("</s>", *kind.turn, *special)
+        token["lstrip"] = (
+            name != "bert" and not kind.turn and token["content"] == kind.roles["mask"]
+        )
     adds = [kind.roles[role] for role in kind.adds]
     document["post_processor"] = around(adds[:1], adds[1:], numbers) if adds else BYTE_LEVEL
     if kind.model == "llama" and not adds:

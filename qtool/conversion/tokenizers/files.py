@@ -1,79 +1,166 @@
-"""A model's tokenizer files. Parsed whole, a large `tokenizer.json` would take some 300 MB."""
+"""A folder's tokenizer files. Parsed whole, a large `tokenizer.json` would take some 300 MB."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from qtool.conversion.tokenizers.description import placeholder
+from qtool.conversion.tokenizers.packing import in_batches, pack_texts
 from qtool.errors import QtoolError
+from qtool.formats.gguf.values import Value
 from qtool.jsontext import Json, parse_object
 from qtool.models.side_files import SideFiles
 
-_TEXT = rb'"(?:[^"\\]++|\\.)*+"'
-_ENTRY = _TEXT + rb"\s*+:\s*+\d++"
-_MERGE = rb"(?:%s|\[\s*+%s\s*+,\s*+%s\s*+\])" % (_TEXT, _TEXT, _TEXT)
+#: Ten times the largest published vocabulary.
+MAX_TOKENS = 4_000_000
+_WINDOW = 1 << 19
+_LONG_LIST = re.compile(rb'"(vocab|merges)"\s*:\s*([\[{])\s*(.)', re.DOTALL)
+#: By the first character of a list's items, everything up to the last comma between two of them.
+_WHOLE_ENTRIES = re.compile(rb"(.*\d)\s*,", re.DOTALL)
+_WHOLE_ITEMS = {
+    b"[": re.compile(rb"(.*\])\s*,", re.DOTALL),
+    b'"': re.compile(rb'(.*")\s*,', re.DOTALL),
+}
 
 
-class TokenizerFiles:
-    def __init__(self, folder: SideFiles) -> None:
-        self.folder = folder
-        self.config = folder.json("tokenizer_config.json")
-        self._text = text = folder.data("tokenizer.json") or b""
-        self._vocabulary = _batches(text, rb'"vocab"\s*:\s*\{', _ENTRY)
-        self._merges = _batches(text, rb'"merges"\s*:\s*\[', _MERGE)
-        cuts = sorted((b[0].start, b[-1].stop) for b in (self._vocabulary, self._merges) if b)
-        edges = [0, *(edge for cut in cuts for edge in cut), len(text)]
-        rest = b"".join(
-            text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)
-        )
-        #: `tokenizer.json`, with its vocabulary and merges emptied.
-        self.document: Json = parse_object(rest, "tokenizer.json") if text else {}
+class StoredVocabulary:
+    """The tokens by number, with their scores or merges, and without the added ones."""
 
-    def vocabulary(self) -> Iterator[tuple[str, int]]:
-        if unread := self.document["model"].get("vocab") or self.document["model"].get("merges"):
-            raise QtoolError("damaged", f"tokenizer.json has a malformed entry: {unread!r:.60}")
-        for batch in self._vocabulary:
-            yield from self._parsed(b"{%s}", batch).items()
+    def __init__(self) -> None:
+        self.tokens: list[str] = []
+        #: The numbers that no token has. They hold placeholders.
+        self.gaps: set[int] = set()
+        self.scores: NDArray[np.float32] | None = None
+        self.merges: Value | None = None
+        #: The types of the tokens, which only `tokenizer.model` states.
+        self.types: NDArray[np.int32] | None = None
 
-    def merges(self) -> Iterator[list[str]]:
-        for batch in self._merges:
-            for merge in self._parsed(b"[%s]", batch):
-                yield merge.split(" ") if isinstance(merge, str) else merge
+    def set_numbered(self, batches: Iterable[dict[str, int]]) -> None:
+        texts: list[str] = []
+        listed = array("q")
+        for batch in batches:
+            texts += batch
+            listed.extend(batch.values())
+        numbers = np.array(listed, np.int64)
+        if np.array_equal(numbers, np.arange(len(texts))):
+            self.tokens = texts
+            return
+        if not 0 <= numbers.min() <= numbers.max() < MAX_TOKENS:
+            raise QtoolError("limit", f"a token's number is not between 0 and {MAX_TOKENS:,}")
+        places = np.full(numbers.max() + 1, -1)
+        places[numbers] = np.arange(len(texts))
+        if np.count_nonzero(places >= 0) < len(texts):
+            raise QtoolError("damaged", "the vocabulary gives one number to several tokens")
+        self.gaps = set(np.flatnonzero(places < 0).tolist())
+        self.tokens = [
+            texts[place] if place >= 0 else placeholder(number)
+            for number, place in enumerate(places.tolist())
+        ]
 
-    def _parsed(self, brackets: bytes, batch: slice) -> Any:
-        try:
-            return json.loads(brackets % self._text[batch].rstrip().removesuffix(b","))
-        except ValueError as error:
-            raise QtoolError("damaged", f"tokenizer.json is not valid JSON: {error}") from None
+    def set_scored(self, batches: Iterable[list[list[Any]]]) -> None:
+        scores = array("f")
+        for text, score in chain.from_iterable(batches):
+            self.tokens.append(text)
+            scores.append(score)
+        self.scores = np.array(scores, np.float32)
 
-    def steps(self, stage: str) -> list[Json]:
-        """The normalizers, pre-tokenizers or post-processors, however they are nested."""
-        return list(_flattened(self.document.get(stage)))
-
-    def added(self) -> dict[int, Json]:
-        """The tokens that `tokenizer.json` matches before it splits the text."""
-        return {int(token["id"]): token for token in self.document.get("added_tokens") or ()}
-
-    def added_by_config(self) -> dict[int, Json]:
-        older = self.folder.json("added_tokens.json")
-        found = {int(number): {"content": text} for text, number in older.items()}
-        listed = self.config.get("added_tokens_decoder") or {}
-        return found | {int(number): token for number, token in listed.items()}
-
-
-def _batches(text: bytes, opening: bytes, item: bytes) -> list[slice]:
-    """Where the items of one long list or object are, a few thousand at a time."""
-    found, batches = re.search(opening, text), []
-    batch = re.compile(rb"(?:\s*+%s\s*+,?){1,8192}+" % item)
-    while found and (found := batch.match(text, found.end())):
-        batches.append(slice(*found.span()))
-    return batches
+    def set_merges(self, batches: Iterable[list[Any]]) -> None:
+        """Each merge is a pair, or two texts with a space between them."""
+        self.merges = pack_texts(map(_spelled, batches))
 
 
-def _flattened(step: Json | None) -> Iterator[Json]:
-    if step and step["type"] == "Sequence":
-        (listed,) = (value for value in step.values() if isinstance(value, list))
-        for inner in listed:
-            yield from _flattened(inner)
-    elif step:
-        yield step
+def _spelled(merges: list[Any]) -> list[str]:
+    if not merges or isinstance(merges[0], str):
+        return merges
+    spelled = list(map(" ".join, merges))
+    if "".join(spelled).count(" ") != len(spelled):
+        # No text has such a space by the time it is merged. It is stored as a byte-level one.
+        return [f"{left.replace(' ', 'Ġ')} {right.replace(' ', 'Ġ')}" for left, right in merges]
+    return spelled
+
+
+def read_tokenizer_json(folder: SideFiles) -> tuple[Json, StoredVocabulary] | None:
+    """The document, with its two long lists emptied, and what was in those."""
+    data = folder.data("tokenizer.json")
+    if data is None:
+        return None
+    windows = (data[start : start + _WINDOW] for start in range(0, len(data), _WINDOW))
+    vocabulary, rest, start = StoredVocabulary(), b"", 0
+    try:
+        decoded = codecs.iterdecode(windows, json.detect_encoding(data))
+        data = b"".join(map(str.encode, decoded))
+        while found := _LONG_LIST.search(data, start):
+            items = _LongList(data, found)
+            if found[1] == b"merges":
+                vocabulary.set_merges(items)
+            elif found[2] == b"{":
+                vocabulary.set_numbered(items)
+            else:
+                vocabulary.set_scored(items)
+            rest, start = rest + data[start : found.start(2)] + b"null", items.end
+    except (UnicodeError, json.JSONDecodeError, RecursionError) as error:
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+        message = f"tokenizer.json is cut off, or is not valid JSON: {reason:.100}"
+        raise QtoolError("damaged", message.removesuffix(" at")) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise QtoolError("damaged", f"tokenizer.json has a malformed entry: {error}") from None
+    return parse_object(rest + data[start:], "tokenizer.json"), vocabulary
+
+
+class _LongList:
+    """The items of a JSON list or object, parsed some thousands at a time."""
+
+    def __init__(self, data: bytes, found: re.Match[bytes]) -> None:
+        self._data, self._opening = data, found[2].decode()
+        self._whole = _WHOLE_ENTRIES if found[2] == b"{" else _WHOLE_ITEMS.get(found[3])
+        #: Where reading has got to: in the end, just past the closing bracket.
+        self.end = found.end(2)
+
+    def __iter__(self) -> Iterator[Any]:
+        closing, limit = "}" if self._opening == "{" else "]", self.end + _WINDOW
+        while True:
+            cut = self._whole and self._whole.match(self._data, self.end, limit)
+            # With no comma in sight, this is the list's last item.
+            window = self._data[self.end : cut.end(1) if cut else self.end + _WINDOW]
+            text = self._opening + codecs.getincrementaldecoder("utf-8")().decode(window)
+            try:
+                items, length = json.JSONDecoder().raw_decode(text + closing if cut else text)
+            except json.JSONDecodeError as error:
+                if not cut or not error.msg.startswith("Unterminated string"):
+                    raise
+                limit = self.end + len(text[1 : error.pos].encode())  # the comma was in a token
+                continue
+            yield items
+            if not cut or length <= len(text):
+                self.end += len(text[1:length].encode())
+                return
+            self.end, limit = cut.end(), cut.end() + _WINDOW
+
+
+def read_vocab_json(folder: SideFiles) -> StoredVocabulary | None:
+    """A BPE as older releases store it, in `vocab.json` and `merges.txt`."""
+    numbers, merges = folder.json("vocab.json"), folder.text("merges.txt")
+    if not numbers or merges is None:
+        return None
+    vocabulary, lines = StoredVocabulary(), merges.split("\n")
+    vocabulary.set_numbered([numbers])
+    listed = islice(lines, lines[0].startswith("#version"), None)
+    vocabulary.set_merges(in_batches(filter(None, listed)))
+    return vocabulary
+
+
+def read_vocab_txt(folder: SideFiles) -> StoredVocabulary | None:
+    """A WordPiece vocabulary as older releases store it, with a token on each line."""
+    text = folder.text("vocab.txt")
+    if text is None:
+        return None
+    vocabulary, lines = StoredVocabulary(), text.removesuffix("\n").split("\n")
+    vocabulary.set_numbered([{line.rstrip(): number for number, line in enumerate(lines)}])
+    return vocabulary

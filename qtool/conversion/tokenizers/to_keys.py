@@ -1,170 +1,383 @@
-"""A Hugging Face tokenizer as the keys from which llama.cpp builds the same one."""
+"""A folder's tokenizer as the keys from which llama.cpp builds the same one.
 
-import struct
-from typing import NamedTuple
+The keys are the nearest that GGUF has. They are then described in their turn, and compared with the
+folder: whatever differs is either a habit of llama.cpp, or a fault.
+"""
 
-import qtool.conversion.tokenizers.sentencepiece as sentencepiece
-import qtool.conversion.tokenizers.splitting as splitting
-from qtool.conversion.tokenizers.files import TokenizerFiles
-from qtool.conversion.tokenizers.special import special_keys, template_keys
-from qtool.conversion.tokenizers.vocabulary import BYTE, NORMAL, Vocabulary
-from qtool.errors import Finding, QtoolError, Severity, listing
+import json
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+import qtool.conversion.tokenizers.keys as names
+from qtool.conversion.tokenizers.by_name import GEMMA4_PARSED
+from qtool.conversion.tokenizers.checking import check_bytes, check_rows
+from qtool.conversion.tokenizers.comparing import (
+    TokenizerComparison,
+    misordered,
+    unreached_words,
+)
+from qtool.conversion.tokenizers.description import (
+    BYTE_LEVEL,
+    CONTROL,
+    NORMAL,
+    SENTENCEPIECE,
+    SPACE,
+    UNIGRAM,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    WORDPIECE,
+    TokenizerDescription,
+    placeholder,
+)
+from qtool.conversion.tokenizers.from_folder import BAD_CONTENTS, FolderTokenizer, read_folder
+from qtool.conversion.tokenizers.from_keys import describe_keys, needs_phi3_name, usual_lstrip
+from qtool.conversion.tokenizers.habits import habits
+from qtool.conversion.tokenizers.packing import in_batches, pack_numbers, pack_texts
+from qtool.conversion.tokenizers.pipeline import LOWERCASE, STRIP_ACCENTS, steps, tokens_around
+from qtool.conversion.tokenizers.sentencepiece import read_tokenizer_model
+from qtool.conversion.tokenizers.splitting import BY_NAME
+from qtool.conversion.tokenizers.templates import variables_used
+from qtool.errors import Finding, QtoolError, Severity
 from qtool.formats.gguf.values import Keys, array_of, value_of
 from qtool.jsontext import Json
 from qtool.models.side_files import SideFiles
 
-PRE = "tokenizer.ggml.pre"
-_PREFIX, _EOS = "tokenizer.ggml.add_space_prefix", "tokenizer.ggml.eos_token_id"
-#: The values of `PRE` under which llama.cpp adds BOS unless a key says otherwise.
-_ADDING_BOS = ("default", "llama-bpe", "tekken")
-#: The vocabulary of StarCoder, Granite and SmolLM, for which the converter says so all the same.
-_STARCODER_SIZE = 49152
+#: The scores that llama.cpp's converter gives, and one below that of any merge.
+_ADDED_SCORE, _PADDING_SCORE, _UNMERGED_SCORE = -1000, -10000, -1e9
+#: For these the converter writes two keys even where they repeat llama.cpp's defaults.
+_STATING_DEFAULTS, _STARCODER_SIZE = ("llama", "mistral", "mixtral"), 49152
+_WITH_TOKEN_TYPES = ("bert", "roberta", "xlm-roberta")
+_NEWLINE_BESIDE_TEXT = re.compile(r"\n[^\n]|[^\n]\n")
 
 
 def tokenizer_keys(
     files: SideFiles, config: Json, rows: int, pre: str | None
 ) -> tuple[Keys, list[Finding]]:
-    """The `tokenizer.*` keys for a model whose embedding has `rows` rows."""
-    tokenizer = _Tokenizer(files, config, rows, pre)
-    return tokenizer.keys, tokenizer.findings
+    """The `tokenizer.*` keys for a model whose embedding has `rows` rows.
+
+    `pre` is the user's name for the pre-tokenizer, which is then taken on trust. A way in which
+    llama.cpp would differ from transformers is an error among the findings, or a note for a habit.
+    """
+    folder = read_folder(files, config)
+    if folder is None:
+        raise QtoolError(
+            "missing_tokenizer",
+            "there is no tokenizer.json or tokenizer.model beside the weights, and llama.cpp "
+            "needs the tokenizer inside the file; download them into the folder",
+        )
+    kind = folder.description.kind
+    if kind not in (BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM, "BPE"):
+        message = f"the tokenizer is a {kind:.40} model, but llama.cpp has only"
+        raise QtoolError("unknown_tokenizer", f"{message} BPE, WordPiece and Unigram")
+    findings = list(check_rows(folder.description, rows))
+    if findings and findings[0].severity == "error":
+        raise QtoolError("mismatch", findings[0].message)
+    writer = _KeyWriter(folder, rows, pre)
+    return writer.keys, findings + writer.findings
 
 
-def tokenizer_files(keys: Keys) -> tuple[dict[str, bytes], Json, list[Finding]]:
-    """The tokenizer's files by name, and its entries for `config.json`."""
-    return {}, {}, [Finding("tokenizer", "error", "qtool cannot yet write a tokenizer's files")]
-
-
-class _Habits(NamedTuple):
-    tokens_as_marked: bool
-    states_defaults: bool
-
-
-class _Tokenizer:
-    """`pre` is the user's word for the pre-tokenizer, which is then not examined."""
-
-    def __init__(self, folder: SideFiles, config: Json, size: int, pre: str | None) -> None:
-        kind = str(config.get("model_type"))
-        model = _Habits(kind.startswith("phi3"), kind in ("llama", "mistral", "mixtral"))
+class _KeyWriter:
+    def __init__(self, folder: FolderTokenizer, rows: int, pre: str | None) -> None:
         self.keys: Keys = {}
         self.findings: list[Finding] = []
-        try:
-            self._read(TokenizerFiles(folder), config, model, Vocabulary(size), pre)
-        except (LookupError, TypeError, AttributeError, ValueError, struct.error) as error:
-            message = f"the tokenizer's files are damaged or of an unknown kind ({error!r:.100})"
-            raise QtoolError("damaged", message) from None
-
-    def _read(
-        self,
-        files: TokenizerFiles,
-        config: Json,
-        model: _Habits,
-        vocabulary: Vocabulary,
-        pre: str | None,
-    ) -> None:
-        is_byte_level = any(step["type"] == "ByteLevel" for step in files.steps("pre_tokenizer"))
-        if not is_byte_level and (proto := files.folder.data("tokenizer.model")):
-            self._from_sentencepiece(files, sentencepiece.parse(proto), vocabulary, model, pre)
-        elif not files.document:
-            raise QtoolError(
-                "missing_tokenizer",
-                "there is no tokenizer.json or tokenizer.model beside the weights, and llama.cpp "
-                "needs the tokenizer inside the file; download them into the folder",
-            )
-        elif (kind := files.document["model"].get("type", "BPE")) != "BPE":
-            message = f"tokenizer.json is a {kind} model, but qtool writes only BPE tokenizers"
-            raise QtoolError("unknown_tokenizer", message)
-        elif not is_byte_level and files.document["model"].get("byte_fallback"):
-            prefix = splitting.has_space_prefix(files, trusted=bool(pre))
-            vocabulary.put_ranked(files.vocabulary(), files.merges())
-            vocabulary.add(files.added_by_config() | files.added())
-            self._add_scored(vocabulary, prefix, pre)
+        self._folder, self._source, self._rows = folder, folder.description, rows
+        self._count = min(rows, len(self._source.tokens))
+        self._types = np.full(rows, UNUSED, np.int32)
+        self._types[: self._count] = self._source.types[:rows]
+        self._is_splitting_settled = bool(pre)
+        if self._source.kind == SENTENCEPIECE:
+            self._write_sentencepiece(pre)
+        elif self._source.kind == UNIGRAM:
+            self._write_unigram(pre)
+        elif self._source.kind == WORDPIECE:
+            self._write_wordpiece(pre)
         else:
-            self._from_byte_level(files, vocabulary, pre, is_byte_level)
-        if NORMAL not in vocabulary.types:
-            raise QtoolError("damaged", "the tokenizer's vocabulary has no tokens")
-        self.keys["tokenizer.ggml.tokens"] = array_of(vocabulary.texts(), "string")
-        self.keys["tokenizer.ggml.token_type"] = array_of(vocabulary.types, "int32")
-        size = len(vocabulary.tokens)
-        states_bos = self.keys[PRE].plain in _ADDING_BOS
-        states_bos |= model.states_defaults and size == _STARCODER_SIZE
-        self.keys |= special_keys(files, config, size, states_bos)
-        if "tokenizer.ggml.merges" in self.keys and _EOS not in self.keys:
-            message = "no token is named to end a text, so llama.cpp would stop at token 11"
-            self._report("warning", f"{message}; add --set {_EOS}=NUMBER")
-        self.keys |= template_keys(files)
-        self._add_options(files, model)
-        if vocabulary.beyond:
-            names = listing(dict.fromkeys(vocabulary.beyond))
-            self._report("note", f"the embedding has no row for the token {names}; it is left out")
+            self._write_byte_level(pre)
+        self.keys[names.TOKENS] = pack_texts(in_batches(self._spelled_tokens()))
+        self.keys[names.TYPES] = pack_numbers(self._types, "int32")
+        self._write_adding()
+        self._write_roles()
+        self._write_templates()
+        self._write_options()
+        self._verify()
 
-    def _from_byte_level(
-        self, files: TokenizerFiles, vocabulary: Vocabulary, pre: str | None, is_byte_level: bool
-    ) -> None:
-        if not pre and not is_byte_level:
-            raise splitting.unknown(files)
-        pre = pre or splitting.byte_level_name(files)
-        for text, number in files.vocabulary():
-            vocabulary.put(number, text)
-        vocabulary.add(files.added_by_config() | files.added())
-        merges = (" ".join([part.replace(" ", "Ġ") for part in pair]) for pair in files.merges())
-        self.keys |= {"tokenizer.ggml.model": value_of("gpt2"), PRE: value_of(pre)}
-        self.keys["tokenizer.ggml.merges"] = array_of(merges, "string")
+    def _set(self, key: str, plain: str | bool | int) -> None:
+        self.keys[key] = value_of(plain)
 
-    def _from_sentencepiece(
-        self,
-        files: TokenizerFiles,
-        proto: sentencepiece.SentencePiece,
-        vocabulary: Vocabulary,
-        model: _Habits,
-        pre: str | None,
-    ) -> None:
-        if not proto.is_bpe and not pre:
-            raise QtoolError(
-                "unknown_tokenizer",
-                "tokenizer.model is not a BPE model, so llama.cpp would split text in other "
-                f"places; to accept that, add --set {PRE}=default",
+    def _report(self, code: str, severity: Severity, message: str) -> None:
+        self.findings.append(Finding(code, severity, message))
+
+    def _spelled_tokens(self) -> Iterator[str]:
+        is_wordpiece = self._source.kind == WORDPIECE
+        for text, type in zip(self._source.tokens, self._types.tolist(), strict=False):
+            if is_wordpiece and type == NORMAL:
+                yield text[2:] if text.startswith("##") and text != "##" else SPACE + text
+            else:
+                yield text
+        yield from map(placeholder, range(self._count, self._rows))
+
+    def _write_byte_level(self, pre: str | None) -> None:
+        self._set(names.MODEL, "gpt2")
+        self._set(names.PRE, pre or self._pre_tokenizer())
+        self.keys[names.MERGES] = self._source.merges or pack_texts([])
+
+    def _pre_tokenizer(self) -> str:
+        """The most usual of the names under which every build of llama.cpp is exact."""
+        source, rows = self._source, self._folder.pre_tokenizers
+        if not rows:
+            self._is_splitting_settled = True
+            patterns = " then ".join(source.rules.patterns or ()) or "none"
+            self._report(
+                "tokenizer",
+                "error",
+                f"the pre-tokenizer in tokenizer.json ({patterns:.300}) is not one that qtool "
+                "knows, and under a wrong name llama.cpp would tokenize wrongly; if you know its "
+                f"name there, add --set {names.PRE}=NAME",
             )
-        if proto.normalizes and not files.document:
-            self._report("warning", "tokenizer.model normalizes characters, but llama.cpp does not")
-        for number, (text, score, type) in enumerate(proto.pieces):
-            vocabulary.put(number, text, type, score)
-        vocabulary.add(files.added_by_config(), model.tokens_as_marked)
-        added = files.added()
-        if not model.tokens_as_marked:
-            added = {n: token for n, token in added.items() if vocabulary.lacks(n, token)}
-        vocabulary.add(added, model.tokens_as_marked)
-        prefix = files.config.get("add_prefix_space")
-        if not isinstance(prefix, bool):
-            prefix = proto.space_prefix
-            prefix = splitting.has_space_prefix(files, trusted=True) if files.document else prefix
-        self._add_scored(vocabulary, prefix, pre)
+            return "default"
+        wanted = source.rules.ignores_merges
+        alike = [row for row in rows if row.ignores_merges == wanted and row.suits_every_build]
+        # Where the merges reach every token, it makes no difference whether they are ignored.
+        if alike and alike[0] is not rows[0] and unreached_words(source):
+            return alike[0].name
+        return rows[0].name
 
-    def _add_scored(self, vocabulary: Vocabulary, prefix: bool, pre: str | None) -> None:
-        self.keys |= {"tokenizer.ggml.model": value_of("llama"), PRE: value_of(pre or "default")}
-        self.keys["tokenizer.ggml.scores"] = array_of(vocabulary.scores, "float32")
-        if not prefix:
-            self.keys[_PREFIX] = value_of(False)
-        if BYTE not in vocabulary.types:
-            message = (
-                "the tokenizer has no tokens for bytes, so llama.cpp fails on a rare character"
-            )
-            self._report("warning", message)
+    def _write_sentencepiece(self, pre: str | None) -> None:
+        source = self._source
+        if self._suits_gemma4():
+            self._set(names.MODEL, "gemma4")
+            assert source.merges is not None
+            self.keys[names.MERGES] = source.merges
+            parsed = [n for n in source.numbers(GEMMA4_PARSED).values() if n < self._rows]
+            self._types[parsed] = USER_DEFINED
+            scores = np.full(self._rows, _ADDED_SCORE, np.float32)
+        else:
+            self._set(names.MODEL, "llama")
+            self._set(names.PRE, pre or "default")
+            scores = self._sentencepiece_scores()
+        self.keys[names.SCORES] = pack_numbers(scores, "float32")
+        if source.rules.space_prefix == "never":
+            self._set(names.SPACE_PREFIX, False)
 
-    def _add_options(self, files: TokenizerFiles, model: _Habits) -> None:
-        options = {"clean_spaces": files.config.get("clean_up_tokenization_spaces")}
-        if model.states_defaults and _PREFIX not in self.keys:
-            options["add_space_prefix"] = files.config.get("add_prefix_space")
-        for step in files.steps("normalizer") + files.steps("pre_tokenizer"):
-            if step["type"] == "NFC":
-                options["normalizer.nfc"] = True
-            elif step["type"] == "Metaspace":
-                options["metaspace.prepend_scheme"] = step.get("prepend_scheme")
-        for key, value in options.items():
-            if isinstance(value, str if key.startswith("metaspace") else bool):
-                self.keys[f"tokenizer.ggml.{key}"] = value_of(value)
-        stripping = [n for n, token in files.added().items() if token.get("rstrip")]
-        if stripping:
-            self.keys["tokenizer.ggml.rstrip_token_ids"] = array_of(stripping, "int32")
+    def _suits_gemma4(self) -> bool:
+        """Whether it is Gemma 4's, for which llama.cpp has merges, but cuts at line ends."""
+        source = self._source
+        if not self._folder.model_type.startswith("gemma4") or source.merges is None:
+            return False
+        lines = (n for n, text in enumerate(source.tokens) if "\n" in text)
+        return source.rules.space_prefix == "never" and not any(
+            source.types[n] == NORMAL and _NEWLINE_BESIDE_TEXT.search(source.tokens[n])
+            for n in lines
+        )
 
-    def _report(self, severity: Severity, message: str) -> None:
-        self.findings.append(Finding("tokenizer", severity, message))
+    def _sentencepiece_scores(self) -> NDArray[np.float32]:
+        """llama.cpp joins the pair whose token scores highest, so scores follow the merges."""
+        source, count = self._source, self._count
+        is_ordinary = source.types[:count] == NORMAL
+        scores = np.full(self._rows, _PADDING_SCORE, np.float32)
+        scores[:count][source.is_added[:count]] = _ADDED_SCORE
+        trained = self._trained_scores()
+        if source.merges is not None:
+            ranks = source.merge_outcome.ranks[:count]
+            is_merged = is_ordinary & (ranks >= 0)
+            if trained is None or misordered(ranks, trained, is_merged):
+                trained = np.where(is_merged, -ranks, _UNMERGED_SCORE).astype(np.float32)
+                trained[source.is_added[:count]] = _ADDED_SCORE
+        assert trained is not None
+        np.copyto(scores[:count], trained, where=source.types[:count] != UNUSED)
+        return scores
+
+    def _trained_scores(self) -> NDArray[np.float32] | None:
+        """The scores in `tokenizer.model`, as the converter writes them, if its tokens agree."""
+        source, count = self._source, self._count
+        try:
+            proto = read_tokenizer_model(self._folder.files)
+        except QtoolError as error:
+            if error.code not in BAD_CONTENTS:
+                raise
+            return None  # tokenizer.json is whole, and transformers reads nothing else
+        if proto is None or proto.vocabulary.scores is None or proto.vocabulary.types is None:
+            return None
+        pieces = proto.vocabulary.tokens[:count]
+        is_same = np.zeros(count, bool)
+        is_same[: len(pieces)] = [a == b for a, b in zip(pieces, source.tokens, strict=False)]
+        if source.merges is not None and (~is_same & (source.types[:count] == NORMAL)).any():
+            return None
+        listed = (n for n in self._folder.listed_by_config() if 0 <= n < count)
+        is_same[[number for number in listed if source.is_added[number]]] = False
+        kept = np.flatnonzero(is_same)
+        scores = np.full(count, _ADDED_SCORE, np.float32)
+        scores[kept] = proto.vocabulary.scores[kept]
+        is_unknown = (proto.vocabulary.types[kept] == UNKNOWN) & (self._types[kept] == CONTROL)
+        self._types[kept[is_unknown]] = UNKNOWN
+        return scores
+
+    def _write_unigram(self, pre: str | None) -> None:
+        source, rules = self._source, self._source.rules
+        assert source.scores is not None
+        scores = np.full(self._rows, _PADDING_SCORE, np.float32)
+        scores[: self._count] = source.scores[: self._rows]
+        if source.roles.get("unk", self._rows) < self._count:
+            self._types[source.roles["unk"]] = UNKNOWN
+        self._set(names.MODEL, "t5")
+        self._set(names.PRE, pre or "default")
+        self.keys[names.SCORES] = pack_numbers(scores, "float32")
+        self._set(names.SPACE_PREFIX, rules.space_prefix != "never")
+        self._set(names.COLLAPSE_SPACES, rules.collapses_spaces)
+        if rules.charsmap:
+            self.keys[names.CHARSMAP] = pack_numbers(np.frombuffer(rules.charsmap, "u1"), "uint8")
+
+    def _write_wordpiece(self, pre: str | None) -> None:
+        normalizers = self._source.rules.normalizers
+        self._set(names.MODEL, "bert")
+        self._set(names.PRE, pre or "jina-v2-en")  # the converter's name, which llama.cpp ignores
+        self._set(names.LOWERCASE_KEY, LOWERCASE in normalizers)
+        if (STRIP_ACCENTS in normalizers) != (LOWERCASE in normalizers):
+            self._set(names.STRIP_ACCENTS_KEY, STRIP_ACCENTS in normalizers)
+
+    @property
+    def _appended(self) -> tuple[int, ...]:
+        """llama.cpp cannot generate after a prompt that it has ended with EOS."""
+        return () if self._source.generates else self._source.after
+
+    def _write_adding(self) -> None:
+        """A flag is written where it is not llama.cpp's default, or where the files state it."""
+        source, folder, model = self._source, self._folder, self.keys[names.MODEL].plain
+        known = BY_NAME.get(self.keys[names.PRE].plain) if model == "gpt2" else None
+        processors = [step["type"] for step in steps(folder.document, "post_processor")]
+        is_stated = {
+            role: "ByteLevel" in processors or f"add_{role}_token" in folder.settings
+            for role in ("bos", "eos")
+        }
+        is_stated["bos"] |= not known or known.adds_bos
+        is_stated["bos"] |= folder.model_type in _STATING_DEFAULTS and self._rows == _STARCODER_SIZE
+        if source.before or is_stated["bos"]:
+            self._set(names.ADD_BOS, bool(source.before) or model == "gemma4")
+        if source.after or is_stated["eos"] or model == "t5":
+            self._set(names.ADD_EOS, bool(self._appended))
+        # Between two texts llama.cpp puts EOS, if it is added at all, and then the separator.
+        if between := tokens_around(folder.document, pair=True)[1]:
+            separators = (source.roles.get("sep"), source.roles.get("eos"))
+            has_more = len(between) > len(self._appended)
+            self._set(names.ADD_SEP, has_more and between[-1] in separators)
+
+    def _write_roles(self) -> None:
+        source = self._source
+        roles = {role: number for role, number in source.roles.items() if number < self._rows}
+        if source.before:
+            roles["bos"] = source.before[0]
+        if self._appended:
+            roles["eos"] = self._appended[-1]
+            if source.kind == WORDPIECE:
+                roles["sep"] = self._appended[-1]
+        if names.ADD_SEP in self.keys and self.keys[names.ADD_SEP].plain and "eos" in roles:
+            roles.setdefault("sep", roles["eos"])
+        for role, number in roles.items():
+            self._set(names.ROLE_KEYS[role], number)
+        if source.generates:
+            self._write_stops(roles.get("eos"))
+
+    def _write_stops(self, eos: int | None) -> None:
+        """GGUF has three keys. They go first to the tokens that llama.cpp does not know by name."""
+        source = self._source
+        for number in source.stops:
+            if number >= self._rows:
+                message = f"the stop token {source.named(number)} is beyond the embedding's rows"
+                self._report("stop_tokens", "note", f"{message}, so it is left out")
+        stops = [number for number in source.stops if number < self._rows] or self._harmless_stop()
+        by_name = source.stops_by_name(surely=True)
+        unknown = [number for number in stops if number not in by_name]
+        # A template's `eos_token` is the first key's, so that stays the tokenizer's if it can.
+        first = [eos] if eos is not None and eos in stops else stops[:1]
+        if len(unknown) >= len(names.STOP_KEYS) and first[0] in by_name:
+            first = []
+        keyed = list(dict.fromkeys(first + unknown))
+        for key, number in zip(names.STOP_KEYS, keyed, strict=False):
+            self._set(key, number)
+        # The last key is the one with no other use: llama.cpp ends an interrupted turn with EOT.
+        free = reversed(names.STOP_KEYS[len(keyed) :])
+        for key, number in zip(free, (n for n in stops if n not in keyed), strict=False):
+            self._set(key, number)
+
+    def _harmless_stop(self) -> list[int]:
+        """Without a key llama.cpp would stop at token 11, which is mostly a comma."""
+        by_name = [n for n in sorted(self._source.stops_by_name()) if n < self._rows]
+        found = by_name + np.flatnonzero(self._types == UNUSED)[:1].tolist()
+        message = "the model's files name no stop token (eos_token_id)"
+        if found:
+            self._report("stop_tokens", "note", f"{message}, so only special tokens stop the file")
+        else:
+            message += ", and llama.cpp would stop at an ordinary one; name one in config.json"
+            self._report("stop_tokens", "error", message)
+        return found[:1]
+
+    def _write_templates(self) -> None:
+        templates = dict(self._source.templates)
+        if "default" in templates:
+            self._set(names.TEMPLATE, templates.pop("default"))
+        for name, text in templates.items():
+            self._set(f"{names.TEMPLATE}.{name}", text)
+        if templates:
+            self.keys[names.TEMPLATE_NAMES] = array_of(templates, "string")
+
+    def _write_options(self) -> None:
+        source, folder, rules = self._source, self._folder, self._source.rules
+        if isinstance(cleans := folder.settings.get("clean_up_tokenization_spaces"), bool):
+            self._set(names.CLEAN_SPACES, cleans)
+        states_prefix = isinstance(folder.settings.get("add_prefix_space"), bool)
+        if states_prefix and folder.model_type in _STATING_DEFAULTS:
+            has_prefix = rules.space_prefix != "never" and source.kind in (SENTENCEPIECE, UNIGRAM)
+            self._set(names.SPACE_PREFIX, has_prefix)
+        known = BY_NAME.get(self.keys[names.PRE].plain) if names.PRE in self.keys else None
+        if "NFC" in rules.normalizers or (known and known.has_nfc):
+            self._set(names.NFC_KEY, "NFC" in rules.normalizers)
+        has_metaspace = any(
+            s["type"] == "Metaspace" for s in steps(folder.document, "pre_tokenizer")
+        )
+        if has_metaspace and rules.space_prefix != "unconditional":
+            self._set(names.PREPEND_SCHEME, rules.space_prefix)
+        if folder.model_type in _WITH_TOKEN_TYPES:
+            self._set(names.TOKEN_TYPE_COUNT, folder.config.get("type_vocab_size", 2))
+        if source.lstrip != usual_lstrip(source):
+            self.keys[names.LSTRIP] = array_of(sorted(source.lstrip), "int32")
+        if source.rstrip:
+            self.keys[names.RSTRIP] = array_of(sorted(source.rstrip), "int32")
+
+    def _verify(self) -> None:
+        source = self._source
+        name = "phi-3" if needs_phi3_name(source, source.rstrip) else "model"
+        written = describe_keys(self.keys | {"general.name": value_of(name)})
+        assert written is not None
+        written.generates = source.generates
+        comparison = TokenizerComparison(source, written, "the folder", "llama.cpp")
+        if any(comparison.templates()):
+            self._define_variables(written)
+        faults = [*written.faults, *check_bytes(written)]
+        reported = {found.code for found in self.findings if found.severity == "error"}
+        for found in comparison.differences(splitting=not self._is_splitting_settled):
+            if found.code != "stop_tokens" or found.code not in reported:
+                faults.append(
+                    Finding(found.code, "note" if found.is_mild else "error", found.message)
+                )
+        self.findings += [*faults, *habits(source, written)]
+        if self._folder.keeps_digits:
+            message = "the file sets digits apart as tokenizer.json does, though transformers 5"
+            self._report("tokenizer", "note", f"{message} omits that step")
+        if self._folder.has_unfit_class:
+            message = "transformers would load this tokenizer with a class of another kind"
+            self._report("tokenizer", "note", f"{message}; the file follows the tokenizer's own")
+
+    def _define_variables(self, written: TokenizerDescription) -> None:
+        """llama.cpp gives a template only BOS and EOS, from the keys. Have it set its own."""
+        wanted, given = variables_used(self._source), variables_used(written)
+        lines = [
+            f"{{% set {name} = {json.dumps(wanted.get(name, ''), ensure_ascii=False)} %}}\n"
+            for name in sorted(wanted | given)
+            if wanted.get(name) != given.get(name)
+        ]
+        written.templates["default"] = "".join(lines) + written.templates["default"]
+        self._set(names.TEMPLATE, written.templates["default"])
