@@ -15,7 +15,6 @@ from qtool.layouts.producers.gguf.writer import (
     ProjectorWriter,
 )
 from qtool.layouts.writer import WriteTarget
-from qtool.models.side_files import SideFiles
 from qtool.planning.model import PreparedModel
 from qtool.planning.options import OutputOptions, as_texts
 from qtool.schemes.tensor import Tensor
@@ -36,9 +35,8 @@ def as_gguf(
 
     from qtool.conversion.to_gguf import to_gguf  # which takes long to import
 
-    files = SideFiles(source.folder) if source.folder else None
     with blame(source.label):
-        folder = ModelFolder(source.config, source.tensors, files)
+        folder = ModelFolder(source.config, source.tensors, source.side_files)
         converted, *towers = to_gguf(folder, edits.assigned, vision=not flags.no_vision)
     header = GgufHeader(edits.applied(converted.keys), edits.edited, mix)
     model = _converted(ConvertedWriter, source, destination, converted, header)
