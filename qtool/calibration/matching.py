@@ -1,27 +1,28 @@
 """Which statistics are a tensor's, under either side's names, and whether they are this model's."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Gathered, Stacked, broadcast, crop, reshape, transpose, whole
+from qtool.arrays import Array, reshape
 from qtool.calibration.reading import Entries
+from qtool.calibration.rearranging import rearranged
 from qtool.calibration.statistics import first_values
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.errors import QtoolError, listing
-from qtool.models.architectures import architecture_of
-from qtool.models.gguf_names import EMBEDDING, HEAD, Naming, Origin, without_expert
+from qtool.conversion.pairing import pairing_model
+from qtool.errors import QtoolError, listing, reason_of
+from qtool.kernels.operands import Shape
+from qtool.models.gguf_names import EMBEDDING, HEAD
+from qtool.models.identify import model_of_folder
+from qtool.models.rules.architecture import Architecture
+from qtool.models.rules.steps import run_backward, run_forward
+from qtool.models.rules.tensors import TensorRule
 from qtool.schemes.fitting.moments import Moments
-from qtool.schemes.scaled import constant
 from qtool.schemes.tensor import Tensor
 
 #: The cosine between sampled weights. Fine-tuning and quantizing stay far above it.
 _LEAST_LIKENESS = 0.5
-_EXPERT = re.compile(r"\.experts\.(\d+)\.")
-_FUSED = re.compile(r".*\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(\.weight)?")
 
 
 def match(
@@ -31,16 +32,22 @@ def match(
 
     Those are the source's own tensors, or the same model's as a GGUF file has them.
     """
-    matcher = _Matcher(entries, _naming(source))
-    matrices = [t for t in tensors.values() if len(t.shape) > 1 and t.size and not t.problem]
-    found = {t.name: moments for t in matrices if (moments := matcher.find(t))}
+    matrices = {
+        t.name: t for t in tensors.values() if len(t.shape) > 1 and t.size and not t.problem
+    }
+    model = _model(entries, source, tensors)
+    matcher = _Matcher(entries, matrices)
+    matcher.match_by_name(model)
+    if model:
+        matcher.match_by_rules(model)
+    found = matcher.checked()
     # An output head may be stored by one side and tied by the other.
-    strays = [name for name in entries.moments if name not in matcher.used]
-    strays = [name for name in strays if name != HEAD and not name.startswith("lm_head.")]
+    unused = [name for name in entries.moments if name not in matcher.used]
+    unused = [name for name in unused if name != HEAD and not name.startswith("lm_head.")]
     is_part = source.single or (not source.is_folder and source.config)
-    if not found or (strays and not is_part):
-        why = f"{source.label} has nothing like {listing(strays or entries.moments)}"
-        if matcher.naming is None and entries.is_imatrix != (source.container == "gguf"):
+    if not found or (unused and not is_part):
+        why = f"{source.label} has nothing like {listing(unused or entries.moments)}"
+        if model is None and entries.is_imatrix != (source.container == "gguf"):
             why += ", and qtool does not know llama.cpp's names for its architecture"
         raise _misfit(entries, why)
     if matcher.likeness and np.mean(matcher.likeness) < _LEAST_LIKENESS:
@@ -53,131 +60,106 @@ def _misfit(entries: Entries, why: str) -> QtoolError:
     return QtoolError("other_model", message, entries.label)
 
 
-def _naming(source: Checkpoint) -> Naming | None:
+def _model(
+    entries: Entries, source: Checkpoint, tensors: Mapping[str, Tensor]
+) -> Architecture | None:
+    """The model, with rules that follow the forms in which each side has its tensors."""
     if source.container == "gguf":
-        return Naming.of(source.files[0].facts.values)
-    if not (known := architecture_of(source.config)):
-        return None
-    architecture, config = known
-    heads = {"head_count": "num_attention_heads", "head_count_kv": "num_key_value_heads"}
-    values = {
-        f"{architecture.name}.attention.{key}": config.count(name)
-        for key, name in heads.items()
-        if name in config
-    }
-    return Naming(architecture, values)
+        return pairing_model(source.files[0].facts.keys(), tensors, {}, entries.moments)
+    if entries.is_imatrix:
+        return model_of_folder(source.config, source.tensors, in_gguf=entries.moments)
+    return model_of_folder(source.config, entries.moments)
 
 
 class _Matcher:
-    def __init__(self, entries: Entries, naming: Naming | None) -> None:
+    def __init__(self, entries: Entries, matrices: Mapping[str, Tensor]) -> None:
         self.entries = entries
-        self.naming = naming
+        self.matrices = matrices
+        self.found: dict[str, Moments] = {}
         self.used: set[str] = set()
         self.likeness: list[float] = []
-        #: The name of each entry, by the standard name of the original tensor.
-        self._keys: dict[str | None, str] = {}
-        if naming:
-            standard = naming.original if entries.is_imatrix else naming.architecture.standard_name
-            self._keys = {standard(key): key for key in entries.moments}
 
-    def find(self, tensor: Tensor) -> Moments | None:
-        moments = self._from_imatrix(tensor) if self.entries.is_imatrix else self._own(tensor)
-        try:
-            if moments:
-                moments.check(tensor.shape)
-        except QtoolError as error:
-            raise _misfit(self.entries, f"for '{tensor.name}', {error}") from None
-        return moments
+    def match_by_name(self, model: Architecture | None) -> None:
+        """Entries that have a tensor's name, perhaps as another class of the model spells it."""
+        keys = {model.standard_name(key): key for key in self.entries.moments} if model else {}
+        for name, tensor in self.matrices.items():
+            key = name if name in self.entries.moments else None
+            key = key or (keys.get(model.standard_name(name)) if model else None)
+            if moments := self._take(key, tensor.shape):
+                self.found[name] = moments
+                self._compare_weights(key, tensor.data)
 
-    def _take(self, key: str | None) -> Moments | None:
+    def match_by_rules(self, model: Architecture) -> None:
+        """Entries that have the names of the other side of the conversion."""
+        other_side = self.matrices if self.entries.is_imatrix else self.entries.moments
+        names = {model.standard_name(name): name for name in other_side}
+        for rule in model.rules:
+            try:
+                if self.entries.is_imatrix:
+                    self._from_gguf_names(rule, names)
+                else:
+                    self._to_gguf_names(rule, names)
+            except QtoolError as error:
+                why = f"for {listing(rule.targets)}, {reason_of(error)}"
+                raise _misfit(self.entries, why) from None
+        has_plain_head = HEAD in self.matrices and HEAD not in self.found
+        if has_plain_head and EMBEDDING in self.found and not self.entries.is_imatrix:
+            self.found[HEAD] = self.found[EMBEDDING]
+
+    def checked(self) -> dict[str, Moments]:
+        for name, moments in self.found.items():
+            try:
+                moments.check(self.matrices[name].shape)
+            except QtoolError as error:
+                raise _misfit(self.entries, f"for '{name}', {error}") from None
+        return {name: self.found[name] for name in self.matrices if name in self.found}
+
+    def _to_gguf_names(self, rule: TensorRule, keys: Mapping[str, str]) -> None:
+        if not all(name in self.matrices for name in rule.targets):
+            return
+        sources = run_backward(rule.steps, [self.matrices[name].data for name in rule.targets])
+        if len(sources) != len(rule.sources):
+            raise QtoolError("shape", "the number of experts differs")
+        own_keys, shapes = [keys.get(name) for name in rule.sources], [s.shape for s in sources]
+        statistics = list(map(self._take, own_keys, shapes))
+        if len(sources) == 1:
+            self._compare_weights(own_keys[0], sources[0])
+        if rule.steps:
+            statistics = rearranged(rule.steps, shapes, statistics)
+        self._keep(rule.targets, statistics)
+
+    def _from_gguf_names(self, rule: TensorRule, stored_names: Mapping[str, str]) -> None:
+        """A lone shard may have only some of a layer's experts, so shapes go by the first."""
+        names = tuple(stored_names.get(name, "") for name in rule.sources)
+        present = [self.matrices[name] for name in names if name and name not in self.found]
+        if not present:
+            return
+        shapes = rule.sources.values() if len(names) > 1 else [present[0].shape]
+        placeholders = [Array(shape, "float32") for shape in shapes]
+        target_shapes = [array.shape for array in run_forward(rule.steps, placeholders)]
+        statistics = list(map(self._take, rule.targets, target_shapes))
+        if rule.steps:
+            statistics = rearranged(rule.steps, target_shapes, statistics, backward=True)
+        self._keep(names, statistics)
+
+    def _keep(self, names: tuple[str, ...], statistics: list[Moments | None]) -> None:
+        pairs = zip(names, statistics, strict=True)
+        self.found |= {name: moments for name, moments in pairs if name and moments}
+
+    def _take(self, key: str | None, shape: Shape) -> Moments | None:
+        """An imatrix has its means flat, with a stack's matrices one after the other."""
         if key is None or key not in self.entries.moments:
             return None
         self.used.add(key)
-        return self.entries.moments[key]
+        moments, stacked = self.entries.moments[key], (*shape[:-2], shape[-1])
+        if self.entries.is_imatrix and moments.diagonal.size == prod(stacked):
+            return Moments(reshape(moments.diagonal, stacked))
+        return moments
 
-    def _from_imatrix(self, tensor: Tensor) -> Moments | None:
-        name, shape, naming = tensor.name, tensor.shape, self.naming
-        key, transposed = name, False
-        if naming and name not in self.entries.moments:
-            if fused := _FUSED.fullmatch(name):
-                keys = [f"blk.{fused[1]}.ffn_{part}_exps.weight" for part in fused[2].split("_")]
-                self.used.update(keys)
-                key = keys[0]
-            else:
-                standard = without_expert(naming.architecture.standard_name(name))
-                key = self._keys.get(standard, "")
-                transposed = naming.architecture.transposes and key.startswith("blk.")
-        if not (moments := self._take(key)):
-            return None
-        means, wanted = moments.diagonal, (*shape[:-2], shape[-2 if transposed else -1])
-        if (expert := _EXPERT.search(name)) and not means.size % wanted[-1]:
-            start = min(int(expert[1]) * wanted[-1], means.size)
-            means = crop(means, (slice(start, min(start + wanted[-1], means.size)),))
-        return Moments(
-            reshape(means, wanted) if means.size == prod(wanted) else means, transposed=transposed
-        )
-
-    def _own(self, tensor: Tensor) -> Moments | None:
-        naming, key = self.naming, tensor.name
-        if naming and key not in self.entries.moments:
-            if origin := naming.origin(tensor.name, tensor.shape):
-                return self._converted(naming, tensor, origin)
-            key = self._keys.get(naming.architecture.standard_name(key), "")
-        self._compare(key, tensor.data)
-        return self._take(key)
-
-    def _converted(self, naming: Naming, tensor: Tensor, origin: Origin) -> Moments | None:
-        if origin.stacked:
-            return self._experts(tensor, origin)
-        key = self._keys.get(origin.names[0])
-        if key is None and tensor.name == HEAD:
-            key = self._keys.get(naming.original(EMBEDDING))
-        self._compare(key, transpose(tensor.data) if origin.transposed else tensor.data)
-        if not (moments := self._take(key)):
-            return None
-        sensitivity = moments.sensitivity
-        if origin.rows and sensitivity and sensitivity.shape == origin.rows.shape:
-            sensitivity = Gathered(sensitivity, 0, origin.rows)
-        return replace(moments, sensitivity=sensitivity, transposed=False)
-
-    def _experts(self, tensor: Tensor, origin: Origin) -> Moments | None:
-        experts = [self._take(self._keys.get(name)) for name in origin.names]
-        if not any(experts):
-            return self._fused_experts(tensor)
-        stacks: list[Array | None] = []
-        for field in ("diagonal", "correlation", "sensitivity"):
-            arrays: list[Array | None] = [getattr(own, field, None) for own in experts]
-            shapes = {array.shape for array in arrays if array}
-            if len(shapes) > 1:
-                raise _misfit(self.entries, f"the experts of '{tensor.name}' differ in shape")
-            stacks.append(_stack(arrays, shapes.pop()) if shapes else None)
-        assert stacks[0]
-        return Moments(stacks[0], stacks[1], stacks[2])
-
-    def _fused_experts(self, tensor: Tensor) -> Moments | None:
-        """Where the original has its experts stacked, with each one's gate above its up rows."""
-        layer, part = re.findall(r"blk\.(\d+)\.ffn_(\w+)_exps", tensor.name)[0]
-        for key in self.entries.moments:
-            fused = _FUSED.fullmatch(key)
-            if fused and fused[1] == layer and part in (parts := fused[2].split("_")):
-                moments = self._take(key)
-                assert moments and moments.sensitivity
-                *stack, rows = whole(moments.sensitivity.shape)
-                length = rows.stop // len(parts)
-                own = slice(parts.index(part) * length, (parts.index(part) + 1) * length)
-                return replace(moments, sensitivity=crop(moments.sensitivity, (*stack, own)))
-        return None
-
-    def _compare(self, key: str | None, matrix: Array) -> None:
-        """The first row is the first in every order that a converter gives the rows."""
+    def _compare_weights(self, key: str | None, matrix: Array) -> None:
+        """Note how like the matrix is to the one that the statistics were measured on."""
         if (theirs := self.entries.samples.get(key or "")) is not None and len(matrix.shape) == 2:
             ours = first_values(matrix).astype(np.float64)
             if ours.shape == theirs.shape and ours.any() and theirs.any():
                 with np.errstate(all="ignore"):
                     self.likeness.append(ours @ theirs / np.sqrt((ours @ ours) * (theirs @ theirs)))
-
-
-def _stack(arrays: list[Array | None], shape: tuple[int, ...]) -> Array:
-    """An expert that no token reached has zeros."""
-    nothing = broadcast(constant(0), shape)
-    return Stacked([Cast(array, "float32", "inf", "") if array else nothing for array in arrays])

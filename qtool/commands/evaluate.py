@@ -147,7 +147,7 @@ def _prepared(
     if runtime == "llama.cpp" and other.container == "gguf":
         evaluation.require_llama_cpp()
         return _Candidate(other, None, findings)
-    tensors, notes = undo_renaming(other.files, other.tensors, original.files, original.tensors)
+    _, tensors, notes = undo_renaming(original, other)
     run.notes.relay(note for note in notes if note.severity != "note")
     return _Candidate(other, evaluation.paired(other, tensors), findings)
 

@@ -41,7 +41,7 @@ class Costs:
         a: Checkpoint,
         b: Checkpoint,
     ) -> None:
-        tensors = undo_renaming(a.files, a.tensors, b.files, b.tensors)[0]
+        tensors = undo_renaming(a, b).a
         self._names = {tensor.name: name for name, tensor in reversed(tensors.items())}
         named = {name: replace(tensors[name], name=name) for name in self._names.values()}
         calibration = Calibration(sources, notes, path, a, named)

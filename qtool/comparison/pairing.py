@@ -61,7 +61,9 @@ def _rename(pattern: str, text: str) -> Rename:
 def pair_up(notes: Notes, a: Checkpoint, b: Checkpoint, renames: list[Rename]) -> list[Pair]:
     """A's tensors in their order, and then those that only B has."""
     unused = set(renames)
-    ours, theirs = _renamed(notes, a, b, renames, unused), _renamed(notes, b, a, renames, unused)
+    common = undo_renaming(a, b)
+    notes.relay(common.notes)
+    ours, theirs = _renamed(a, common.a, renames, unused), _renamed(b, common.b, renames, unused)
     for rule in filter(unused.__contains__, renames):
         notes.add("unused_rename", "warning", f"--rename '{rule}' changes no name")
     if len(ours) == len(theirs) == 1:
@@ -74,10 +76,8 @@ def pair_up(notes: Notes, a: Checkpoint, b: Checkpoint, renames: list[Rename]) -
 
 
 def _renamed(
-    notes: Notes, side: Checkpoint, other: Checkpoint, renames: list[Rename], unused: set[Rename]
+    side: Checkpoint, tensors: Mapping[str, Tensor], renames: list[Rename], unused: set[Rename]
 ) -> Mapping[str, Tensor]:
-    tensors, findings = undo_renaming(side.files, side.tensors, other.files, other.tensors)
-    notes.relay(findings)
     if not renames:
         return tensors
     renamed: dict[str, Tensor] = {}

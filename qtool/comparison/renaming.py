@@ -1,38 +1,41 @@
 """Undoing what converters do to names and rows, so that a model pairs with its original."""
 
-import importlib
+from typing import NamedTuple
 
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import Finding
 from qtool.formats.base import Contents
 from qtool.schemes.tensor import Tensor
 
-#: For each container whose converters rename tensors, the module that has its `undo`.
-_MODULES = {
-    "gguf": "qtool.conversion.pairing",
-    "onnx": "qtool.layouts.producers.onnx.names",
-}
+
+class CommonNames(NamedTuple):
+    """Each side's tensors under the names by which they pair. A tensor keeps its own `name`."""
+
+    a: dict[str, Tensor]
+    b: dict[str, Tensor]
+    notes: list[Finding]
 
 
-def undo_renaming(
-    files: list[Contents],
-    tensors: dict[str, Tensor],
-    other_files: list[Contents],
-    other_tensors: dict[str, Tensor],
-) -> tuple[dict[str, Tensor], list[Finding]]:
-    """One side's tensors under the names by which they pair, and notes on what was undone.
+def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
+    names = CommonNames(a.tensors, b.tensors, [])
+    gguf_a, gguf_b = _file_of(a, "gguf"), _file_of(b, "gguf")
+    gguf = gguf_a or gguf_b
+    if gguf and not (gguf_a and gguf_b) and a.tensors.keys().isdisjoint(b.tensors):
+        from qtool.conversion.pairing import pair_with_gguf
 
-    Call it for each side, with the other side as it was before. A tensor keeps its own `name`.
-    """
-    containers = {contents.container for contents in (*files, *other_files)}
-    notes: list[Finding] = []
-    for container, module in _MODULES.items():
-        if container in containers:
-            own, other = (_file_of(side, container) for side in (files, other_files))
-            undo = importlib.import_module(module).undo
-            tensors, found = undo(own, tensors, other, other_tensors)
-            notes += found
-    return tensors, notes
+        converted, original = (a, b) if gguf_a else (b, a)
+        sides = pair_with_gguf(gguf, converted.tensors, original.config, original.tensors)
+        of_a, of_b = sides if gguf_a else sides[::-1]
+        names = CommonNames(of_a.tensors, of_b.tensors, of_a.notes + of_b.notes)
+    onnx_a, onnx_b = _file_of(a, "onnx"), _file_of(b, "onnx")
+    if onnx_a or onnx_b:
+        from qtool.layouts.producers.onnx.names import undo
+
+        in_a, notes_on_a = undo(onnx_a, names.a, onnx_b, b.tensors)
+        in_b, notes_on_b = undo(onnx_b, names.b, onnx_a, a.tensors)
+        names = CommonNames(in_a, in_b, names.notes + notes_on_a + notes_on_b)
+    return names
 
 
-def _file_of(files: list[Contents], container: str) -> Contents | None:
-    return next((contents for contents in files if contents.container == container), None)
+def _file_of(checkpoint: Checkpoint, container: str) -> Contents | None:
+    return next((each for each in checkpoint.files if each.container == container), None)

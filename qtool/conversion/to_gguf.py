@@ -2,21 +2,30 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from qtool.conversion.arranging import TWO_STEPS, arrange, table
+import numpy as np
+
+from qtool.arrays import InMemory
 from qtool.conversion.card import card_keys, sampling_keys
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
 from qtool.conversion.tokenizers import PRE, tokenizer_keys
-from qtool.errors import Finding, QtoolError
-from qtool.formats.gguf.values import plain_values, value_of
-from qtool.models.architectures import ARCHITECTURES, architecture_of
-from qtool.models.gguf_names import EMBEDDING, HEAD, Naming
-from qtool.models.side_files import SideFiles
+from qtool.errors import Finding, QtoolError, listing
+from qtool.formats.gguf.values import value_of
+from qtool.models.architectures import ARCHITECTURES
+from qtool.models.audit import Audit, audit_checkpoint, by_standard_name
+from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder
+from qtool.models.rules.architecture import Architecture
+from qtool.models.rules.tensors import TensorRule, zeros
+from qtool.models.sentence_transformers import sentence_pipeline
+from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
 
-#: sentence-transformers' ways of making one vector of many, with llama.cpp's numbers for them.
-_POOLINGS = {"mean": 1, "cls": 2, "lasttoken": 3}
+_TWO_STEPS = (
+    "make a float GGUF file with llama.cpp's convert_hf_to_gguf.py, which qtool can then quantize"
+)
+_UNMERGED_LORA = re.compile(r"\.(base_layer|lora_[AB]|lora_embedding_[AB])\.")
 
 
 def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) -> list[Converted]:
@@ -24,63 +33,116 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
 
     `edits` are those of `--set`. They are not applied here, but may name the pre-tokenizer.
     """
-    findings: list[Finding] = []
-    if not source.config or source.files is None:
+    config, files = source.config, source.files
+    if not config or files is None:
         raise QtoolError(
             "usage",
             "a GGUF file is a whole model, so the source must be another GGUF file, or a Hugging "
             "Face folder with its config.json and tokenizer",
         )
-    config, tensors, folder = source.config, source.tensors, source.files
-    if (found := architecture_of(config)) is None:
-        name = config.get("architectures") or config.get("model_type")
-        known = ", ".join(kind for model in ARCHITECTURES.values() for kind in model.variants)
-        message = f"qtool does not write the architecture {name!r:.80}, only {known}"
-        raise QtoolError("unknown_architecture", f"{message}; {TWO_STEPS}")
-    model, settings = found
-    numbers = model.hyperparameters(settings)
-    findings += [
-        Finding("runs_differently", "warning", f"llama.cpp will run this model differently: {how}")
-        for how in numbers.ignored
-    ]
-    own = {f"{model.name}.{k}": value_of(v) for k, v in (numbers.keys | _pooling(folder)).items()}
-    # A class such as LlamaModel has no head, and serves for embeddings.
-    is_headless = bool(re.search(r"(?<!Head)Model\b", str(config.get("architectures"))))
-    is_tied = is_headless or bool(settings.get("tie_word_embeddings", True))
-    arranged = arrange(Naming(model, plain_values(own)), tensors, is_tied, findings)
-    made = {name: table(name, values) for name, values in numbers.tables.items()}
-    made |= {name: one.tensor(name) for name, one in arranged.items()}
-    size = made[EMBEDDING].shape[0]
-    if HEAD not in made and not is_headless and "tie_word_embeddings" not in settings:
-        message = "the embedding will serve as the absent output head, though config.json is silent"
-        findings.append(Finding("tied", "warning", message))
-    if HEAD in made and made[HEAD].shape != made[EMBEDDING].shape:
-        raise QtoolError("shape", "the output head and the embedding differ in shape")
-    if settings.count("vocab_size", size) != size:
-        raise settings.wrong("vocab_size", f"{size}, the number of rows of the embedding")
-    tokenizer, faults = tokenizer_keys(folder, config, size, split_type(edits.get(PRE, ""))[1])
+    model, tensors = _model_and_tensors(source)
+    audit = audit_checkpoint(model, tensors)
+    converted = convert_tensors(model, tensors)
+    findings = converted.findings
+    findings += audit.findings() + model.obstacles() + _left_out(audit)
+    if (pipeline := sentence_pipeline(files)) and pipeline.dense_layers:
+        layers = listing(layer.folder for layer in pipeline.dense_layers)
+        message = f"the dense layer in {layers} has no place in the architecture '{model.name}'"
+        findings.append(Finding("tensors", "error", message))
+    pre_tokenizer = split_type(edits.get(PRE, ""))[1]
+    tokenizer, faults = tokenizer_keys(files, config, model.config.vocabulary, pre_tokenizer)
     findings += faults
-    keys = {"general.architecture": value_of(model.name), "general.type": value_of("model")}
-    keys |= sampling_keys(folder, findings)
-    keys |= card_keys(folder, config, _counts(made), tokenizer, findings) | own | tokenizer
-    names = {name: one.source_names() for name, one in arranged.items()}
-    return [Converted(keys, made, names, lambda name: arranged[name].blocks(), findings=findings)]
+    converted.keys = (
+        {ARCHITECTURE_KEY: value_of(model.name), "general.type": value_of("model")}
+        | sampling_keys(files, findings)
+        | card_keys(files, config, _counts(model, converted.tensors), tokenizer, findings)
+        | converted.keys
+        | tokenizer
+    )
+    return [converted]
 
 
-def _counts(tensors: dict[str, Tensor]) -> tuple[int, int, int]:
+def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Converted:
+    """The model's own keys, and all its GGUF tensors whose sources are there in the right shape."""
+    header = model.header()
+    made = {
+        name: replace(Tensor.plain(name, InMemory(values)), stored={})
+        for name, values in header.tables.items()
+    }
+    origins: dict[str, tuple[TensorRule, list[Tensor]]] = {}
+    for rule in model.layout:
+        if not isinstance(rule, TensorRule):
+            made[rule.target] = zeros(rule.target, rule.shape)
+            continue
+        sources = [tensors[name] for name in rule.sources if name in tensors]
+        for tensor in sources:
+            _require_real(tensor)
+        if [tensor.shape for tensor in sources] == list(rule.sources.values()):
+            made |= rule.forward(sources)
+            origins |= dict.fromkeys(rule.targets, (rule, sources))
+
+    def exact_blocks(name: str) -> Blocks:
+        rule, sources = origins[name]
+        return rule.exact_blocks(sources, name)
+
+    names = {name: tuple(t.name for t in sources) for name, (_, sources) in origins.items()}
+    findings = model.findings + header.findings
+    return Converted(header.keys, made, names, exact_blocks, findings=findings)
+
+
+def _model_and_tensors(source: ModelFolder) -> tuple[Architecture, dict[str, Tensor]]:
+    """The model, and its tensors by standard name, with a head only if it is not the embedding."""
+    config = source.config
+    if lora := [name for name in source.tensors if _UNMERGED_LORA.search(name)]:
+        raise QtoolError(
+            "unsupported",
+            f"{listing(lora)} belongs to a LoRA that is unmerged, and its scale is not recorded; "
+            "save the adapter alone, with its adapter_config.json, or merge it before saving",
+        )
+    if (model := model_of_folder(config, source.tensors, source.files)) is None:
+        name = config.get("architectures") or config.get("model_type")
+        known = sorted({v.model_type for each in ARCHITECTURES.values() for v in each.variants})
+        message = f"qtool does not write the architecture {name!r:.80}, only {', '.join(known)}"
+        raise QtoolError("unknown_architecture", f"{message}; {_TWO_STEPS}")
+    tensors = by_standard_name(model, source.tensors)
+    head, embedding = f"{model.head_module}.weight", f"{model.embedding_module}.weight"
+    if head in tensors and embedding in tensors and _are_equal(tensors[head], tensors[embedding]):
+        del tensors[head]
+        model = type(model)(model.config | {"tie_word_embeddings": True}, tensors)
+    return model, tensors
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """A trained head differs at once, so only a copy is read to its end."""
+    if first is second:
+        return True
+    if first.shape != second.shape or first.problem or second.problem:
+        return False
+    a, b = first.data, second.data
+    return all(np.array_equal(a.values(box), b.values(box)) for box in a.pieces())
+
+
+def _require_real(tensor: Tensor) -> None:
+    if tensor.problem:
+        raise tensor.problem
+    if not tensor.real:
+        message = f"it is {tensor.type} with no scale, so not a weight that llama.cpp can use"
+        raise QtoolError("missing_scale", message, tensor.place)
+
+
+def _left_out(audit: Audit) -> list[Finding]:
+    findings = []
+    if tower := audit.spare.get("tower"):
+        message = f"only the text model is written, without {listing(tower)}"
+        findings.append(Finding("dropped", "warning", message))
+    if draft := audit.spare.get("draft"):
+        message = f"llama.cpp has no place for this model's draft layers: {listing(draft)}"
+        findings.append(Finding("dropped", "note", message))
+    return findings
+
+
+def _counts(model: Architecture, tensors: dict[str, Tensor]) -> tuple[int, int, int]:
     """The values that every token uses, those of one expert, and the number of experts."""
-    stacks = [tensor for tensor in tensors.values() if len(tensor.shape) == 3]
-    experts, stacked = stacks[0].shape[0] if stacks else 0, sum(stack.size for stack in stacks)
+    experts = model.config.experts
+    stacked = sum(tensor.size for name, tensor in tensors.items() if "_exps." in name)
     return sum(t.size for t in tensors.values()) - stacked, stacked // max(experts, 1), experts
-
-
-def _pooling(folder: SideFiles) -> dict[str, int]:
-    given = folder.json("1_Pooling/config.json")
-    if not given:
-        return {}
-    chosen = [key for key, value in given.items() if key.startswith("pooling_mode_") and value]
-    mode = str(given.get("pooling_mode") or "+".join(key.split("_")[2] for key in chosen))
-    if mode not in _POOLINGS or len(chosen) > 1 or "pooling_mode_mean_sqrt_len_tokens" in chosen:
-        message = f"llama.cpp has no pooling like that of 1_Pooling/config.json ({mode})"
-        raise QtoolError("unsupported", message)
-    return {"pooling_type": _POOLINGS[mode]}

@@ -13,6 +13,7 @@ from qtool.commands.run import Run
 from tests.support import calibrated_models as models
 from tests.support.calibrated_models import EMBEDDING, FIXTURE, weight
 from tests.support.helpers import read_safetensors, refused, run
+from tests.support.model_folders import edit_json
 
 DOWN, QUERY = weight(0, "mlp.down_proj"), weight(0, "self_attn.q_proj")
 ARGUMENTS = "quantize", "model", "out.safetensors", "--type=int4", "--calibration=stats.safetensors"
@@ -89,6 +90,9 @@ def test_sensitivities_follow_llama_cpps_order_of_rows(tmp_path):
 def test_an_imatrix_is_cut_into_experts(tmp_path):
     modules = {f"block_sparse_moe.experts.{n}.w1": (32, 64) for n in range(3)}
     models.llama(tmp_path, layers=1, modules=modules)
+    mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    sizes = {"num_local_experts": 3, "intermediate_size": 32, "hidden_size": 64}
+    edit_json(tmp_path / "config.json", **mixtral, **sizes)
     means = {"blk.0.ffn_gate_exps.weight": np.repeat(np.float32([1, 0, 3]), 64)}
     found = moments_of(tmp_path, models.write_legacy_imatrix(tmp_path / "a.dat", means))
     assert {name: own.diagonal.load().mean() for name, own in found.items()} == {

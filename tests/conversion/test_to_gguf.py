@@ -1,5 +1,6 @@
 """From a Hugging Face folder to a GGUF file."""
 
+import json
 import re
 
 import numpy as np
@@ -44,7 +45,7 @@ def expected_tensors(config, tensors, architecture):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_architecture_is_arranged_and_undone(kind, tmp_path, out):
-    config = config_of(kind, 32, attention_bias=kind == "llama")
+    config = config_of(kind, 32, **({"attention_bias": True} if kind == "llama" else {}))
     tensors = tensors_of(config)
     file = converted(tmp_path, config, tensors)
     expected = expected_tensors(config, tensors, file.keys["general.architecture"])
@@ -71,7 +72,7 @@ def test_rows_are_right_across_pieces(tmp_path, out, small_pieces):
 def test_keys_have_llama_cpps_names_and_types(tmp_path):
     card = "\ufeff---\r\nlicense: mit\r\nlanguage:\r\n- no\r\n---\r\n# Tiny"
     folder = tmp_path / "models--org--Tiny-Chat" / "snapshots" / "0123abcd"
-    rope = {"rope_type": "yarn", "factor": 2, "rope_theta": 1e6, "beta_fast": 16}
+    rope = {"rope_type": "yarn", "factor": 2, "rope_theta": 1e6}
     sampling = {"top_k": 20, "temperature": 1, "repetition_penalty": 1.5, "do_sample": True}
     write_model(folder, config_of("qwen3_moe", rope_parameters=rope), generation_config=sampling)
     (folder / "README.md").write_bytes(card.encode())
@@ -91,7 +92,6 @@ def test_keys_have_llama_cpps_names_and_types(tmp_path):
         "qwen3moe.rope.freq_base": (1e6, "FLOAT32"),
         "qwen3moe.rope.scaling.type": ("yarn", "STRING"),
         "qwen3moe.rope.scaling.factor": (2, "FLOAT32"),
-        "qwen3moe.rope.scaling.yarn_beta_fast": (16, "FLOAT32"),
     }
     assert {key: (file.keys[key], file.kinds[key]) for key in expected} == expected
 
@@ -158,17 +158,18 @@ def with_more(name, dtype=np.float32):
     [
         ("llama", {"architectures": ["OlmoForCausalLM"]}, None, "convert_hf_to_gguf.py"),
         ("llama", {"hidden_act": "relu"}, None, "hidden_act in config.json is 'relu'"),
-        ("qwen2", {"rope_scaling": {"rope_type": "llama3"}}, None, "rope_type in config.json"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, None, "load and be wrong"),
+        ("qwen2", {"rope_scaling": {"rope_type": "llama3"}}, None, "has rope_type 'llama3'"),
+        ("qwen3_moe", {"norm_topk_prob": False}, None, "norm_topk_prob in config.json is False"),
+        ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, None, "uneven"),
         ("llama", {"num_attention_heads": "4"}, None, "num_attention_heads in config.json is '4'"),
-        ("llama", {"num_key_value_heads": 5}, None, "5 heads for the 32 rows"),
+        ("llama", {"num_key_value_heads": 5}, None, "has shape [32, 64], but the model"),
         ("llama", {"num_hidden_layers": 1}, None, "'model.layers.1.input_layernorm.weight'"),
         ("llama", {"num_hidden_layers": 3}, None, "needs 'model.layers.2.input_layernorm"),
-        ("llama", {"vocab_size": 300}, None, "it must be 320"),
+        ("llama", {"vocab_size": 300}, None, "needs [300, 64]"),
         ("llama", {}, with_more("model.layers.0.self_attn.q_norm.weight"), "has no place"),
         ("llama", {}, with_more("model.layers.0.self_attn.q_proj.weight", np.int8), "no scale"),
         ("qwen3", {}, with_more("model.layers.0.self_attn.o_proj.bias"), "has no place"),
-        ("llama", {}, with_more("model.norm.weight"), "does not fit its layer"),
+        ("llama", {}, with_more("model.norm.weight"), "describes needs [64]"),
         (
             "llama",
             {"tie_word_embeddings": False},
@@ -189,30 +190,37 @@ def test_a_model_that_would_be_wrong_is_refused(kind, changes, edit, words, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("gemma2", {"query_pre_attn_scalar": 7}),
-        ("gemma3_text", {"layer_types": ["full_attention"] * 2}),
-        ("qwen3_moe", {"norm_topk_prob": False}),
-        ("mistral", {"sliding_window": 8}),
-    ],
-)
-def test_what_llama_cpp_ignores_is_a_warning(kind, changes, tmp_path, out):
-    for settings in ({}, changes):
-        folder = write_model(tmp_path / "m", config_of(kind, 32, **settings))
-        assert ("differently" in run("convert", folder, out, "--dry-run").err) == bool(settings)
+def test_a_refused_setting_can_be_allowed(tmp_path, out):
+    folder = write_model(tmp_path / "m", config_of("qwen3_moe", norm_topk_prob=False))
+    assert "--allow settings" in refused("convert", folder, out)
+    assert "warning: norm_topk_prob" in run("convert", folder, out, "--allow", "settings").err
 
 
-def test_a_head_that_the_config_does_not_mention_is_a_warning(tmp_path, out):
+def test_a_window_that_llama_cpp_lacks_ends_the_context(tmp_path):
+    assert converted(tmp_path, config_of("mistral")).keys["llama.context_length"] == 64
+    file = converted(tmp_path, config_of("mistral", sliding_window=8))
+    assert file.keys["llama.context_length"] == 8
+
+
+def test_a_scalar_for_which_there_is_no_key_is_folded_into_the_queries(tmp_path, out):
+    tensors = tensors_of(config := config_of("gemma2", query_pre_attn_scalar=8))
+    queries = tensors["model.layers.1.self_attn.q_proj.weight"].astype(np.float32)
+    assert_same(converted(tmp_path, config, tensors).values("blk.1.attn_q.weight"), 2 * queries)
+    run("compare", tmp_path / "m", out, "--exact")
+
+
+def test_only_a_model_that_predicts_tokens_needs_a_head(tmp_path, out):
     tensors = tensors_of(config_of("llama", tie_word_embeddings=True))
-    for kind, warns in (("LlamaForCausalLM", True), ("LlamaModel", False)):
-        folder = write_model(tmp_path / "m", config_of("llama", architectures=[kind]), tensors)
-        assert ("absent output head" in run("convert", folder, out).err) == warns
+    folder = write_model(tmp_path / "m", config_of("llama"), tensors)
+    assert "needs 'lm_head.weight'" in refused("convert", folder, out)
+    write_model(folder, config_of("llama", architectures=["LlamaModel"]), tensors)
+    assert run("convert", folder, out).err == ""
 
 
 def test_a_sentence_model_keeps_its_pooling(tmp_path, out):
     (folder := write_model(tmp_path / "m", config_of("qwen3")) / "1_Pooling").mkdir()
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    (folder.parent / "modules.json").write_text(json.dumps(modules))
     modes = '{"pooling_mode_cls_token": false, "pooling_mode_%s": true}'
     (folder / "config.json").write_text(modes % "lasttoken")
     run("convert", folder.parent, out)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from qtool.arrays import Cast
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import open_source
 from qtool.comparison.renaming import undo_renaming
 from qtool.errors import QtoolError
@@ -68,7 +69,7 @@ def read_everything(path):
     try:
         others = dict.fromkeys(["w", "model.layers.0.self_attn.q_proj.weight"])
         others = dict.fromkeys(others, next(iter(checkpoint.tensors.values()), None))
-        for tensor in undo_renaming(checkpoint.files, checkpoint.tensors, [], others)[0].values():
+        for tensor in undo_renaming(checkpoint, Checkpoint("", others)).a.values():
             assert tensor.problem or tensor.size < 1e6
             if tensor.problem is None:
                 (Cast(tensor.data, overflow="inf") if tensor.real else tensor.data).load()
