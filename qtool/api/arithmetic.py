@@ -16,7 +16,8 @@ from qtool.commands.run import Run
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.kernels.operands import Data, Overflow
-from qtool.schemes.fitting.encoding import Tally, encode_scaled
+from qtool.schemes.fitting.encoding import encode_scaled
+from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.recipe import Recipe, recipe_for
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.settings import OUTPUT_KEYS, choice
@@ -133,6 +134,6 @@ def _encoded(
         scaled = scaled.with_parts(codes, scaled.scale, scaled.zero_point)
     tensor = Tensor("", scaled, recipe.qtype.name, scaled.block_shape, dtype=dtype)
     result = QTensor._of(tensor, threads, has_codes=bool(out))
-    if nans := tally.totals()[2]:
+    if nans := tally.totals().nans:
         warnings.warn(nan_warning(nans), RuntimeWarning, stacklevel=3)
     return result

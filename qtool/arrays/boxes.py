@@ -87,6 +87,12 @@ def covered(blocks: Box, block_shape: Shape, shape: Shape) -> Box:
     return tuple([slice(part.start * b, min(part.stop * b, n)) for part, b, n in triples])
 
 
+def widened_to(box: Box, unit: Shape, shape: Shape) -> Box:
+    """The smallest box that holds this one and is made of whole units."""
+    units, _ = touched(box, unit)
+    return covered(units, unit, shape)
+
+
 @lru_cache(256)
 def band(shape: Shape, block_shape: Shape) -> Shape:
     """The smallest unit made of whole blocks that is contiguous in C order."""

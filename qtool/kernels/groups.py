@@ -1,6 +1,7 @@
-"""Groups of values along rows, each near `scale * (level - zero_point) + offset`.
+"""The kernels that fit and round groups of values under a weight for each column.
 
-These kernels fit any such scheme under weights, and round to it. GGML's types are among them.
+A group is a run of values in a row. Each is close to `scale * (level - zero_point) + offset`,
+where the levels are the type's and the parameters are the group's. GGML's types are such schemes.
 """
 
 from typing import Literal, NamedTuple
@@ -11,11 +12,40 @@ from qtool.kernels.backends import active
 from qtool.kernels.floats import ScaleFormat
 from qtool.kernels.operands import Data
 
-#: The most columns that are rounded together.
+#: The most columns that are rounded together, feeding their errors back to each other.
 SPAN = 256
 
-#: Where a try starts: the scale that just covers the group, that of the other sign, or the best.
+#: The scale that a candidate starts from: the smallest that clips nothing, the smallest such scale
+#: of the other sign, or the best candidate so far.
 COVERING, MIRRORED, BEST = range(3)
+
+#: What a group has besides its scale: nothing, a zero point, or an offset of any real value.
+Offset = Literal["none", "zero_point", "free"]
+
+
+class Candidate(NamedTuple):
+    """One scale for the search to try."""
+
+    start: int  # COVERING, MIRRORED or BEST
+    factor: float  # what that scale is multiplied by
+    shift: float = 0  # by how many steps the levels are moved, if there is an offset
+
+
+class Neighbour(NamedTuple):
+    """A way from the best candidate to parameters that can be stored."""
+
+    scale_step: float  # a factor of the scale; with multipliers, what is added to the scale's
+    offset_step: float = 0  # what is added to the zero point, or to the offset's multiplier
+
+
+class Multipliers(NamedTuple):
+    """The range of the whole numbers that a block's groups store in place of scales and offsets."""
+
+    lowest: int
+    highest: int
+
+
+NO_MULTIPLIERS = Multipliers(0, 0)
 
 
 class Levels(NamedTuple):
@@ -27,23 +57,22 @@ class Levels(NamedTuple):
 
 
 class GroupSearch(NamedTuple):
-    """The settings of one search, which both backends follow."""
+    """The settings of one search. The C backend reads these fields in this order."""
 
     levels: Levels
     length: int  # values in a group
-    #: Groups in a block. Several have whole `multipliers` of units that are fitted to the block.
+    #: Groups in a block. If there are several, the block has one float unit for scales and one for
+    #: offsets, and each group has whole `multipliers` of those.
     groups: int
-    offset: Literal["none", "zero_point", "free"]
+    offset: Offset
     negative: bool  # whether a scale may be negative
     format: ScaleFormat  # of scales and offsets, or of their units
-    unit: float  # what scales count in, if a block is one group
-    multipliers: tuple[int, int]  # the lowest and the highest
-    emphasis: float  # the extra weight of a group's largest value; others get it by their squares
-    #: Float32 rows of (start, factor, shift): a multiple of a scale, and a move of the levels.
-    tries: Data
-    #: Float32 rows that lead from the best try to what can be stored: a factor of the scale or a
-    #: step of its multiplier, and a step of the zero point or of the offset's multiplier.
-    neighbours: Data
+    unit: float  # if a block is one group, a fixed factor of all stored scales, such as nvfp4's
+    multipliers: Multipliers
+    #: A value's weight is multiplied by `1 + emphasis * (value / the group's largest) ** 2`.
+    emphasis: float
+    candidates: Data  # float32 rows, each a `Candidate`
+    neighbours: Data  # float32 rows, each a `Neighbour`
 
 
 class GroupFit(NamedTuple):
@@ -56,11 +85,11 @@ class GroupFit(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """The second moments of some columns, in the form that rounding uses."""
+    """The Hessian of some columns, factored as LDL with pivoting, for rounding with feedback."""
 
     order: Data  # uint8: the columns, in the order in which they are rounded
     pivots: Data  # float32: what each column's error costs, once later ones have made up for it
-    shares: Data  # float32: for each turn, how much of each earlier turn's error it takes on
+    shares: Data  # float32, a lower triangle: how much of each earlier error a column takes on
 
 
 def fit_groups(values: Data, weights: Data, search: GroupSearch) -> GroupFit:
@@ -73,17 +102,23 @@ def fit_groups(values: Data, weights: Data, search: GroupSearch) -> GroupFit:
     blocks, spare = divmod(columns, search.length * search.groups)
     if spare or weights.shape != (columns,) or values.dtype != np.float32:
         raise ValueError(f"cannot fit {values.dtype} {values.shape} under {weights.shape} weights")
-    widths = (blocks * search.groups,) * 2 + (blocks,) * 2
-    fit = GroupFit(*(np.empty((rows, width), np.float32) for width in widths))
+    per_group, per_block = (rows, blocks * search.groups), (rows, blocks)
+    fit = GroupFit(
+        scale=np.empty(per_group, np.float32),
+        offset=np.empty(per_group, np.float32),
+        unit=np.empty(per_block, np.float32),
+        offset_unit=np.empty(per_block, np.float32),
+    )
     if values.size:
         active().fit_groups(values, weights.astype(np.float32, copy=False), search, fit)
     return fit
 
 
 def plan_feedback(moments: Data) -> Feedback | None:
-    """Factor a symmetric float32 matrix of up to `SPAN` rows. None if it is close to singular.
+    """Factor a symmetric float32 Hessian of up to `SPAN` rows. None if it is close to singular.
 
-    The column whose error costs least is rounded last, and so on backwards, ties to the first.
+    The order is built from its end: of the columns left, the one whose error costs least is rounded
+    last. Of columns that cost the same, the first is taken.
     """
     size = len(moments)
     if moments.shape != (size, size) or not 0 < size <= SPAN or moments.dtype != np.float32:
@@ -102,11 +137,12 @@ def round_groups(
     offset: Data | None = None,
     feedback: Feedback | None = None,
 ) -> tuple[Data, float, float]:
-    """The place of each value's level, as uint8, with the sums of squares of values and errors.
+    """The index of each value's level, as uint8, with the sums of squares of values and errors.
 
     `values` is finite float32 `[rows, columns]`, at most `SPAN` wide. Column `c` has the float32
-    parameters `[:, group_of[c]]`. The level is the nearest, with ties to even or down a table;
-    with `feedback`, it is the nearest to the value plus its shares of the errors so far.
+    parameters `[:, group_of[c]]`. Each value gets the nearest level; a tie goes to the even one,
+    or in a table to the lower one. With `feedback`, a value first has its shares of the errors so
+    far added to it.
     """
     rows, columns = values.shape
     parameters = scale, zero_point, offset

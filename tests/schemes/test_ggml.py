@@ -12,7 +12,8 @@ from qtool.errors import QtoolError
 from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.ggml import BLOCKS
 from qtool.schemes.exact import exact_blocks, exact_type
-from qtool.schemes.fitting.encoding import Tally, encode
+from qtool.schemes.fitting.encoding import encode
+from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import recipe_for
 from qtool.schemes.scaled import Scaled

@@ -114,7 +114,7 @@ def _explore(search: GroupSearch, own: _Groups) -> tuple[Data, Data]:
     weight, energy = own.weights.sum(0), (own.weights * own.values * own.values).sum(0)
     best, best_error = starts[0], np.full_like(ends, np.inf)
     best_shift = (middle - ends / best) * _F(0.5) if shifted else zeros
-    for start, factor, move in search.tries:
+    for start, factor, move in search.candidates:
         scale = (best if start == BEST else starts[int(start == MIRRORED)]) * factor
         inverse, shift = 1 / scale, zeros
         if shifted:

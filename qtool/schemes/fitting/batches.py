@@ -1,12 +1,14 @@
-"""Encoding very many tensors, where the objects for each cost more than its work.
+"""Encoding a model of very many tensors, where Python's overhead for each outweighs the work.
 
-Small tensors of one shape are encoded as one stack. Others get their encoder only when it is their
-turn. Either way the first of a kind serves as the pattern for the parts of the rest.
+Small tensors of one shape are encoded together, as one stack. For a larger tensor, the objects
+that encode it are made only when it is read. In both cases, the shapes and dtypes of the codes and
+parameters are taken from a template: the first tensor that had the same shape, dtype and recipe.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -17,153 +19,175 @@ from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3
 from qtool.kernels.operands import Data, Piece
 from qtool.schemes.fitting.encoding import encode, encode_scaled
-from qtool.schemes.fitting.tally import Tally
+from qtool.schemes.fitting.tally import Loss, Tally
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled
 
-_MOST_TENSORS = 512
-_ROLES = ("codes", "scale", "zero_point")
+_MOST_IN_BATCHES = 512
+_MOST_TEMPLATES = 512
+
+#: The attribute of a `Scaled` that an array is.
+_Role = Literal["codes", "scale", "zero_point"]
 
 
 class Encoder:
-    """`encode`, with the same bytes, for many tensors that will be read in about this order."""
+    """Gives the same bytes as `encode`, for many tensors that are read in about the order given."""
 
     def __init__(self) -> None:
-        self._open: dict[object, _Batch] = {}
-        self._tensors = self._values = 0
-        self._patterns: dict[object, Scaled | None] = {}
+        self._open_batches: dict[object, _Batch] = {}
+        self._tensors = self._values = 0  # in all the open batches
+        self._templates: dict[object, Scaled | None] = {}
 
     def encode(
         self, source: Array, recipe: Recipe, tally: Tally, measure: bool, file: str = ""
     ) -> Scaled | Blocks:
-        """A stack keeps to one source `file`, so that a worker reads no other shard's."""
+        """Only tensors of one `file` share a batch, so that a worker reads only its own shard."""
         size, key = source.size, (source.shape, source.dtype, recipe)
-        if key not in self._patterns:
-            if len(self._patterns) == _MOST_TENSORS:
-                self._patterns.clear()
-            is_plain = not (recipe.scale or recipe.scale_dtype == E4M3 or recipe.qtype.block_type)
-            is_plain = is_plain and not recipe.moments
-            self._patterns[key] = encode_scaled(source, recipe, None, False) if is_plain else None
-        if not (like := self._patterns[key]):
+        if key not in self._templates:
+            if len(self._templates) == _MOST_TEMPLATES:
+                self._templates.clear()
+            self._templates[key] = _template(source, recipe)
+        if not (template := self._templates[key]):
             return encode(source, recipe, tally, measure)
-        part: Callable[[int, Array], Array]
+        part: Callable[[_Role, Array], Array]
         if measure and not recipe.lenient and source.shape and 0 < size <= boxes.PIECE // 64:
             batch = self._batch((key, file), recipe, size)
-            part = partial(_Stacked, batch, batch.add(source, tally))
+            part = partial(_BatchedPart, batch, batch.add(source, tally))
         else:
-            part = partial(_Deferred, _Waiting(source, recipe, tally, measure))
-        zero_point = like.zero_point
+            part = partial(_PostponedPart, _Postponed(source, recipe, tally, measure))
+        zero_point = template.zero_point
         if zero_point and recipe.fits_zero_point:
-            zero_point = part(2, zero_point)
-        return like.with_parts(part(0, like.codes), part(1, like.scale), zero_point)
+            zero_point = part("zero_point", zero_point)
+        codes, scale = part("codes", template.codes), part("scale", template.scale)
+        return template.with_parts(codes, scale, zero_point)
 
     def _batch(self, key: object, recipe: Recipe, size: int) -> "_Batch":
         self._tensors, self._values = self._tensors + 1, self._values + size
-        if self._tensors > _MOST_TENSORS or self._values > boxes.PIECE // 4:
+        if self._tensors > _MOST_IN_BATCHES or self._values > boxes.PIECE // 4:
             # A batch is kept in memory until its last tensor is written.
-            self._open, self._tensors, self._values = {}, 1, size
-        if key not in self._open:
-            self._open[key] = _Batch(recipe)
-        return self._open[key]
+            self._open_batches, self._tensors, self._values = {}, 1, size
+        if key not in self._open_batches:
+            self._open_batches[key] = _Batch(recipe)
+        return self._open_batches[key]
 
 
-class _Waiting:
-    __slots__ = ("_made", "measure", "recipe", "source", "tally")
+def _template(source: Array, recipe: Recipe) -> Scaled | None:
+    """None for a recipe that needs the general path."""
+    has_tensor_scale = recipe.scale_dtype == E4M3
+    if recipe.scale or recipe.moments or recipe.qtype.block_type or has_tensor_scale:
+        return None
+    return encode_scaled(source, recipe, tally=None, measure=False)
+
+
+class _Postponed:
+    """A call of `encode_scaled` that is made when its result is first needed."""
+
+    __slots__ = ("_scaled", "measure", "recipe", "source", "tally")
 
     def __init__(self, source: Array, recipe: Recipe, tally: Tally, measure: bool) -> None:
         self.source, self.recipe, self.tally, self.measure = source, recipe, tally, measure
-        self._made: Scaled | None = None
+        self._scaled: Scaled | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Waiting, (self.source, self.recipe, self.tally, self.measure)
+        return _Postponed, (self.source, self.recipe, self.tally, self.measure)
 
-    def part(self, role: int) -> Array:
-        if self._made is None:
-            self._made = encode_scaled(self.source, self.recipe, self.tally, self.measure)
-        part: Array = getattr(self._made, _ROLES[role])
+    def part(self, role: _Role) -> Array:
+        if self._scaled is None:
+            self._scaled = encode_scaled(self.source, self.recipe, self.tally, self.measure)
+        part: Array = getattr(self._scaled, role)
         return part
 
 
-class _Deferred(Array):
-    """One tensor's codes, scales or zero points."""
+class _PostponedPart(Array):
+    """The codes, scales or zero points of a tensor whose encoding is postponed."""
 
-    __slots__ = ("role", "waiting")
+    __slots__ = ("postponed", "role")
 
-    def __init__(self, waiting: _Waiting, role: int, like: Array) -> None:
-        self.shape, self.dtype, self.waiting, self.role = like.shape, like.dtype, waiting, role
+    def __init__(self, postponed: _Postponed, role: _Role, template: Array) -> None:
+        self.shape, self.dtype, self.postponed, self.role = (
+            template.shape,
+            template.dtype,
+            postponed,
+            role,
+        )
 
     def read(self, box: Box) -> Data:
-        return self.waiting.part(self.role).read(box)
+        return self.postponed.part(self.role).read(box)
 
     def pieces(self) -> Iterator[Box]:
-        return self.waiting.part(self.role).pieces()
+        return self.postponed.part(self.role).pieces()
 
     def prepare(self) -> Iterator[Task]:
-        return self.waiting.part(self.role).prepare()
+        return self.postponed.part(self.role).prepare()
 
     @property
     def late(self) -> bool:
-        return self.role > 0 or self.waiting.part(0).late
+        return self.role != "codes" or self.postponed.part("codes").late
 
     @property
     def values_per_element(self) -> int:
-        return self.waiting.part(self.role).values_per_element
+        return self.postponed.part(self.role).values_per_element
 
 
 class _Batch:
+    """Small tensors of one shape, which are all encoded when the first of them is read."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.sources: list[Array] = []
         self.tallies: list[Tally] = []
-        self._made: list[Data] | None = None
+        self._encoded_parts: dict[_Role, Data] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_made": None}
+        return vars(self) | {"_encoded_parts": None}
 
     def add(self, source: Array, tally: Tally) -> int:
         self.sources.append(source)
         self.tallies.append(tally)
-        self._made = None
+        self._encoded_parts = None
         return len(self.sources) - 1
 
-    def part(self, index: int, role: int) -> Data:
-        made = self._made
-        if made is None:
+    def part(self, index: int, role: _Role) -> Data:
+        parts = self._encoded_parts
+        if parts is None:
             try:
-                made = self._encoded(self.sources, self.tallies)
-            except QtoolError:  # then each is done alone, so that the error is the right one's
-                made = []
-            self._made = made
-        if made:
-            found: Data = made[role][index]
+                parts = self._encoded(self.sources, self.tallies)
+            except QtoolError:  # Each is then encoded alone, so the error names the right tensor.
+                parts = {}
+            self._encoded_parts = parts
+        if parts:
+            found: Data = parts[role][index]
         else:
             found = self._encoded([self.sources[index]], [self.tallies[index]])[role][0]
         return found
 
-    def _encoded(self, sources: list[Array], tallies: list[Tally]) -> list[Data]:
+    def _encoded(self, sources: list[Array], tallies: list[Tally]) -> dict[_Role, Data]:
+        """The codes and parameters of the sources, stacked. Each tally is given its loss."""
         stack, recipe = Stacked(sources), self.recipe
         source, box = InMemory(stack.load(), stack.dtype), whole(stack.shape)
-        midpoint = recipe.zero_point and reshape(recipe.zero_point, ())  # if symmetric
+        midpoint = recipe.zero_point and reshape(recipe.zero_point, ())  # of an unsigned type
         recipe = replace(recipe, block_shape=(1, *recipe.block_shape), zero_point=midpoint)
-        scaled = encode_scaled(source, recipe, None, False)
-        made = [getattr(scaled, role).load() for role in _ROLES[: 2 + recipe.fits_zero_point]]
-        decoded = kernels.decode(Piece(made[0], scaled.codes.dtype, scaled.scaling(box)))[0]
+        scaled = encode_scaled(source, recipe, tally=None, measure=False)
+        parts: dict[_Role, Data] = {"codes": scaled.codes.load(), "scale": scaled.scale.load()}
+        if scaled.zero_point and recipe.fits_zero_point:
+            parts["zero_point"] = scaled.zero_point.load()
+        decoded, _ = kernels.decode(Piece(parts["codes"], scaled.codes.dtype, scaled.scaling(box)))
         values = source.values(box).reshape(len(sources), -1).astype(np.float64)
         errors = values - decoded.reshape(values.shape)
         signals, noises = (np.square(each).sum(1).tolist() for each in (values, errors))
         for tally, signal, noise in zip(tallies, signals, noises, strict=True):
-            tally.parts[:] = [(signal, noise, 0)]
-        return made
+            tally.parts[:] = [Loss(signal, noise)]
+        return parts
 
 
-class _Stacked(Array):
-    """One tensor's codes, scales or zero points."""
+class _BatchedPart(Array):
+    """The codes, scales or zero points of one tensor of a batch."""
 
     __slots__ = ("batch", "index", "role")
 
-    def __init__(self, batch: _Batch, index: int, role: int, like: Array) -> None:
-        self.shape, self.dtype = like.shape, like.dtype
+    def __init__(self, batch: _Batch, index: int, role: _Role, template: Array) -> None:
+        self.shape, self.dtype = template.shape, template.dtype
         self.batch, self.index, self.role = batch, index, role
 
     def read(self, box: Box) -> Data:

@@ -1,4 +1,8 @@
-"""Encoding as GGML's block types, as a lazy array of their bytes."""
+"""Encoding as GGML's block types: the table of their encoders, and the lazy array of their bytes.
+
+An encoder turns some rows of one matrix into rows of blocks. This module does all the rest: it
+cuts a tensor into pieces, refuses values that are not finite, and finds the columns' weights.
+"""
 
 from collections.abc import Iterator
 
@@ -6,40 +10,47 @@ import numpy as np
 
 from qtool import kernels
 from qtool.arrays import Array, Box, pieces
-from qtool.arrays.boxes import covered, extent, relative, replace_axis, touched
-from qtool.errors import QtoolError
-from qtool.kernels.block_structs import BLOCK_STRUCTS, BlockStruct, join_blocks
-from qtool.kernels.dtypes import E8M0, FLOAT4
+from qtool.arrays.boxes import extent, relative, replace_axis, widened_to
+from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.ggml import BLOCKS
-from qtool.kernels.groups import Feedback, GroupFit, GroupSearch
 from qtool.kernels.operands import Data, Piece, Shape
-from qtool.schemes.fitting.candidates import Effort, block_search, levels_of
-from qtool.schemes.fitting.fitter import nan_error
+from qtool.schemes.fitting import scalar_blocks
+from qtool.schemes.fitting.block_rows import BlockEncoder, Effort, RowsToEncode
 from qtool.schemes.fitting.guessing import guessed_weights
-from qtool.schemes.fitting.moments import SPAN, InputStatistics, spans, stacked
+from qtool.schemes.fitting.moments import SPAN, MatrixMoments, matrix_indices
+from qtool.schemes.fitting.refusals import infinity_error, nan_error
 from qtool.schemes.fitting.tally import Tally
-from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 
-_HALF_LIMIT = kernels.largest("float16")
+#: The encoder of each GGML type that qtool writes. Each of these has a row in `TYPES` too.
+ENCODERS: dict[str, BlockEncoder] = dict.fromkeys(BLOCK_STRUCTS, scalar_blocks.encode)
 
 
 class EncodedBlocks(Array):
-    """The rows of blocks that stand for a source's rows."""
+    """The bytes of the source's rows, once they are encoded as blocks of the recipe's type."""
 
     __slots__ = ("block", "recipe", "source", "tally", "unit")
 
     def __init__(self, source: Array, recipe: Recipe, tally: Tally | None) -> None:
         self.block = block = BLOCKS[recipe.qtype.name]
         self.source, self.recipe, self.tally = source, recipe, tally
-        #: The values that are encoded together.
+        #: The shape of the values that must be encoded together.
         self.unit = (*recipe.block_shape[:-1], SPAN if recipe.feeds_back else block.values)
         *rows, length = source.shape
         super().__init__((*rows, length // block.values * block.nbytes), "uint8")
 
-    def _bytes_of(self, box: Box) -> Box:
-        _, values, size = self.block
-        return replace_axis(box, -1, box[-1].start // values * size, box[-1].stop // values * size)
+    def _bytes_of(self, values: Box) -> Box:
+        """Where the bytes lie that hold a box of whole blocks of the source."""
+        block, columns = self.block, values[-1]
+        first, end = columns.start // block.values, columns.stop // block.values
+        return replace_axis(values, -1, first * block.nbytes, end * block.nbytes)
+
+    def _values_of(self, data: Box) -> Box:
+        """The box of the source that must be encoded to get these bytes."""
+        block, columns = self.block, data[-1]
+        first, end = columns.start // block.nbytes, -(-columns.stop // block.nbytes)
+        values = replace_axis(data, -1, first * block.values, end * block.values)
+        return widened_to(values, self.unit, self.source.shape)
 
     def pieces(self) -> Iterator[Box]:
         return map(self._bytes_of, pieces(self.source.shape, self.unit))
@@ -49,111 +60,52 @@ class EncodedBlocks(Array):
         return -(-self.block.values // self.block.nbytes)
 
     def read(self, box: Box) -> Data:
-        _, length, size = self.block
-        wanted = replace_axis(
-            box, -1, box[-1].start // size * length, -(-box[-1].stop // size) * length
+        wanted = self._values_of(box)
+        values, columns, encoded_box = (
+            self.source.values(wanted),
+            wanted[-1],
+            self._bytes_of(wanted),
         )
-        wanted = covered(touched(wanted, self.unit)[0], self.unit, self.source.shape)
-        values = self.source.values(wanted)
-        _refuse_unfit(values, self.block.name)
+        peak = _finite_peak(values)
         if values.ndim == 1:
-            blocks: Data = self._encoded(values[None], wanted[-1], ())[0]
+            stack = [self._encoded(values[None], columns, (), peak)]
         else:
-            own = [self._encoded(values[at], wanted[-1], index) for at, index in stacked(wanted)]
-            blocks = (np.stack(own) if own[1:] else own[0]).reshape(extent(self._bytes_of(wanted)))
-        return blocks[relative(box, self._bytes_of(wanted))]
+            stack = [
+                self._encoded(values[within], columns, index, peak)
+                for within, index in matrix_indices(wanted)
+            ]
+        blocks = stack[0] if len(stack) == 1 else np.stack(stack)
+        return blocks.reshape(extent(encoded_box))[relative(box, encoded_box)]
 
-    def _encoded(self, values: Data, columns: slice, index: Shape) -> Data:
-        """The blocks of some rows of one matrix."""
-        recipe, (name, length, _) = self.recipe, self.block
-        costs = (
-            recipe.moments
-            and not recipe.moments.transposed
-            and InputStatistics(recipe.moments, index)
-        )
-        measured = costs.weights() if costs else None
-        effort: Effort = "plain" if measured is None else "calibrated"
-        search = block_search(name, effort if recipe.method == "mse" else "cover")
+    def _encoded(self, values: Data, columns: slice, index: Shape, peak: float) -> Data:
+        """The blocks of some rows of the matrix that lies at `index` in the source's stack."""
+        recipe, moments = self.recipe, self.recipe.moments
+        # Blocks run along the last axis, so the moments of a transposed matrix are of no use.
+        matrix = MatrixMoments(moments, index) if moments and not moments.transposed else None
+        measured = matrix.column_weights() if matrix else None
         weights = guessed_weights(self.source, index) if measured is None else measured
-        fit = kernels.fit_groups(values, weights[columns], search)
-        scale, offset = _real(fit)
-        if costs and recipe.feeds_back:
-            codes = np.empty(values.shape, np.uint8)
-            for span, own in spans(columns):
-                groups = np.s_[:, own.start // search.length : own.stop // search.length]
-                parameters = scale[groups], offset[groups], costs.feedback(span)
-                codes[:, own] = self._rounded(values[:, own], search, *parameters)
-        else:
-            count = values.size // length
-            blocks, scale, offset = (part.reshape(count, -1) for part in (values, scale, offset))
-            codes = self._rounded(blocks, search, scale, offset)
-        return _joined(BLOCK_STRUCTS[name], codes, fit).reshape(len(values), -1)
-
-    def _rounded(
-        self,
-        values: Data,
-        search: GroupSearch,
-        scale: Data,
-        offset: Data,
-        feedback: Feedback | None = None,
-    ) -> Data:
-        group_of = np.arange(values.shape[1]) // search.length
-        offsets = offset if search.offset == "free" else None
-        places, signal, noise = kernels.round_groups(
-            values, search.levels, group_of, scale, None, offsets, feedback
+        effort: Effort = "plain" if measured is None else "calibrated"
+        rows = RowsToEncode(
+            type=self.block.name,
+            values=values,
+            columns=columns,
+            peak=peak,
+            weights=weights[columns],
+            effort=effort if recipe.method == "mse" else "cover",
+            moments=matrix if recipe.feeds_back else None,
         )
+        blocks, losses = ENCODERS[rows.type](rows)
         if self.tally:
-            self.tally.parts.append((signal, noise, 0))
-        return places
+            self.tally.parts.extend(losses)
+        return blocks
 
 
-def _real(fit: GroupFit) -> tuple[Data, Data]:
-    """Each group's scale and offset."""
-    groups = fit.scale.shape[1] // fit.unit.shape[1]
-    if groups == 1:
-        return fit.scale, fit.offset
-    return fit.scale * fit.unit.repeat(groups, 1), fit.offset * fit.offset_unit.repeat(groups, 1)
-
-
-def _joined(struct: BlockStruct, places: Data, fit: GroupFit) -> Data:
-    count = fit.unit.size
-    if struct.element == FLOAT4:
-        places = levels_of(FLOAT4)[1].take(places)
-    elif struct.element == "int8":
-        places = places - np.uint8(127)
-    parts, units = {"codes": places.reshape(count, -1)}, fit[:2]
-    if struct.groups > 1:
-        both = [part.reshape(count, -1) for part in fit[: 1 + struct.has_offset]]
-        multipliers = np.concatenate(both, 1) + np.float32(struct.multiplier_bias)
-        parts["multipliers"] = multipliers.astype(np.int8).view(np.uint8)
-        units = fit.unit, -fit.offset_unit
-    for part, unit in zip(("unit", "offset_unit"), units, strict=True):
-        stored = narrowed(unit, E8M0 if struct.element == FLOAT4 else "float16")
-        parts[part] = stored.reshape(count, 1).view(np.uint8)
-    return join_blocks(struct, parts)
-
-
-def _refuse_unfit(values: Data, type: str) -> None:
-    blocking = kernels.Blocking((values.size,), (0,))
-    low, high, nans, infinities = kernels.ranges(Piece(values.ravel(), "float32"), blocking)
-    if nans:
+def _finite_peak(values: Data) -> float:
+    """The largest magnitude among the values. NaN and infinity are refused."""
+    one_block = kernels.Blocking(block_shape=(values.size,), offset=(0,))
+    found = kernels.ranges(Piece(values.ravel(), "float32"), one_block)
+    if found.nans:
         raise nan_error()
-    if infinities:
-        message = "it holds infinity, to which no scale can be fitted; mend or --exclude it"
-        raise QtoolError("nonfinite", message)
-    struct, peak = BLOCK_STRUCTS[type], max(-low.item(), high.item())
-    if peak <= _HALF_LIMIT or struct.element == FLOAT4:
-        return
-    levels, limit = block_search(type, "cover").levels, _HALF_LIMIT * (struct.multipliers[1] or 1)
-    if struct.has_offset:
-        groups = values.reshape(-1, struct.length).astype(np.float64)
-        least = groups.min(1, initial=0 if struct.groups > 1 else np.inf)
-        needed = max(np.abs(least).max(), (groups.max(1) - least).max() / levels.high)
-    else:
-        needed = peak / -levels.low
-    if needed > limit:
-        raise QtoolError(
-            "overflow",
-            f"it holds a value of magnitude {peak:.6g}, for which {type} would need a scale beyond "
-            "float16; keep it as BF16 or F32 with --rules",
-        )
+    if found.infinities:
+        raise infinity_error("mend or --exclude it")
+    return float(max(-found.low.item(), found.high.item()))

@@ -1,8 +1,12 @@
-"""What the weighted search tries for each kind of group."""
+"""The candidate scales that the weighted search tries, for each kind of group.
+
+The search itself is the kernel `fit_groups`. The constants here were tuned on two language models.
+"""
 
 from functools import cache, lru_cache
 from itertools import pairwise
-from typing import Literal
+from math import frexp
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,119 +14,169 @@ from qtool import kernels
 from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.kernels.dtypes import E8M0, integer_bits, integer_range
 from qtool.kernels.floats import scale_format
-from qtool.kernels.groups import BEST, COVERING, MIRRORED, GroupSearch, Levels
+from qtool.kernels.groups import (
+    BEST,
+    COVERING,
+    MIRRORED,
+    NO_MULTIPLIERS,
+    Candidate,
+    GroupSearch,
+    Levels,
+    Multipliers,
+    Neighbour,
+    Offset,
+)
 from qtool.kernels.operands import Data
+from qtool.schemes.fitting.block_rows import Effort
 
-Offset = Literal["none", "zero_point", "free"]
-#: How hard to search: only the scale that covers the group, without statistics, or with them.
-Effort = Literal["cover", "plain", "calibrated"]
-Rows = list[tuple[float, ...]]
+#: The extra weight of a group's largest value. Measured weights need no such guess.
+_EMPHASIS = {"cover": 0.0, "plain": 1.5, "calibrated": 0.0}
 
-EMPHASIS = {"cover": 0.0, "plain": 1.5, "calibrated": 0.0}
+
+class CodedLevels(NamedTuple):
+    levels: Levels
+    codes: Data  # uint8: the code of each level, from the lowest level up
 
 
 @cache
-def levels_of(element: str, table: tuple[int, ...] = (), midpoint: int = 0) -> tuple[Levels, Data]:
-    """What codes of up to 8 bits stand for, and the code of each level as a byte."""
+def levels_of(element: str, table: tuple[int, ...] = (), midpoint: int = 0) -> CodedLevels:
+    """The values that codes of up to 8 bits stand for, before any scale is applied."""
     if integer_bits(element) and not table:
         low, high = integer_range(element)
         codes = np.arange(low, high + 1).astype(np.uint8)
-        return Levels(float(low - midpoint), float(high - midpoint)), codes
+        return CodedLevels(Levels(float(low - midpoint), float(high - midpoint)), codes)
     values = np.array(table, np.float32) if table else kernels.code_values(element)
     finite = np.flatnonzero(np.isfinite(values))
-    codes = finite[np.unique(values[finite], return_index=True)[1]].astype(np.uint8)
+    _, first_of_each = np.unique(values[finite], return_index=True)
+    codes = finite[first_of_each].astype(np.uint8)
+    # The kernels take tables of 16 or 256 levels, so the highest is repeated.
     codes = np.pad(codes, (0, len(values) - len(codes)), "edge")
-    return Levels(values[codes[0]].item(), values[codes[-1]].item(), values[codes]), codes
+    rising = values[codes]
+    return CodedLevels(Levels(rising[0].item(), rising[-1].item(), rising), codes)
 
 
 @cache
 def block_search(type: str, effort: Effort) -> GroupSearch:
-    """The search for one of GGML's types."""
+    """The search for one of the GGML types in `BLOCK_STRUCTS`."""
     struct = BLOCK_STRUCTS[type]
-    levels = levels_of(struct.element, struct.table)[0]
+    levels = levels_of(struct.element, struct.table).levels
     if struct.element == "int8":
         levels = Levels(-127.0, 127.0)  # llama.cpp never writes -128, and its kernels negate codes
-    offset: Offset = "free" if struct.has_offset else "none"
-    is_power = struct.count("unit") == 1
-    negative = offset == "none" and not is_power and levels.low != -levels.high
-    form = E8M0 if is_power else "float16"
-    return _search(levels, struct.length, offset, negative, form, effort, struct.multipliers)
+    # A negative scale helps only where the levels reach further on one side of 0.
+    is_lopsided = not struct.has_offset and levels.low != -levels.high
+    return _search(
+        levels,
+        struct.length,
+        offset="free" if struct.has_offset else "none",
+        negative=is_lopsided and struct.unit_dtype != E8M0,
+        scale_dtype=struct.unit_dtype,
+        effort=effort,
+        multipliers=struct.multipliers,
+    )
 
 
 @lru_cache(256)
 def group_search(
     element: str, midpoint: int, length: int, offset: Offset, negative: bool, scale_dtype: str
 ) -> GroupSearch:
-    """The calibrated search for groups that have scales of their own."""
-    levels = levels_of(element, (), midpoint)[0]
-    negative = negative and offset == "none" and levels.table is None
-    return _search(levels, length, offset, negative, scale_dtype, "calibrated")
+    """The calibrated search for a type whose scales are an array of their own."""
+    levels = levels_of(element, midpoint=midpoint).levels
+    return _search(
+        levels,
+        length,
+        offset=offset,
+        negative=negative and offset == "none" and levels.table is None,
+        scale_dtype=scale_dtype,
+        effort="calibrated",
+    )
 
 
 def _search(
     levels: Levels,
     length: int,
+    *,
     offset: Offset,
     negative: bool,
     scale_dtype: str,
     effort: Effort,
-    multipliers: tuple[int, int] = (0, 0),
+    multipliers: Multipliers = NO_MULTIPLIERS,
 ) -> GroupSearch:
-    form = scale_format(scale_dtype)
-    tries: Rows = []
-    neighbours: Rows = [(0, 0) if multipliers[1] else (1, 0)]
+    format = scale_format(scale_dtype)
+    candidates: list[Candidate] = []
+    # The first neighbour is the storable scale that is nearest to the best candidate.
+    neighbours = [Neighbour(0) if multipliers.highest else Neighbour(1)]
     if scale_dtype == E8M0:
-        neighbours += [(2, 0), (0.5, 0)]
+        neighbours += [Neighbour(2), Neighbour(0.5)]
+        # With a larger scale than this, the highest level would decode to infinity in float32.
+        format = format._replace(largest=2.0 ** (128 - frexp(levels.high)[1]))
     elif effort != "cover":
         half = (levels.high - levels.low + 1) / 2 if levels.table is None else 8
-        tries = _tries(half, length, offset, negative, effort)
-        neighbours += _neighbours(half, offset, form.epsilon, effort, multipliers[1])
+        candidates = _candidates(half, length, offset, negative, effort)
+        if multipliers.highest:
+            neighbours += _neighbouring_multipliers(half, offset, effort)
+        else:
+            neighbours += _neighbouring_floats(half, format.epsilon)
     return GroupSearch(
-        levels,
-        length,
-        256 // length if multipliers[1] else 1,
-        offset,
-        negative,
-        form,
-        1.0,
-        multipliers,
-        EMPHASIS[effort],
-        np.array(tries, np.float32).reshape(-1, 3),
-        np.array(neighbours, np.float32),
+        levels=levels,
+        length=length,
+        groups=256 // length if multipliers.highest else 1,
+        offset=offset,
+        negative=negative,
+        format=format,
+        unit=1.0,
+        multipliers=multipliers,
+        emphasis=_EMPHASIS[effort],
+        candidates=np.array(candidates, np.float32).reshape(-1, 3),
+        neighbours=np.array(neighbours, np.float32),
     )
 
 
-def _tries(half: float, length: int, offset: Offset, negative: bool, effort: Effort) -> Rows:
-    """An overshoot is how many steps beyond the end of the levels a group's extreme falls.
+def _candidates(
+    half: float, length: int, offset: Offset, negative: bool, effort: Effort
+) -> list[Candidate]:
+    """The scales to try for groups of `length` values, where `half` is half the number of levels.
 
-    The error is jagged, so a lucky scale near the full range wins. Weights can make it pay to
-    clip, and so does a long group. The constants were tuned on two language models.
+    Each is chosen by its overshoot: how many steps beyond the last level the group's extreme value
+    falls. The error is a jagged function of the scale, so usually a lucky scale with an overshoot
+    near 0 wins. Clipping the extreme can pay under measured weights, or in a long group.
     """
+
+    def overshooting(start: int, overshoot: float, shift: float = 0) -> Candidate:
+        return Candidate(start, half / (half + overshoot), shift)
+
     count, most = (10, 1.8) if effort == "calibrated" else (6, 0.7)
     if offset != "none" or half > 64:
         count -= 2
-    overshoots = np.linspace(-min(half / 6, 7), most, count).tolist()
-    between = [(a + b) / 2 for a, b in pairwise(overshoots)]
-    ladder = [half * share for share in (0.35, 0.55, 0.8, 1.2, 2, 3.5)] if length > 32 else []
-    rows = [(COVERING, overshoot, 0.0) for overshoot in (0, *overshoots, *ladder)]
+    near = np.linspace(-min(half / 6, 7), most, count).tolist()
+    between = [(a + b) / 2 for a, b in pairwise(near)]
+    clipping = [half * share for share in (0.35, 0.55, 0.8, 1.2, 2, 3.5)] if length > 32 else []
+
+    candidates = [overshooting(COVERING, overshoot) for overshoot in (0, *near, *clipping)]
     if negative:
-        rows += [(MIRRORED, overshoot, 0) for overshoot in between]
+        candidates += [overshooting(MIRRORED, overshoot) for overshoot in between]
     if offset != "none":
-        move = 0.3 if offset == "free" else 0.7
-        rows += [(COVERING, overshoot, shift) for overshoot in between for shift in (-move, move)]
-    tries: Rows = [(start, half / (half + overshoot), shift) for start, overshoot, shift in rows]
-    if ladder:
-        tries += [(BEST, factor, 0) for factor in (1.08, 0.92, 1.03, 0.97)]
+        shifts = (-0.3, 0.3) if offset == "free" else (-0.7, 0.7)
+        candidates += [overshooting(COVERING, over, shift) for over in between for shift in shifts]
+    # The rest refine the best so far.
+    if clipping:
+        candidates += [Candidate(BEST, factor) for factor in (1.08, 0.92, 1.03, 0.97)]
     if offset == "zero_point":
-        tries += [(BEST, 1, 1), (BEST, 1, -1)]
-    return [*tries, (BEST, 1, 0)]
+        candidates += [Candidate(BEST, 1, shift) for shift in (1, -1)]
+    return [*candidates, Candidate(BEST, 1)]
 
 
-def _neighbours(half: float, offset: Offset, epsilon: float, effort: Effort, highest: int) -> Rows:
-    """Rounding a scale for storage spoils a lucky fit, the more so the more levels there are."""
-    if not highest:
-        steps = (-1, 1, -2, 2) if half * epsilon > 0.2 else ()
-        return [(1 + step * epsilon * 0.75, 0) for step in steps]
+def _neighbouring_floats(half: float, epsilon: float) -> list[Neighbour]:
+    """Rounding a scale to a coarse float spoils a lucky fit, the more so with many levels."""
+    steps = (-1, 1, -2, 2) if half * epsilon > 0.2 else ()
+    return [Neighbour(1 + step * epsilon * 0.75) for step in steps]
+
+
+def _neighbouring_multipliers(half: float, offset: Offset, effort: Effort) -> list[Neighbour]:
+    """Rounding a scale to a whole multiplier spoils a lucky fit too, so nearby ones are tried."""
     reach = max(int(half) // (8 if effort == "calibrated" else 16), 1)
-    moves = (0, -1, 1) if offset == "free" else (0,)
-    return [(step, move) for step in range(-reach, reach + 1) for move in moves if step or move]
+    return [
+        Neighbour(scale_step, offset_step)
+        for scale_step in range(-reach, reach + 1)
+        for offset_step in ((0, -1, 1) if offset == "free" else (0,))
+        if scale_step or offset_step
+    ]

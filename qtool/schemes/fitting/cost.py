@@ -1,134 +1,152 @@
-"""The KL divergence that errors in a matrix are predicted to cause.
+"""Predicting the KL divergence that the rounding errors of one matrix cause in a model's output.
 
-It is half the sum over outputs of `sensitivity * e H e`. Without a sensitivity each output counts
-as 1, without correlations `H` is diagonal, and without any statistics it is the identity.
+The prediction is half the sum, over the matrix's rows, of `sensitivity * e H e`, where `e` is the
+row's error and `H` the Hessian of `moments`. Without a sensitivity each row counts as 1, without
+correlations `H` is diagonal, and without any statistics it is the identity.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.moments import SPAN, InputStatistics, Moments, matrices, spans
+from qtool.schemes.fitting.moments import SPAN, MatrixMoments, Moments, matrices, spans, stack_box
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import clip_blocks
 
 #: How many matrices of a stack a sample is drawn from.
 _SAMPLED_MATRICES = 4
+#: Pieces are this tall, so that each span's correlations are read only a few times.
+_ROWS_TOGETHER = 1024
+
+
+class _Sample(NamedTuple):
+    """Some rows of one matrix, which stand in for the rows that are not looked at."""
+
+    matrix: MatrixMoments
+    outputs: Data  # the rows' numbers
+    sensitivities: Data  # for each row, the total sensitivity of the rows that it stands for
+
+    def rows_of(self, array: Array) -> Data:
+        """The values of these rows, as `[outputs, inputs]`."""
+        moments, stack = self.matrix.moments, stack_box(self.matrix.index)
+        inputs = slice(0, array.shape[moments.input_axis])
+
+        def row(at: int) -> Data:
+            output = slice(at, at + 1)
+            within = (inputs, output) if moments.transposed else (output, inputs)
+            return array.values((*stack, *within)).ravel()
+
+        return np.stack([row(at) for at in self.outputs.tolist()])
 
 
 def predicted_kl(
     reference: Array, candidate: Array, moments: Moments, rows: int | None = None
 ) -> float:
-    """The cost of the candidate's errors: of them all, or judged by about `rows` outputs."""
+    """The KL divergence that the candidate's errors cause. With `rows`, a sample estimates it."""
     moments.check(reference.shape)
     total = 0.0
     if rows is not None:
-        for costs, outputs, shares in _sample(reference.shape, moments, rows):
-            errors = _rows(candidate, costs, outputs) - _rows(reference, costs, outputs)
-            total += float(_row_costs(errors, costs, slice(0, errors.shape[1])) @ shares)
+        for sample in _samples(reference.shape, moments, rows):
+            errors = sample.rows_of(candidate) - sample.rows_of(reference)
+            costs = _row_costs(errors, sample.matrix, slice(0, errors.shape[1]))
+            total += float(costs @ sample.sensitivities)
         return total / 2
     unit = [1] * len(reference.shape)
-    unit[moments.axis], unit[-3 - moments.axis] = SPAN, 1024  # correlations are read seldom
+    unit[moments.input_axis], unit[moments.output_axis] = SPAN, _ROWS_TOGETHER
     for box in pieces(reference.shape, clip_blocks(tuple(unit), reference.shape)):
         errors = candidate.values(box) - reference.values(box)
-        for index, costs in matrices(moments, box):
-            each = _row_costs(moments.upright(errors[index]), costs, box[moments.axis])
-            total += float(each @ costs.sensitivity(box[-3 - moments.axis]))
+        for index, matrix in matrices(moments, box):
+            costs = _row_costs(moments.upright(errors[index]), matrix, box[moments.input_axis])
+            total += float(costs @ matrix.sensitivity(box[moments.output_axis]))
     return total / 2
 
 
 def estimated_kls(source: Array, recipes: Sequence[Recipe], rows: int = 64) -> list[float]:
-    """The cost of encoding by each recipe, judged by about `rows` outputs that are read once.
+    """The KL divergence that each recipe would cause, estimated by encoding about `rows` rows.
 
-    The recipes share their statistics. Their scales must be fitted ones.
+    The rows are read only once. The recipes must share their moments, and fit their own scales.
     """
-    given = recipes[0].moments
-    moments = given or Moments(InMemory(np.ones(source.shape[-1], np.float32)))
+    measured = recipes[0].moments
+    moments = measured or Moments(InMemory(np.ones(source.shape[-1], np.float32)))
     moments.check(source.shape)
     totals = np.zeros(len(recipes))
-    for costs, outputs, shares in _sample(source.shape, moments, rows):
-        values = _rows(source, costs, outputs)
-        stored, own = InMemory(moments.upright(values)), given and _alone(costs)
-        decoded = [encode(stored, _for_sample(recipe, stored, own), None) for recipe in recipes]
-        errors = np.concatenate([moments.upright(each.load()) - values for each in decoded])
-        each = _row_costs(errors, costs, slice(0, values.shape[1]))
-        totals += each.reshape(len(recipes), -1) @ shares
+    for sample in _samples(source.shape, moments, rows):
+        values = sample.rows_of(source)
+        stored = InMemory(moments.upright(values))
+        sample_moments = measured and _unstacked(sample.matrix)
+        encoded = [encode(stored, _for_sample(r, stored, sample_moments), None) for r in recipes]
+        errors = np.concatenate([moments.upright(each.load()) - values for each in encoded])
+        costs = _row_costs(errors, sample.matrix, slice(0, values.shape[1]))
+        totals += costs.reshape(len(recipes), -1) @ sample.sensitivities
     return [float(total) / 2 for total in totals]
 
 
 def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recipe:
+    """The recipe of a whole tensor, adapted to a matrix of a few of its rows."""
     blocks = clip_blocks(recipe.block_shape[-2:], sample.shape)
     zero_point = recipe.zero_point and reshape(recipe.zero_point, ())
     return replace(recipe, block_shape=blocks, zero_point=zero_point, moments=moments)
 
 
-def _alone(costs: InputStatistics) -> Moments:
-    """The statistics of the inputs of one matrix in a stack."""
+def _unstacked(matrix: MatrixMoments) -> Moments:
+    """The moments of the inputs of one matrix in a stack, as if it were a tensor of its own."""
 
-    def own(array: Array, rank: int) -> Array:
+    def part_of(array: Array, rank: int) -> Array:
         shape = array.shape[-rank:]
-        stack = [slice(at, at + 1) for at in costs.index] if len(array.shape) > rank else []
+        stack = stack_box(matrix.index) if len(array.shape) > rank else ()
         return reshape(crop(array, (*stack, *whole(shape))), shape)
 
-    moments = costs.moments
-    correlation = moments.correlation and own(moments.correlation, 3)
-    return Moments(own(moments.diagonal, 1), correlation, None, moments.transposed)
+    moments = matrix.moments
+    return Moments(
+        diagonal=part_of(moments.diagonal, rank=1),
+        correlation=moments.correlation and part_of(moments.correlation, rank=3),
+        transposed=moments.transposed,
+    )
 
 
-def _row_costs(errors: Data, costs: InputStatistics, columns: slice) -> Data:
-    """`e H e` for each row of errors, which start at a span."""
+def _row_costs(errors: Data, matrix: MatrixMoments, columns: slice) -> Data:
+    """`e H e` for each row `e` of the errors. Their columns must start where a span does."""
     with np.errstate(all="ignore"):
-        scaled = errors * np.sqrt(costs.diagonal()[columns])
+        scaled = errors * np.sqrt(matrix.diagonal()[columns])
         total = np.zeros(len(errors))
-        for span, own in spans(columns):
-            part = scaled[:, own]
-            mixed = part @ costs.correlation(span) if costs.moments.correlation else part
+        for span, within in spans(columns):
+            part = scaled[:, within]
+            mixed = part @ matrix.correlation(span) if matrix.moments.correlation else part
             # Correlations that were rounded for storage can make a cost slightly negative.
             total += np.maximum(np.einsum("ij,ij->i", mixed, part), 0)
     return total
 
 
-def _sample(
-    shape: Shape, moments: Moments, rows: int
-) -> Iterator[tuple[InputStatistics, Data, Data]]:
-    """Some matrices, some outputs of each, and how much sensitivity each of those stands for."""
-    outputs = slice(0, shape[-3 - moments.axis])
-    stack = [costs for _, costs in matrices(moments, whole(shape))] if prod(shape) else []
-    sizes = [
-        costs.sensitivity(outputs).sum(dtype=float) * costs.diagonal().sum(dtype=float)
-        for costs in stack
+def _samples(shape: Shape, moments: Moments, rows: int) -> Iterator[_Sample]:
+    """About `rows` rows in all, from a few matrices. Both are drawn by how much they matter."""
+    all_outputs = slice(0, shape[moments.output_axis])
+    stack = [matrix for _, matrix in matrices(moments, whole(shape))] if prod(shape) else []
+    importance = [
+        matrix.sensitivity(all_outputs).sum(dtype=float) * matrix.diagonal().sum(dtype=float)
+        for matrix in stack
     ]
-    chosen, factors = _drawn(np.array(sizes), _SAMPLED_MATRICES)
-    for at, factor in zip(chosen, factors, strict=True):
-        sensitivity = stack[at].sensitivity(outputs).astype(np.float64)
-        own, more = _drawn(sensitivity, max(rows // len(chosen), 1))
-        yield stack[at], own, sensitivity[own] * more * factor
+    chosen, matrix_weights = _systematic_sample(np.array(importance), _SAMPLED_MATRICES)
+    for at, matrix_weight in zip(chosen, matrix_weights, strict=True):
+        sensitivity = stack[at].sensitivity(all_outputs).astype(np.float64)
+        outputs, row_weights = _systematic_sample(sensitivity, max(rows // len(chosen), 1))
+        yield _Sample(stack[at], outputs, sensitivity[outputs] * row_weights * matrix_weight)
 
 
-def _drawn(sizes: Data, count: int) -> tuple[Data, Data]:
-    """Up to `count` items, drawn evenly by size, and how many like itself each stands for."""
+def _systematic_sample(sizes: Data, count: int) -> tuple[Data, Data]:
+    """Draw up to `count` items, at even steps along their cumulative sizes.
+
+    Returns their indices, and for each how many items of its size it stands for.
+    """
     if np.count_nonzero(sizes) <= count:
         return np.flatnonzero(sizes), np.ones(np.count_nonzero(sizes))
     ends = np.cumsum(sizes)
     step = ends[-1] / count
-    chosen, times = np.unique(
-        ends.searchsorted((np.arange(count) + 0.5) * step), return_counts=True
-    )
+    drawn = ends.searchsorted((np.arange(count) + 0.5) * step)
+    chosen, times = np.unique(drawn, return_counts=True)
     return chosen, times * step / sizes[chosen]
-
-
-def _rows(array: Array, costs: InputStatistics, outputs: Data) -> Data:
-    """Some outputs' values, as rows."""
-    moments, stack = costs.moments, [slice(at, at + 1) for at in costs.index]
-    inputs = slice(0, array.shape[moments.axis])
-
-    def row(at: int) -> Data:
-        sides = slice(at, at + 1), inputs
-        return array.values((*stack, *(sides[::-1] if moments.transposed else sides))).ravel()
-
-    return np.stack([row(at) for at in outputs.tolist()])

@@ -1,8 +1,8 @@
-"""What errors may cost in each column of a matrix, guessed from the weights alone.
+"""Guessing how much each column of a matrix matters, when there is no calibration.
 
-A column whose spread is unusual, either way, tends to have an important input. Training makes it
-nearly constant where the input is huge: five such columns of GPT-2's output head would otherwise
-cause most of that model's loss.
+A column whose variance is unusually high or low tends to have an important input. Training makes
+a column nearly constant where its input is huge: five such columns of GPT-2's output head would
+otherwise cause most of that model's loss.
 """
 
 from functools import lru_cache
@@ -11,33 +11,44 @@ import numpy as np
 
 from qtool.arrays import Array
 from qtool.kernels.operands import Data, Shape
+from qtool.schemes.fitting.moments import stack_box
 
-#: The rows that are looked at: some runs of them, shorter if they are very long.
-_RUNS, _RUN_ROWS, _RUN_VALUES = 4, 32, 1 << 18
-#: The most that a column can weigh, where an ordinary one weighs 2. One near 0 may well be dead.
-_HEAVIEST, _HEAVIEST_NEAR_ZERO = 2e4, 50
+#: The sample is this many runs of neighbouring rows, spread evenly over the matrix.
+_RUNS = 4
+#: The rows in a run, unless that would be more values than `_MOST_RUN_VALUES`.
+_RUN_ROWS = 32
+_MOST_RUN_VALUES = 1 << 18
+_FEWEST_RUN_ROWS = 8
+#: The most that a column can weigh, where an ordinary one weighs 2.
+_HEAVIEST = 2e4
+#: The same for a column whose values are all near 0, since its input may simply be dead.
+_HEAVIEST_NEAR_ZERO = 50
 
 
-@lru_cache(16)  # every piece of a matrix needs the same ones
+@lru_cache(16)  # every piece of a matrix needs the same weights
 def guessed_weights(source: Array, index: Shape) -> Data:
-    """Float32 weights up to 1 for the matrix at an index of a stack. Too few rows give all ones."""
+    """A float32 weight, up to 1, for each column of the matrix at this index of a stack.
+
+    A matrix with too few rows to judge by gets all ones.
+    """
     *_, rows, columns = (1, *source.shape)
-    ones, run = np.ones(columns, np.float32), min(_RUN_ROWS, _RUN_VALUES // columns)
-    if rows < _RUNS * _RUN_ROWS or run < 8:
+    ones = np.ones(columns, np.float32)
+    run_rows = min(_RUN_ROWS, _MOST_RUN_VALUES // columns)
+    if rows < _RUNS * _RUN_ROWS or run_rows < _FEWEST_RUN_ROWS:
         return ones
-    stack = [slice(at, at + 1) for at in index]
-    sample = np.empty((_RUNS * run, columns), np.float32)
-    for number, part in enumerate(np.split(sample, _RUNS)):
-        start = (2 * number + 1) * rows // (2 * _RUNS) - run // 2
-        values = source.values((*stack, slice(start, start + run), slice(0, columns)))
-        part[...] = values.reshape(run, columns)
+    sample = np.empty((_RUNS * run_rows, columns), np.float32)
+    for number, run in enumerate(np.split(sample, _RUNS)):
+        start = (2 * number + 1) * rows // (2 * _RUNS) - run_rows // 2
+        box = (*stack_box(index), slice(start, start + run_rows), slice(0, columns))
+        run[...] = source.values(box).reshape(run_rows, columns)
     with np.errstate(all="ignore"):
-        sizes = np.sqrt(np.square(sample).sum(1, keepdims=True))
+        row_norms = np.sqrt(np.square(sample).sum(1, keepdims=True))
         means = sample.mean(0)
         sample -= means
-        steadiness = np.square(means) / np.square(sample).mean(0)
-        spread = np.square(sample / np.where(sizes > 0, sizes, 1)).sum(0)
-        spread /= np.median(spread)
-        limit = np.fmin(np.fmax(steadiness, 1) * _HEAVIEST_NEAR_ZERO, _HEAVIEST)
-        weights: Data = np.minimum(np.square(spread) + 1 / np.square(spread), limit) / _HEAVIEST
+        # This is large for a column that is nearly constant and not near 0.
+        constancy = np.square(means) / np.square(sample).mean(0)
+        variance = np.square(sample / np.where(row_norms > 0, row_norms, 1)).sum(0)
+        variance /= np.median(variance)
+        limit = np.fmin(np.fmax(constancy, 1) * _HEAVIEST_NEAR_ZERO, _HEAVIEST)
+        weights: Data = np.minimum(np.square(variance) + 1 / np.square(variance), limit) / _HEAVIEST
     return weights if np.isfinite(weights).all() else ones

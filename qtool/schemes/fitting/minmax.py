@@ -1,4 +1,4 @@
-"""Parameters from each block's range. This method's results are fixed for good."""
+"""The `minmax` method: parameters from each block's range. Its results must never change."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ _ONE = np.float32(1)
 
 
 class FittedScales(NamedTuple):
+    """The parameters of some blocks, with one entry for each."""
+
     scale: Data  # float32 values that the recipe's scale dtype holds exactly
     zero_point: Data | None = None  # int32, where it is fitted
 
@@ -23,31 +25,35 @@ def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ON
     with np.errstate(all="ignore"):
         if recipe.fits_zero_point:
             return _asymmetric(low, high, recipe)
-        peak, top = np.maximum(-low, high), _top(recipe)
+        peak, highest = np.maximum(-low, high), _highest_level(recipe)
         if recipe.scale_dtype == E8M0:
             # OCP MX: the peak's power of two, over the element format's largest power of two.
-            exponent = np.maximum(np.frexp(peak)[1] - np.frexp(top)[1], -127)
+            exponent = np.maximum(np.frexp(peak)[1] - np.frexp(highest)[1], -127)
             scale = np.ldexp(_ONE, exponent)
         elif recipe.scale_dtype == E4M3:
-            nearest = widened(narrowed(np.asarray(peak / (top * tensor_scale)), E4M3), E4M3)
-            scale = np.maximum(nearest, kernels.code_values(E4M3)[1])
+            nearest = widened(narrowed(np.asarray(peak / (highest * tensor_scale)), E4M3), E4M3)
+            smallest_positive = kernels.code_values(E4M3)[1]
+            scale = np.maximum(nearest, smallest_positive)
         else:
-            scale = kernels.round_scale(np.asarray(peak / top), recipe.scale_dtype)
+            scale = kernels.round_scale(np.asarray(peak / highest), recipe.scale_dtype)
         return FittedScales(np.where(peak == 0, _ONE, scale))
 
 
 def nvfp4_tensor_scale(peak: float) -> np.float32:
-    """The factor that brings the largest block scale to 448. No product with it is 0."""
+    """nvfp4's scale for a whole tensor, under which its largest block scale is E4M3's largest.
+
+    It is kept large enough that its product with a block scale is never 0.
+    """
     with np.errstate(under="ignore"):
         factor = np.float32(peak) / np.float32(6 * 448)
     return max(factor, np.float32(2.0**-126)) if peak else _ONE
 
 
-def _top(recipe: Recipe) -> np.float32:
+def _highest_level(recipe: Recipe) -> np.float32:
     """The largest positive value of a code, less the midpoint if the type is unsigned."""
     qtype = recipe.qtype
     return np.float32(
-        (1 << qtype.bits - 1) - 1 if qtype.is_integer else kernels.largest(qtype.element)
+        (1 << (qtype.bits - 1)) - 1 if qtype.is_integer else kernels.largest(qtype.element)
     )
 
 

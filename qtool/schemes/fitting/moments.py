@@ -1,4 +1,9 @@
-"""What errors in a weight matrix cost, as calibration measured it."""
+"""What calibration measured of a weight matrix, and from that what its rounding errors cost.
+
+An error `e` in one row of the matrix changes that row's output by `e H e` in mean square, where
+`H`, the Hessian, holds the second moments of the matrix's inputs. Correlations between inputs are
+kept only within spans of `SPAN` neighbouring columns, so `H` is block-diagonal.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +19,22 @@ from qtool.kernels.groups import SPAN as SPAN
 from qtool.kernels.groups import Feedback
 from qtool.kernels.operands import Data, Shape
 
-#: How much of the measured correlations is believed. In full they overfit the calibration text.
-TRUST = 0.9
-#: The share of the mean cost that every input is given on top of its own. In that mean, none
-#: counts for more than `_CAP` medians, or a few huge inputs would make all the others look alike.
-DAMPING, _CAP = 0.2, 30
+#: The measured correlations are multiplied by this. In full they overfit the calibration text.
+SHRINKAGE = 0.9
+#: This share of the mean of the Hessian's diagonal is added to each of its entries.
+DAMPING = 0.2
+#: In that mean, no entry counts for more than this many times the median. Otherwise a few huge
+#: inputs would raise the damping until all the other inputs looked alike.
+_MOST_MEDIANS = 30
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Moments:
     """Statistics of a matrix `[outputs, inputs]`, or of a stack of them, as lazy real arrays.
 
-    The second moments of the inputs are `H[i, j] = correlation * sqrt(diagonal[i] * diagonal[j])`.
+    The Hessian is `H[i, j] = correlation[i, j] * sqrt(diagonal[i] * diagonal[j])`.
     For a stack, each array has the stack's leading axes too, or none if the matrices share it.
-    A matrix whose diagonal is all 0 has no statistics, and is quantized plainly.
+    A matrix whose diagonal is all 0 has no statistics, and is quantized as if uncalibrated.
     """
 
     diagonal: Array  # [inputs]: the mean square of each input
@@ -36,101 +43,114 @@ class Moments:
     transposed: bool = False  # whether the tensor is stored as [inputs, outputs]
 
     @property
-    def axis(self) -> int:
-        """The tensor's axis of inputs. That of outputs is `-3 - axis`."""
+    def input_axis(self) -> int:
         return -2 if self.transposed else -1
 
+    @property
+    def output_axis(self) -> int:
+        return -1 if self.transposed else -2
+
     def upright(self, data: Data) -> Data:
-        """A view of stored matrices as `[outputs, inputs]`, or the way back."""
+        """A view of stored matrices as `[outputs, inputs]`. Applied again, it gives them back."""
         return data.swapaxes(-1, -2) if self.transposed else data
 
     def check(self, shape: Shape) -> None:
         """Refuse statistics that are not those of a tensor of this shape."""
-        outputs, inputs = (shape[-3 - self.axis], shape[self.axis]) if shape[1:] else (-1, -1)
-        spans = -(-inputs // SPAN), SPAN, SPAN
-        parts = (
+        outputs = inputs = -1  # nothing fits a tensor that is not a matrix
+        if len(shape) >= 2:
+            outputs, inputs = shape[self.output_axis], shape[self.input_axis]
+        expected = (
             (self.diagonal, (inputs,)),
-            (self.correlation, spans),
+            (self.correlation, (-(-inputs // SPAN), SPAN, SPAN)),
             (self.sensitivity, (outputs,)),
         )
-        for array, own in parts:
-            if array and array.shape not in (own, (*shape[:-2], *own)):
+        for array, for_one_matrix in expected:
+            if array and array.shape not in (for_one_matrix, (*shape[:-2], *for_one_matrix)):
                 message = f"statistics of shape {list(array.shape)} do not fit shape {list(shape)}"
                 raise QtoolError("shape", message)
 
 
 @dataclass(frozen=True, slots=True)
-class InputStatistics:
-    """The statistics of one matrix, in the forms that fitting uses."""
+class MatrixMoments:
+    """The moments of a single matrix, read and checked, in the forms that fitting uses."""
 
     moments: Moments
-    index: Shape  # its place in the stack
+    index: Shape  # the matrix's place in its stack; empty if the tensor is one matrix
 
-    def _values(self, array: Array, box: Box) -> Data:
-        stack = [slice(at, at + 1) for at in self.index] if len(array.shape) > len(box) else []
+    def _read(self, array: Array, box: Box) -> Data:
+        stack = stack_box(self.index) if len(array.shape) > len(box) else ()
         values: Data = array.values((*stack, *box))[(0,) * len(stack)]
-        if not np.isfinite(values).all() or (len(box) == 1 and values.min() < 0):
+        holds_squares = len(box) == 1
+        if not np.isfinite(values).all() or (holds_squares and values.min() < 0):
             message = "its statistics hold NaN, infinity or a negative square; calibrate again"
             raise QtoolError("nonfinite", message)
         return values
 
     def diagonal(self) -> Data:
-        return self._values(self.moments.diagonal, whole(self.moments.diagonal.shape[-1:]))
+        return self._read(self.moments.diagonal, whole(self.moments.diagonal.shape[-1:]))
 
     def sensitivity(self, rows: slice) -> Data:
         if self.moments.sensitivity is None:
             return np.ones(rows.stop - rows.start, np.float32)
-        return self._values(self.moments.sensitivity, (rows,))
+        return self._read(self.moments.sensitivity, (rows,))
 
     def correlation(self, span: int) -> Data:
-        """That of the inputs in one span, with ones on the diagonal."""
+        """The correlations between the inputs of one span, with ones on the diagonal."""
         assert self.moments.correlation
         size = min(SPAN, self.moments.diagonal.shape[-1] - span * SPAN)
         box = slice(span, span + 1), slice(0, SPAN), slice(0, SPAN)
-        values: Data = self._values(self.moments.correlation, box)[0, :size, :size].copy()
+        values: Data = self._read(self.moments.correlation, box)[0, :size, :size].copy()
         np.fill_diagonal(values, 1)
         return values
 
-    def weights(self) -> Data | None:
-        """What an error costs in each column, above 0 and up to 1. None without statistics."""
+    def column_weights(self) -> Data | None:
+        """The damped diagonal, scaled to lie above 0 and up to 1. None if nothing was measured."""
         diagonal = self.diagonal()
         if not diagonal.any():
             return None
         weights = diagonal / diagonal.max()
-        capped = np.minimum(weights, _CAP * np.median(weights[weights > 0]))
-        floor = np.float32(max(DAMPING * capped.mean(dtype=np.float64), 1e-12))
-        damped: Data = (weights + floor) / (1 + floor)
+        capped = np.minimum(weights, _MOST_MEDIANS * np.median(weights[weights > 0]))
+        damping = np.float32(max(DAMPING * capped.mean(dtype=np.float64), 1e-12))
+        damped: Data = (weights + damping) / (1 + damping)
         return damped
 
     def feedback(self, span: int) -> Feedback | None:
-        """None if the span's correlations are unknown, or are those of no real inputs."""
-        return _feedback(self, span) if self.moments.correlation else None
+        """One span's Hessian, factored for rounding. None if it is unknown or nearly singular."""
+        return _factored(self, span) if self.moments.correlation else None
 
 
-@lru_cache(128)  # 16 MB: every piece of a matrix needs the same ones
-def _feedback(costs: InputStatistics, span: int) -> Feedback | None:
-    if (weights := costs.weights()) is None:
+@lru_cache(128)  # at most 16 MB; every piece of a matrix needs the same factors
+def _factored(matrix: MatrixMoments, span: int) -> Feedback | None:
+    if (weights := matrix.column_weights()) is None:
         return None
-    own, diagonal = slice(span * SPAN, (span + 1) * SPAN), costs.diagonal()
-    roots = np.sqrt(diagonal[own] / diagonal.max() * np.float32(TRUST))
-    moments = costs.correlation(span) * np.outer(roots, roots)
-    np.fill_diagonal(moments, weights[own])
-    return kernels.plan_feedback(moments)
+    columns, diagonal = slice(span * SPAN, (span + 1) * SPAN), matrix.diagonal()
+    roots = np.sqrt(diagonal[columns] / diagonal.max() * np.float32(SHRINKAGE))
+    hessian = matrix.correlation(span) * np.outer(roots, roots)
+    np.fill_diagonal(hessian, weights[columns])
+    return kernels.plan_feedback(hessian)
 
 
-def stacked(box: Box) -> Iterator[tuple[Shape, Shape]]:
-    """Each matrix that a box touches: its index within the box, and within the stack."""
+def stack_box(index: Shape) -> Box:
+    """The leading slices of a box that holds just the matrix at this index of a stack."""
+    return tuple([slice(at, at + 1) for at in index])
+
+
+def matrix_indices(box: Box) -> Iterator[tuple[Shape, Shape]]:
+    """For each matrix that a box touches: its index within the box, and its index in the stack."""
     stack = box[:-2]
     for index in product(*(range(part.start, part.stop) for part in stack)):
         yield tuple(at - part.start for at, part in zip(index, stack, strict=True)), index
 
 
-def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, InputStatistics]]:
-    """Each matrix that a box touches: its index within the box, and its statistics."""
-    return ((within, InputStatistics(moments, index)) for within, index in stacked(box))
+def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, MatrixMoments]]:
+    """For each matrix that a box touches: its index within the box, and its moments."""
+    return ((within, MatrixMoments(moments, index)) for within, index in matrix_indices(box))
 
 
 def spans(columns: slice) -> Iterator[tuple[int, slice]]:
-    """The number of each span in some columns that start at one, and where it lies in them."""
+    """For each span of these columns: its number in the matrix, and its place in the columns.
+
+    The columns must start where a span does.
+    """
     for start in range(0, columns.stop - columns.start, SPAN):
         yield (columns.start + start) // SPAN, slice(start, start + SPAN)

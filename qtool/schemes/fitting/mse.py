@@ -1,7 +1,7 @@
-"""Parameters that make each block's squared error least, among fixed candidates.
+"""The `mse` method: of some fixed candidates, the parameters with the least squared error.
 
-Integer blocks of a size to hold in the cache go to the `search` kernel. Everything else is tried
-out: each candidate range encodes the block, and its errors are summed as integers, so that the
+Integer blocks that fit in the cache go to the `search` kernel. All others are fitted by trial: the
+block is encoded and decoded with each candidate. Those errors are summed as integers, so that the
 sum is the same however the block is cut into pieces.
 """
 
@@ -22,7 +22,7 @@ from qtool.schemes.scaled import code_dtype
 #: The most values in a block that is searched whole.
 WHOLE_BLOCK = 1 << 16
 
-# Multiples of the block's range. The first is minmax, which wins ties.
+# A trial multiplies the block's range by each of these. The first is minmax, which wins ties.
 _INTEGER_FACTORS = (
     *(1, 0.97, 0.93, 0.88, 0.8, 0.7, 0.6, 0.5),
     *(0.42, 0.35, 0.28, 0.22, 0.16, 0.1, 0.05),
@@ -40,8 +40,10 @@ def search(
     source: Operand, start: FittedScales, midpoint: Data | None, recipe: Recipe
 ) -> FittedScales:
     """Improve on the minmax fit of a piece made of whole blocks."""
-    plain = isinstance(source, Piece) and source.scaling is None and not recipe.lenient
-    piece = source if isinstance(source, Piece) and plain else Piece(_finite(source), "float32")
+    if isinstance(source, Piece) and source.scaling is None and not recipe.lenient:
+        piece = source
+    else:
+        piece = Piece(_finite(source), "float32")
     zero_point = start.zero_point if midpoint is None else midpoint
     scale, zero_point = kernels.search(
         Piece(_block_rows(piece.data, recipe.block_shape), piece.dtype),
@@ -61,23 +63,25 @@ def search(
 def candidates(
     low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32
 ) -> Iterator[FittedScales]:
+    """The fits that a trial compares: minmax, with each block's range narrowed or widened."""
     factors: tuple[float, ...] = _INTEGER_FACTORS if recipe.qtype.is_integer else _FLOAT_FACTORS
     limit = np.finfo(np.float32).max
     for factor in map(np.float32, _POWER_FACTORS if recipe.scale_dtype == E8M0 else factors):
         with np.errstate(over="ignore", under="ignore"):
-            ends = np.maximum(low * factor, -limit), np.minimum(high * factor, limit)
-        yield minmax(*ends, recipe, tensor_scale)
+            new_low, new_high = np.maximum(low * factor, -limit), np.minimum(high * factor, limit)
+        yield minmax(new_low, new_high, recipe, tensor_scale)
 
 
 def trial_errors(
     source: Operand, scalings: Iterable[Scaling], peak: Data, recipe: Recipe, weights: Data | None
 ) -> Iterator[Data]:
-    """For each scaling, every block's squared error in fixed-point units of its `peak`."""
+    """For each scaling, every block's squared error, relative to its `peak` and as an int64."""
     values, element = _finite(source), recipe.qtype.element
+    # No relative error counts for more than 4, so a block's sum stays within 62 bits.
     unit = 2.0 ** (60 - prod(recipe.block_shape).bit_length())
     peaks = None
     for scaling in scalings:
-        if peaks is None:
+        if peaks is None:  # decoding ones repeats each block's peak for each of its values
             ones = Piece(np.ones(values.shape, np.int8), "int8", Scaling(scaling.blocking, peak))
             peaks = np.maximum(kernels.decode(ones)[0], np.finfo(np.float32).smallest_subnormal)
         codes = kernels.encode(Piece(values, "float32"), element, scaling, recipe.rounding).data
@@ -102,6 +106,7 @@ def best(fits: Iterable[FittedScales], errors: Iterable[Data]) -> FittedScales:
 
 
 def _finite(source: Operand) -> Data:
+    """The real values, with 0 in place of NaN and infinity."""
     values = kernels.decode(source)[0]
     return np.where(np.isfinite(values), values, np.float32(0))
 

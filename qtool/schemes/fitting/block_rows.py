@@ -1,0 +1,32 @@
+"""What the encoder of a GGML type is given, and what it returns."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from qtool.kernels.operands import Data
+from qtool.schemes.fitting.moments import MatrixMoments
+from qtool.schemes.fitting.tally import Loss
+
+#: How hard to search for scales. "cover" takes the one that just covers a group's values, "plain"
+#: searches under guessed weights, and "calibrated" searches more widely under measured ones.
+Effort = Literal["cover", "plain", "calibrated"]
+
+
+class RowsToEncode(NamedTuple):
+    """Some rows of one matrix, cut at the edges of blocks."""
+
+    type: str  # GGML's name, such as Q4_K
+    values: Data  # finite float32 [rows, columns]
+    columns: slice  # where those lie in the matrix; with `moments`, they start where a span does
+    peak: float  # no value has a larger magnitude
+    weights: Data  # float32 [columns], up to 1: what a squared error costs in each
+    effort: Effort
+    moments: MatrixMoments | None  # given if rounding errors are to be fed back to other columns
+
+
+class EncodedRows(NamedTuple):
+    blocks: Data  # uint8 [rows, bytes]
+    losses: list[Loss]  # of parts that together are all the values
+
+
+BlockEncoder = Callable[[RowsToEncode], EncodedRows]
