@@ -67,7 +67,7 @@ def measure(scheduler: Scheduler, trials: list[Trial]) -> None:
 
 
 def _inputs(trial: Trial) -> int:
-    return (1, *trial.tensor.shape)[trial.moments.axis if trial.moments else -1]
+    return (1, *trial.tensor.shape)[trial.moments.input_axis if trial.moments else -1]
 
 
 def _rows(trial: Trial) -> int:
