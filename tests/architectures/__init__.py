@@ -27,7 +27,7 @@ differs in kind. Give every scalar a value that is not its default, and make win
 
 | Module              | What must hold                                                           |
 |---------------------|--------------------------------------------------------------------------|
-| `test_table`        | Every architecture has a case. This one needs no torch.                  |
+| `test_table`        | Every architecture has a case, and converts both ways. Needs no torch.   |
 | `test_llama_cpp`    | llama.cpp's logits, ids, text and stop tokens are those of transformers. |
 | `test_converter`    | Tensors and keys are the converter's, and types are llama-quantize's.    |
 | `test_commands`     | `check`, `compare`, `calibrate`, `evaluate` and a budget work quietly.   |

@@ -17,7 +17,7 @@ def build(case, folder):
     import transformers
 
     tokenizer = save_tokenizer(folder, case.tokenizer, special=case.special_tokens)
-    entries = _with_vocabulary(case.config, tokenizer)
+    entries = with_vocabulary(case.config, tokenizer)
     model_class = getattr(transformers, case.model_class)
     torch.manual_seed(case.seed)
     model = model_class(model_class.config_class(**copy.deepcopy(entries)))
@@ -34,13 +34,13 @@ def build(case, folder):
     if case.vision:
         edit_json(folder / "preprocessor_config.json", **case.vision.preprocessor)
     if case.embedder:
-        _save_modules(case.embedder, folder, model.config.get_text_config().hidden_size)
+        save_modules(case.embedder, folder, model.config.get_text_config().hidden_size)
     if case.publish:
         case.publish(folder)
     return folder
 
 
-def _with_vocabulary(config, tokenizer):
+def with_vocabulary(config, tokenizer):
     """As in most releases, the embedding has some rows to spare."""
     filled = tokenizer.config | {"vocab_size": tokenizer.size + 32}
     config = changed(config, filled | dict(config.get("text_config", config)))
@@ -76,7 +76,7 @@ def _randomise(model):
             tensor.normal_(std=(1.0 if tensor.data_ptr() in smaller else 1.4) / inputs**0.5)
 
 
-def _save_modules(embedder, folder, width):
+def save_modules(embedder, folder, width):
     """The files of sentence-transformers, as published embedders have them."""
     modes = ("cls_token", "mean_tokens", "max_tokens", "mean_sqrt_len_tokens", "lasttoken")
     pooling = {f"pooling_mode_{mode}": mode == embedder.pooling for mode in modes}
