@@ -23,7 +23,8 @@ def command(**options: Any) -> int:
     """Read a whole checkpoint and list what is wrong with it.
 
     Errors give status 1: damaged files, an index or config that disagrees with the tensors,
-    tensors that cannot be decoded, NaN, and scales that are not finite or erase their codes.
+    tensors that cannot be decoded, NaN, scales that are not finite or erase their codes, and
+    whatever would keep a model from loading, such as an absent tensor or a broken tokenizer.
     Warnings, such as saturated codes or all-zero weights, leave the status 0.
 
     \b

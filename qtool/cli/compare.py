@@ -10,6 +10,7 @@ from qtool.cli import common, words
 from qtool.cli.output import COLOURS, Cell, Column, Printer, Styled
 from qtool.cli.trace import render_flow
 from qtool.errors import counted
+from qtool.notes import ALLOWABLE
 
 if TYPE_CHECKING:
     from qtool.results.records import Record, Result
@@ -59,7 +60,8 @@ def command(list_all: bool, **options: Any) -> int:
     """Measure B's error against the reference A, and name likely causes.
 
     Exit status 1 means a failure. With no gate (--min-sqnr, --atol, --rtol, --max-steps, --exact),
-    a tensor fails if its SQNR is under 3 dB or a cause other than clipping is found.
+    a tensor fails if its SQNR is under 3 dB or a cause other than clipping is found. Two models
+    must also agree in their settings, tokenizer, stop tokens and chat template.
 
     \b
     Example:
@@ -99,13 +101,14 @@ def render(
         # A suggested --rename is about what failed.
         if only_failures and finding.severity != "error" and finding.code != "rename":
             continue
-        out.line(Styled(f"{finding.severity}:", COLOURS[finding.severity]), " ", finding.message)
+        label = Styled(f"{finding.severity}:", COLOURS[finding.severity])
+        out.line(label, f" {finding.code}: " if finding.code in ALLOWABLE else " ", finding.message)
     _verdict(result, out)
 
 
 def _digest(tensors: list["Record"], kinds: list["Record"], out: Printer) -> None:
     """Many tensors on one screen: the kinds of layer, the worst tensors and what ails them."""
-    from qtool.comparison.entries import is_paired
+    from qtool.comparison.entries import first_failure, is_paired
 
     paired = [tensor for tensor in tensors if is_paired(tensor)]
     notable = [t for t in paired if t["findings"] or t["worst_index"] is not None]
@@ -121,9 +124,8 @@ def _digest(tensors: list["Record"], kinds: list["Record"], out: Printer) -> Non
         _table(worst, out, wide=out.console.width >= _WIDE, title="worst tensors")
         _explain([t for t in worst if t.name in ahead][:_EXPLAINED], out, most=1)
         out.line()
-    failed = [tensor for tensor in paired if not tensor["ok"]]
-    if len(failed) > 1:
-        out.line(Styled("first to fail:", "bold"), f" {failed[0].name} ({_codes(failed[0])})")
+    if sum(not tensor["ok"] for tensor in paired) > 1 and (first := first_failure(paired)):
+        out.line(Styled("first to fail:", "bold"), f" {first.name} ({_codes(first)})")
     for side, other in (("A", "type_b"), ("B", "type_a")):
         if alone := [tensor["name"] for tensor in tensors if tensor[other] is None]:
             more = f" and {len(alone) - 1:,} more" if len(alone) > 1 else ""
@@ -233,6 +235,9 @@ def _verdict(result: "Result", out: Printer) -> None:
         text = f"{counted(summary.compared, 'tensor')} compared"
         if alone := summary.missing + summary.extra:
             text += f", {alone:,} on one side only"
+    errors = [f.code for f in result.findings if f.severity == "error" and f.code in ALLOWABLE]
+    if errors:
+        text = f"the models differ in {', '.join(dict.fromkeys(errors))}; {text}"
     word = Styled("OK", "bold green") if result.ok else Styled("FAILED", "bold red")
     if not summary.compared or summary.max_abs_error == 0:
         out.line(word, f": {text}", "; all equal" if result.ok else "")

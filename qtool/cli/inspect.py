@@ -12,6 +12,7 @@ import click
 from qtool.cli import common, words
 from qtool.cli.findings import print_findings
 from qtool.cli.folding import Row, fold
+from qtool.cli.model_lines import print_keys, print_model
 from qtool.cli.output import Cell, Column, Printer, Styled
 from qtool.errors import counted
 
@@ -29,11 +30,11 @@ _FEW_ACTIVATIONS = 6
 @click.command("inspect")
 @common.path_argument("src")
 @click.option("--stats", is_flag=True, help="Read the values too: range, mean, zeros, NaN.")
-@click.option("--all", "every", is_flag=True, help="List every tensor, even in a terminal.")
+@click.option("--all", "every", is_flag=True, help="List every tensor, and a GGUF file's keys.")
 @common.params_option()
 @common.everywhere
 def command(every: bool, **options: Any) -> int:
-    """List the tensors of a checkpoint, from its headers.
+    """List the tensors of a checkpoint from its headers, and say what model it is.
 
     In a terminal, the layers of a large model are folded so that it fits on a screen.
 
@@ -62,7 +63,13 @@ def render(result: "Result", out: Printer, every: bool) -> None:
     if result.activations:
         out.line()
         _print_activations(out, result.activations, _FEW_ACTIVATIONS if brief else None)
-    if out.is_terminal and (tensors or result.activations):
+    if every and result.container == "gguf":
+        out.line()
+        print_keys(out, result.metadata)
+    if result.model:
+        out.line()
+        print_model(out, result.model)
+    if out.is_terminal and (tensors or result.activations or result.model):
         out.line()
     _print_summary(out, result)
 

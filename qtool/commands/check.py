@@ -10,10 +10,11 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.commands.run import Run
+from qtool.description import may_be_a_model
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection import digests, structure, values
 from qtool.inspection.scan import Scan, scanned
-from qtool.notes import Allow
+from qtool.notes import Allow, Notes
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, records
 from qtool.scheduler import Cluster
@@ -38,7 +39,8 @@ def check(
     """Read all of `src` and list what is wrong with it. The result is ok unless one is an error.
 
     Damage is a finding, not an exception: in `findings` if it concerns whole files, and otherwise
-    in the `findings` of a tensor.
+    in the `findings` of a tensor. Unless globs choose some tensors, they are also held against the
+    model's settings and tokenizer; `allow` turns such errors into warnings, by their codes.
     """
     with Run(threads, cluster, allow=allow) as run:
         checkpoint = _open(run, src, run.options.params(params))
@@ -55,6 +57,8 @@ def check(
         )
         overall = [*_file_findings(checkpoint), *filter(None, sides)]
         overall += digests.digest_findings(run.scheduler, hashed)
+        if not include and not exclude:
+            overall += _description_findings(checkpoint, run.notes)
         for position, tensor in enumerate(tensors):
             if not tensor.problem:
                 found[position] += tuple(structure.leftovers(tensor, known))
@@ -92,6 +96,19 @@ def _file_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
             for found in structure.file_findings(replace(model, findings=[])):
                 if all(found.message != problem.message for problem in model.problems):
                     yield found._replace(message=f"{prefix}: {found.message}")
+
+
+def _description_findings(checkpoint: Checkpoint, notes: Notes) -> list[Finding]:
+    if checkpoint.problems or not may_be_a_model(checkpoint):
+        return []
+    from qtool.description.checking import check_description
+    from qtool.description.reading import description_of, is_excerpt
+
+    description = description_of(checkpoint)
+    if description.states_a_model and is_excerpt(description):
+        message = "has only a few of its model's tensors, so it was not checked as a whole model"
+        notes.add("excerpt", "note", f"{checkpoint.label} {message}")
+    return notes.graded(check_description(description))
 
 
 def _tensor_findings(scan: Scan[values.Health]) -> tuple[Finding, ...]:

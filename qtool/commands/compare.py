@@ -20,6 +20,7 @@ from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair, Renames, narrowed, pair_up, parse_renames
 from qtool.comparison.ties import with_ties
 from qtool.comparison.verdicts import findings_of, pairing_findings
+from qtool.description import may_be_a_model
 from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.notes import Allow
@@ -59,6 +60,9 @@ def compare(
     The gates `min_sqnr`, `atol`, `rtol`, `max_steps` and `exact` decide, if any is given. Otherwise
     a tensor fails if its SQNR is under 3 dB or a cause other than clipping is found.
     With `calibration`, statistics of `a`, each matrix also gets its `predicted_kl`.
+
+    Where both sides are models, a difference in their settings, tokenizers, stop tokens or chat
+    templates is in `findings`, and fails the comparison unless its code is in `allow`.
     """
     gates = Gates(min_sqnr, atol, rtol, max_steps, bool(exact))
     dtype = None if round_to is None else type_name(round_to, OUTPUT_FLOATS, "--round-to")
@@ -91,11 +95,16 @@ def compare(
 
             costs = Costs(run.scheduler, run.sources, run.notes, calibration, *sides)
         traced = traces.traces_of(sides)
+        overall = []
+        if not (include or exclude) and all(map(may_be_a_model, sides)):
+            from qtool.comparison.descriptions import description_findings
+
+            overall = description_findings(first, second, run.notes, pairs)
 
         # Two large models fill most of the memory, so each part goes once it has done its job.
         for source in run.sources.checkpoints:
             source.tensors, source.files = {}, []
-        overall = list(pairing_findings(pairs))
+        overall += pairing_findings(pairs)
         examined = _examined(run, pairs, everything, method)
         del pairs, everything
         flow = traces.follow(examined, traced)

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from itertools import starmap
 from typing import Any
 
+from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.commands.run import Run
+from qtool.description import may_be_a_model
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.inspection.distribution import ValueSummary, summary_scan
 from qtool.inspection.scan import Scan, scanned
@@ -31,7 +33,9 @@ def inspect(
 ) -> Result:
     """List the logical tensors of `src`, including those that cannot be decoded.
 
-    Only headers are read, unless `stats` asks for statistics of each tensor's values.
+    `model` tells of the architecture and the tokenizer, if `src` is a folder or a GGUF file that
+    describes them. Only headers and those small files are read,
+    unless `stats` asks for statistics of each tensor's values.
     """
     with Run(threads, allow=allow) as run:
         checkpoint = run.sources.survey(src, run.options.params(params), reads_values=stats)
@@ -42,6 +46,7 @@ def inspect(
         run.notes.relay(checkpoint.findings)
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]
         summary = _summary(tensors) | {"files": len(checkpoint.files)}
+        model = None if include or exclude else _model(checkpoint)
         outcomes: list[Any] = [None] * len(tensors)
         if stats:
             outcomes = scanned(run.scheduler, tensors, summary_scan, _outcome)
@@ -49,10 +54,20 @@ def inspect(
             summary,
             starmap(_entry, drained(checkpoint, tensors, outcomes)),
             container=checkpoint.container,
+            model=model,
             metadata=without_layout(checkpoint.metadata)
             | {key: value for part in checkpoint.files for key, value in part.keys.items()},
             activations=[_activation(activation) for activation in checkpoint.activations],
         )
+
+
+def _model(checkpoint: Checkpoint) -> Record | None:
+    if not may_be_a_model(checkpoint):
+        return None
+    from qtool.description.reading import description_of
+    from qtool.description.summary import model_record
+
+    return model_record(description_of(checkpoint))
 
 
 def _outcome(scan: Scan[ValueSummary]) -> ValueSummary | QtoolError:

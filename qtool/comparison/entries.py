@@ -9,7 +9,7 @@ from typing import Any
 from qtool.comparison.outcome import Outcome
 from qtool.comparison.pairing import Pair
 from qtool.errors import Finding
-from qtool.models.kinds import kind_of
+from qtool.models.kinds import kind_of, layer_of, stack_of
 from qtool.results.records import Record, finite, records, sqnr_db
 
 _ERRORS = ("max_abs_error", "mean_abs_error", "rmse", "sqnr_db", "cosine")
@@ -111,6 +111,19 @@ class Ledger:
 
 def is_paired(entry: Record) -> bool:
     return entry["type_a"] is not None and entry["type_b"] is not None
+
+
+def first_failure(entries: Iterable[Record]) -> Record | None:
+    """The first pair that failed, or else the first tensor that has no partner.
+
+    Files often sort their names as text, so within a stack of layers the lowest number is first.
+    """
+    failed = [entry for entry in entries if not entry["ok"]]
+    if not (candidates := list(filter(is_paired, failed)) or failed):
+        return None
+    stack = stack_of(candidates[0].name)
+    in_stack = (entry for entry in candidates if stack_of(entry.name) == stack)
+    return min(in_stack, key=lambda entry: layer_of(entry.name) or 0)
 
 
 def worst_first(groups: Iterable[Record]) -> list[Record]:

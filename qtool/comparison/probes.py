@@ -1,5 +1,9 @@
 """A few values from the middle of a tensor, by which to recognise it without reading it all."""
 
+import random
+from collections.abc import Sequence
+from typing import TypeVar
+
 import numpy as np
 
 from qtool.arrays import Array, Box, transpose
@@ -9,12 +13,19 @@ from qtool.errors import QtoolError
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.tensor import Tensor
 
+Item = TypeVar("Item")
+
 _VALUES = 2048
 #: The share of a tensor's variance that the error of a copy may have. Codes of 2 bits come to the
 #: first. Norms resemble one another, and are seldom quantized, so they must be nearer.
 _COARSE_ERROR, _FINE_ERROR = 0.4, 0.02
 #: The share of the energy that rounding to 16 bits may change, even where all values are equal.
 _ROUNDING = 2e-5
+
+
+def some_of(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count`, and always the same. At even steps they might all be of one kind."""
+    return random.Random(0).sample(items, min(count, len(items)))
 
 
 def middle(shape: Shape) -> Box:

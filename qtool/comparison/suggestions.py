@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 
 from qtool.comparison.pairing import Pair, Rename
-from qtool.comparison.probes import is_copy
+from qtool.comparison.probes import is_copy, some_of
 from qtool.errors import Finding, counted
 from qtool.schemes.tensor import Tensor
 
@@ -54,7 +54,7 @@ def _best_rule(ours: Named, theirs: Named) -> Rename | None:
         keeps_names_apart = (len(first), len(second)) == (len(ours), len(theirs))
         if keeps_names_apart and (count := _paired(first, second)) > most:
             gained = [name for name in map(rule, lonely) if name in second]
-            copies = [is_copy(first[name], second[name]) for name in _spread(gained, _PROBED)]
+            copies = [is_copy(first[name], second[name]) for name in some_of(gained, _PROBED)]
             # Not all: a converter may also have reordered some rows, or B may be faulty.
             if 2 * sum(copies) > len(copies):
                 best, most = rule, count

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from qtool.checkpoints.writing.output_file import OutputFile
-from qtool.comparison.entries import is_paired
+from qtool.comparison.entries import first_failure
 from qtool.comparison.report.depths import Depth, depths_of
 from qtool.comparison.report.error_map import Plot
 from qtool.comparison.report.overview import SHADES, overview
@@ -51,7 +51,6 @@ def write_report(
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     rank_of = {entry.name: at for at, entry in enumerate(ranked)}
     depths = depths_of(entry.name for entry in result.tensors)
-    failures = [entry for entry in result.tensors if not entry.ok]
     page = environment.get_template("page.html").stream(
         version=VERSION,
         labels=labels,
@@ -63,7 +62,7 @@ def write_report(
         notes=[*result.get("findings", ()), *result.get("notes", ())],
         ranking=ranking,
         by_kl=ranking is BY_KL,
-        first_failure=next(filter(is_paired, failures), failures[0] if failures else None),
+        first_failure=first_failure(result.tensors),
         overview=overview(result.tensors, depths, ranking),
         shades=SHADES,
         worst=[(entry, rank_of[entry.name]) for entry in islice(worst, _WORST)],

@@ -124,6 +124,12 @@ def test_one_fault_is_the_worst_kind_and_depth_as_in_the_terminal(tmp_path, faul
     assert lines[0].startswith("kind of layer") and lines[1].startswith("down.weight")
 
 
+def test_the_first_failure_is_that_of_the_lowest_layer(tmp_path):
+    a = dict(sorted(layers(12).items()))
+    wrong = {name: -a[name] for name in ("layers.10.up.weight", "layers.7.up.weight")}
+    assert "First to fail: layers.7.up" in text_of(write_report(tmp_path, a, a | wrong, 1)[0])
+
+
 def test_encoder_and_decoder_layers_of_one_number_stay_apart(tmp_path):
     a = {f"model.{s}.{n}": w for s in ("encoder", "decoder") for n, w in layers(3).items()}
     name = "model.decoder.layers.1.up.weight"

@@ -1,0 +1,83 @@
+"""Holding a model's tensors and its tokenizer against its description."""
+
+from collections.abc import Iterator
+from math import prod
+
+from qtool.conversion import tokenizers
+from qtool.description import folder_rules, gguf_rules
+from qtool.description.reading import (
+    Description,
+    FolderDescription,
+    GgufDescription,
+    is_whole_model,
+    settings_faults,
+)
+from qtool.errors import Finding, listing
+from qtool.models.audit import Audit, audit_checkpoint, audit_gguf, by_standard_name
+from qtool.models.rules.architecture import Architecture
+
+
+def check_description(description: Description) -> list[Finding]:
+    """What the runtime would refuse is an error. What published models do too is not."""
+    is_whole = is_whole_model(description)
+    findings = check_tensors(description) if is_whole else []
+    if tokenizer := description.tokenizer:
+        findings += tokenizers.check(tokenizer, description.embedding_rows if is_whole else None)
+    return findings
+
+
+def check_tensors(description: Description) -> list[Finding]:
+    """The settings and tensors of a whole model."""
+    findings: list[Finding] = []
+    with settings_faults(findings):
+        if isinstance(description, GgufDescription):
+            findings += _gguf_faults(description)
+        else:
+            findings += _folder_faults(description)
+    return findings
+
+
+def _gguf_faults(file: GgufDescription) -> Iterator[Finding]:
+    yield from gguf_rules.tensor_limit_faults(file)
+    yield from (key_faults := list(gguf_rules.key_faults(file)))
+    if any(fault.code == "settings" for fault in key_faults):
+        return  # what the tensors should be is then not known
+    if file.reading is None:
+        yield from gguf_rules.tensor_faults(file)
+        return
+    model, _, header = file.reading
+    yield from header.load_errors
+    if not header.load_errors:
+        yield from audit_gguf(model, file.tensors, header.known).findings()
+
+
+def _folder_faults(folder: FolderDescription) -> Iterator[Finding]:
+    if ungathered := folder_rules.ungathered_weights(folder):
+        yield folder_rules.ungathered_fault(ungathered)
+        return
+    if (model := folder.model) is None:
+        yield from folder_rules.tensor_faults(folder)
+        return
+    audit = audit_checkpoint(model, by_standard_name(model, folder.tensors))
+    _excuse_other_forms(audit, model, folder)
+    left_over, audit.left_over = audit.left_over, []
+    yield from audit.findings()
+    if left_over:
+        message = f"the model that config.json describes has no place for {listing(left_over)}"
+        yield Finding("tensors", "warning", f"{message}, so a loader leaves that out")
+
+
+def _excuse_other_forms(audit: Audit, model: Architecture, folder: FolderDescription) -> None:
+    """Each runtime stacks, fuses and names experts in its own way, and all their values count."""
+    shapes = {name: shape for rule in model.rules for name, shape in rule.sources.items()}
+    absent = {name for name in audit.absent if is_of_experts(name)}
+    stored = {name for name in audit.left_over if is_of_experts(name)}
+    if sum(prod(shapes[name]) for name in absent) == sum(folder.tensors[n].size for n in stored):
+        audit.absent = [name for name in audit.absent if name not in absent]
+        audit.left_over = [name for name in audit.left_over if name not in stored]
+    if folder.is_mlx:
+        audit.misshapen = [
+            each
+            for each in audit.misshapen
+            if len(each.shape) < 3 or sorted(each.shape) != sorted(each.expected)
+        ]

@@ -1,0 +1,142 @@
+"""The description that a folder or a GGUF file gives of itself."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.conversion import tokenizers
+from qtool.conversion.tokenizers import TokenizerDescription
+from qtool.description.outline import Outline, outline_of_config, outline_of_keys
+from qtool.errors import Finding, QtoolError
+from qtool.formats.gguf.values import Keys, plain_values
+from qtool.jsontext import Json
+from qtool.models.gguf_names import EMBEDDING
+from qtool.models.identify import model_of_folder, model_of_gguf
+from qtool.models.kinds import layer_of
+from qtool.models.rules.architecture import Architecture, GgufReading
+from qtool.models.rules.header import HeaderReader
+from qtool.models.side_files import SideFiles
+from qtool.schemes.tensor import Tensor
+
+#: No architecture has fewer tensors in a layer.
+_TENSORS_OF_A_LAYER = 6
+
+
+@dataclass
+class FolderDescription:
+    config: Json
+    tensors: Mapping[str, Tensor]
+    files: SideFiles | None
+    #: MLX orders the axes of a convolution in its own way.
+    is_mlx: bool = False
+
+    @cached_property
+    def model(self) -> Architecture | None:
+        """None if qtool does not know the architecture. A config that makes no sense raises."""
+        try:
+            return model_of_folder(self.config, self.tensors, self.files)
+        except QtoolError as error:
+            if error.code != "unsupported":
+                raise
+            return None
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of_config(self.config)
+
+    @cached_property
+    def tokenizer(self) -> TokenizerDescription | None:
+        return tokenizers.describe_folder(self.files, self.config) if self.files else None
+
+    @property
+    def states_a_model(self) -> bool:
+        return bool(self.outline.layers and self.outline.width)
+
+    @property
+    def embedding_rows(self) -> int | None:
+        return self.outline.vocabulary
+
+
+@dataclass
+class GgufDescription:
+    keys: Keys
+    tensors: Mapping[str, Tensor]
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of_keys(plain_values(self.keys))
+
+    @property
+    def header(self) -> HeaderReader:
+        """The architecture's own keys, by their short names, as no rule has read them yet."""
+        return HeaderReader(self.outline.architecture or "", self.keys, self.tensors, fallbacks={})
+
+    @cached_property
+    def reading(self) -> GgufReading | None:
+        """None if qtool does not know the architecture. Keys that make no sense raise."""
+        return model_of_gguf(self.keys, self.tensors)
+
+    @property
+    def model(self) -> Architecture | None:
+        return self.reading and self.reading.model
+
+    @cached_property
+    def tokenizer(self) -> TokenizerDescription | None:
+        return tokenizers.describe_keys(self.keys)
+
+    @property
+    def states_a_model(self) -> bool:
+        """A vocabulary alone is no model. A model that has lost a key is one, and a faulty one."""
+        has_sizes = self.outline.layers and self.outline.width
+        is_language_model = "tokenizer.ggml.model" in self.keys and EMBEDDING in self.tensors
+        return bool(self.tensors and (has_sizes or is_language_model))
+
+    @property
+    def embedding_rows(self) -> int | None:
+        embedding = self.tensors.get(EMBEDDING)
+        return embedding.shape[0] if embedding and len(embedding.shape) == 2 else None
+
+
+Description = FolderDescription | GgufDescription
+
+
+def description_of(checkpoint: Checkpoint) -> Description:
+    """For a checkpoint that `may_be_a_model`."""
+    tensors = dict(checkpoint.tensors)
+    if checkpoint.container == "gguf" and len(checkpoint.files) == 1:
+        return GgufDescription(checkpoint.files[0].facts.keys(), tensors)
+    is_mlx = checkpoint.metadata.get("format") == "mlx"
+    return FolderDescription(checkpoint.config, tensors, checkpoint.side_files, is_mlx)
+
+
+def is_excerpt(description: Description) -> bool:
+    """Whether it has only a few tensors of its model, and so is not meant to run.
+
+    That takes more than one layer by itself: also an embedding or a head, or several layers and
+    something outside them, or all the layers.
+    """
+    layers = {name: layer_of(name) for name in description.tensors}
+    sizes = Counter(layer for layer in layers.values() if layer is not None)
+    whole_layers = sum(size >= _TENSORS_OF_A_LAYER for size in sizes.values())
+    outside = [description.tensors[name] for name, layer in layers.items() if layer is None]
+    if whole_layers < 2:
+        return not whole_layers or all(len(tensor.shape) < 2 and tensor.size for tensor in outside)
+    return not outside and whole_layers < (description.outline.layers or 0)
+
+
+def is_whole_model(description: Description) -> bool:
+    return description.states_a_model and not is_excerpt(description)
+
+
+@contextmanager
+def settings_faults(findings: list[Finding], prefix: str = "") -> Iterator[None]:
+    """Settings are checked as they are used. A senseless one ends the block, as a finding."""
+    try:
+        yield
+    except QtoolError as error:
+        if error.code not in ("damaged", "ambiguous", "limit", "shape"):
+            raise
+        findings.append(Finding("settings", "error", prefix + error.message))
