@@ -18,6 +18,7 @@ from qtool.errors import Finding
 
 #: Lines that were only scaled stay parallel to A's, even if rounding then blurs them.
 _PARALLEL = 0.3
+_ROWS, _COLUMNS = 0, 1
 
 
 @dataclass
@@ -76,7 +77,9 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
                 "folded_scales", "note", f"{folded_by} has scaled its channels; {undone}"
             )
             # The producer scales columns. Rows alone could be a fault, unless norms changed too.
-            outcome.cause, outcome.if_folded = note if axis else outcome.cause, note
+            outcome.if_folded = note
+            if axis == _COLUMNS:
+                outcome.cause = note
         if damage and not outcome.if_folded and _undoes(hypothesis, tally, damage, outcome.sums.dd):
             return
     if damage:
@@ -94,11 +97,11 @@ def _undoes(hypothesis: Hypothesis, tally: FaultSums, damage: Damage, error: flo
 
 
 def _scaled_axis(case: Case) -> int | None:
-    """0 if each row has a positive factor, and 1 if each column has."""
+    """Whether each row, or each column, has a positive factor of its own."""
     if case.verdict is None or len(case.a.shape) != 2:
         return None
     (hypothesis, tally), (rows, columns) = case.verdict, case.a.shape
     if hypothesis.fault is FACTOR and tally.low > 0:
-        axes: dict[tuple[int, ...], int] = {(1, columns): 0, (rows, 1): 1}
+        axes: dict[tuple[int, ...], int] = {(1, columns): _ROWS, (rows, 1): _COLUMNS}
         return axes.get(hypothesis.block_shape)
-    return 1 if hypothesis.fault is CROSSED else None
+    return _COLUMNS if hypothesis.fault is CROSSED else None

@@ -27,7 +27,7 @@ from qtool.schemes.tensor import Tensor
 _LEAST_VALUES = 8
 #: A match must leave no more of the error than this.
 _NEARER = 0.4
-#: These bound the time and the memory: suspects of one shape, parts, and tensors read for a part.
+#: Limits on time and memory: suspects of one shape, wrong parts, and tensors tried for one part.
 _MOST_SUSPECTS = 1024
 _MOST_PARTS = 64
 _MOST_DONORS = 4096
@@ -35,7 +35,7 @@ _BATCH = 256
 
 
 class _Search(NamedTuple):
-    """Pairs of one shape whose B may be one of the donors within a box."""
+    """Suspect pairs of one shape, and the tensors of A that their B may be a copy of in a box."""
 
     suspects: list[Pair]
     donors: list[tuple[str, Tensor]]
@@ -71,8 +71,12 @@ def name_mixups(
         if a and a.real and not a.problem:
             donors[a.shape].append((name, a))
     searches = [
-        *(_Search([pair], donors[shape][:_MOST_DONORS], box, None) for pair, shape, box in parts),
-        *(_Search(p[:_MOST_SUSPECTS], donors[s], middle(s), method) for s, p in unlike.items()),
+        _Search([pair], donors[shape][:_MOST_DONORS], box, method=None)
+        for pair, shape, box in parts
+    ]
+    searches += [
+        _Search(suspects[:_MOST_SUSPECTS], donors[shape], middle(shape), method)
+        for shape, suspects in unlike.items()
     ]
     searches = [search for search in searches if len(search.donors) > 1]
     matches = list(chain.from_iterable(scheduler.spread(_searched, searches, lambda _: 0)))

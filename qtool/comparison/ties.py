@@ -19,14 +19,17 @@ def with_ties(notes: Notes, pairs: list[Pair], a: Checkpoint, b: Checkpoint) -> 
     if all(pair.a and pair.b for pair in pairs):
         return pairs
     tables = [pair for pair in pairs if may_be_tied(pair.name)][:_MOST_TENSORS]
+    twins = [pair for pair in tables if pair.a and pair.b]
     tied = {}
-    for name, ours, theirs in tables:
-        stored, lacking = (ours, b) if ours else (theirs, a)
-        is_denied = values_of(lacking.config, "tie_word_embeddings")[:1] == [False]
-        for twin in () if (ours and theirs) or is_denied else tables:
-            if twin.a and twin.b and stored and _are_alike(stored, twin.a if ours else twin.b):
-                tied[name] = Pair(name, ours or twin.a, theirs or twin.b)
-                message = f"only {'A' if ours else 'B'} stores '{name}', which is tied to "
+    for name, in_a, in_b in tables:
+        lacking = b if in_a else a
+        if (in_a and in_b) or values_of(lacking.config, "tie_word_embeddings")[:1] == [False]:
+            continue
+        for twin in twins:
+            stored, on_its_side = (in_a, twin.a) if in_a else (in_b, twin.b)
+            if stored and on_its_side and _are_alike(stored, on_its_side):
+                tied[name] = Pair(name, in_a or twin.a, in_b or twin.b)
+                message = f"only {'A' if in_a else 'B'} stores '{name}', which is tied to "
                 notes.add("tied", "note", f"{message}'{twin.name}', so it was compared with that")
                 break
     return [tied.get(pair.name, pair) for pair in pairs]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,9 @@ class Usage(NamedTuple):
     high: float = -math.inf
     sampled: int = 0
     live: int = 0  # sampled values other than 0
-    ends: tuple[int, ...] = (0,) * 6  # those at each of the three lowest and three highest levels
+    #: How many of those lie at each of the three lowest or highest levels, from the outside in.
+    lowest: tuple[int, ...] = (0, 0, 0)
+    highest: tuple[int, ...] = (0, 0, 0)
     not_finite: str = ""  # the first such scale
     dead: str = ""  # the first scale of 0 under live codes
     least: float = math.inf  # of the sampled values other than 0
@@ -39,16 +42,17 @@ class Usage(NamedTuple):
 
     def merged(self, other: "Usage") -> "Usage":
         return Usage(
-            min(self.low, other.low),
-            max(self.high, other.high),
-            self.sampled + other.sampled,
-            self.live + other.live,
-            tuple(a + b for a, b in zip(self.ends, other.ends, strict=True)),
-            self.not_finite or other.not_finite,
-            self.dead or other.dead,
-            min(self.least, other.least),
-            max(self.most, other.most),
-            self.clipped + other.clipped,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            sampled=self.sampled + other.sampled,
+            live=self.live + other.live,
+            lowest=tuple(map(add, self.lowest, other.lowest)),
+            highest=tuple(map(add, self.highest, other.highest)),
+            not_finite=self.not_finite or other.not_finite,
+            dead=self.dead or other.dead,
+            least=min(self.least, other.least),
+            most=max(self.most, other.most),
+            clipped=self.clipped + other.clipped,
         )
 
     @property
@@ -82,9 +86,13 @@ def usage(scaled: Scaled, box: Box, piece: Piece, values: Data) -> Usage:
         ranges = _whole_range(piece._replace(scaling=None))
         extremes = [ranges.low.item(), ranges.high.item()]
         sample = table.take(sample.view(np.uint8), mode="clip")
-    ends = tuple(int(np.count_nonzero(sample == levels[at])) for at in (0, 1, 2, -1, -2, -3))
     return found._replace(
-        low=min(extremes), high=max(extremes), sampled=live.size, live=sample.size, ends=ends
+        low=min(extremes),
+        high=max(extremes),
+        sampled=live.size,
+        live=sample.size,
+        lowest=tuple(int(np.count_nonzero(sample == level)) for level in levels[:3]),
+        highest=tuple(int(np.count_nonzero(sample == level)) for level in levels[::-1][:3]),
     )
 
 
@@ -167,7 +175,7 @@ def _saturated_share(element: str, block_shape: Shape, found: Usage) -> float:
     what counts is the excess over the former, where it dwarfs the neighbouring code.
     """
     fitted = found.sampled / math.prod(block_shape)
-    lower, upper = found.ends[:3], found.ends[3:]
+    lower, upper = found.lowest, found.highest
     if not lower[0]:  # symmetric encoders leave the lowest integer unused
         lower = lower[1:]
     piles = [limit for limit, inner, *_ in (lower, upper) if limit - fitted > _PILE * inner]

@@ -92,22 +92,29 @@ def _range(low: float, high: float, mean: float, fault: Fault) -> str:
 
 
 def _where(block_shape: Shape, tally: FaultSums, shape: Shape, worst: Shape) -> str:
+    """Which blocks have the fault, such as `in 3 of 64 rows (worst row 7)`."""
     share, total = tally.faulty_values / tally.values, prod(grid_shape(shape, block_shape))
     if total == 1:
         return "throughout" if share > 0.995 else f"in {share:.0%} of the tensor"
     axis = next((k for k in range(len(shape)) if per_axis(shape, k) == block_shape), None)
-    long_axes = [k for k, size in enumerate(block_shape) if size > 1]
-    if axis is not None:
-        noun, detail = (("row", "column")[axis], "") if len(shape) == 2 else ("channel", None)
-        detail = f" of axis {axis}" if detail is None else detail
-    elif len(long_axes) == 1:
-        noun, detail = "group", f" of {prod(block_shape)} along axis {long_axes[0]}"
-    else:
-        noun, detail = "tile", " of " + "x".join(map(str, block_shape))
+    noun, detail = _block_in_words(block_shape, axis)
     count = max(1, round(share * total))
     if count == total:
         return f"in every {noun}{detail}"
+    some = f"in {count:,} of {total:,} {noun}s{detail}"
+    if not tally.has_worst:
+        return some
     example = f"at {list(worst)}" if axis is None else f"{noun} {worst[axis]}"
-    return f"in {count:,} of {total:,} {noun}s{detail}" + f" (worst {example})" * bool(
-        tally.has_worst
-    )
+    return f"{some} (worst {example})"
+
+
+def _block_in_words(block_shape: Shape, channel_axis: int | None) -> tuple[str, str]:
+    """A noun, and what follows it. There is a `channel_axis` if each block is a whole channel."""
+    if channel_axis is not None and len(block_shape) == 2:
+        return ("row", "column")[channel_axis], ""
+    if channel_axis is not None:
+        return "channel", f" of axis {channel_axis}"
+    long_axes = [axis for axis, size in enumerate(block_shape) if size > 1]
+    if len(long_axes) == 1:
+        return "group", f" of {prod(block_shape)} along axis {long_axes[0]}"
+    return "tile", " of " + "x".join(map(str, block_shape))

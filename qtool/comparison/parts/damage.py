@@ -44,7 +44,7 @@ def _damage(a: Array, b: Array, outliers: Outliers, sums: ErrorSums) -> Damage |
     shape, axis = a.shape, outliers.axis
     a, b = as_lines(a, axis), as_lines(b, axis)
     is_wrong = _unexplained(a, b, outliers)
-    if is_wrong.any() and not outliers.sums[1, is_wrong].any():
+    if is_wrong.any() and outliers.is_zero_in_b[is_wrong].all():
         moves = None
     else:
         moves = find_moves(a, b, outliers._replace(is_wrong=is_wrong))
@@ -72,7 +72,8 @@ def _damage(a: Array, b: Array, outliers: Outliers, sums: ErrorSums) -> Damage |
         others = f"{rest:.1f} dB elsewhere" if rest < 120 else "the rest is equal"
         finding = Finding("wrong_values", "error", f"{where} are wrong: {there}, and {others}")
         run = max(runs_of(lines), key=len)[:_PROBED_LINES]
-        probe = (slice(run.start, run.stop), outliers.window)[:: -1 if axis else 1]
+        probed = slice(run.start, run.stop)
+        probe = (outliers.window, probed) if axis else (probed, outliers.window)
     cosine = (aa + bb - dd) / 2 / (aa * bb) ** 0.5 if aa * bb else 0.0
     return Damage(
         finding, where, lines.size * a.shape[1], moves.error if moves else dd, cosine, probe
@@ -87,7 +88,7 @@ def _rest(total: float, part: float) -> float:
 def _unexplained(a: Array, b: Array, outliers: Outliers) -> Data:
     """The wrong lines that neither rounding nor feedback explains. A run goes by its worst."""
     is_wrong: Data = outliers.is_wrong.copy()
-    lines, errors = outliers.lines, outliers.sums[2]
+    lines, errors = outliers.lines, outliers.errors
     starts = [
         (int(np.searchsorted(lines, run.start)), len(run)) for run in runs_of(lines[is_wrong])
     ]

@@ -27,6 +27,9 @@ KEPT = 0.6
 _QUORUM = 0.25
 _MOST_DOUBTFUL = 64
 
+#: The rows of the sums that the kernel gives for each line: of `a * a`, `b * b` and `(b - a) ** 2`.
+_AA, _BB, _DD = range(3)
+
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
     """A tensor of any rank as rows and columns. A vector is one row."""
@@ -56,6 +59,17 @@ class Outliers(NamedTuple):
     sums: Data  # `aa`, `bb` and `dd` of each
     is_wrong: Data  # of each; the others are only doubtful, and count if they prove to have moved
     window: slice  # where along the lines the error is densest
+
+    @property
+    def errors(self) -> Data:
+        """The squared error of each line."""
+        errors: Data = self.sums[_DD]
+        return errors
+
+    @property
+    def is_zero_in_b(self) -> Data:
+        is_zero: Data = self.sums[_BB] == 0
+        return is_zero
 
 
 class Lines:
@@ -98,7 +112,7 @@ class Lines:
 
 
 def _wrong_error(found: list[Outliers]) -> float:
-    return sum(float(each.sums[2, each.is_wrong].sum()) for each in found)
+    return sum(float(each.errors[each.is_wrong].sum()) for each in found)
 
 
 def _judged(
@@ -106,16 +120,18 @@ def _judged(
 ) -> list[Outliers]:
     found = []
     for axis, (sums, across) in enumerate(((rows, columns), (columns, rows))):
-        if sums.shape[1] < 2 or (sums[2] <= _SLIGHT * sums[0]).all():
+        if sums.shape[1] < 2 or (sums[_DD] <= _SLIGHT * sums[_AA]).all():
             continue
         sums = np.minimum(sums, np.finfo(np.float32).max).astype(np.float64)
         length = rows.shape[1] if axis else width
         is_wrong, is_doubtful = _standing_out(sums, length, step, are_rows=not axis)
         if (lines := np.flatnonzero(is_wrong | is_doubtful)).size:
-            start = _densest(across[2]) + first * axis
-            window = slice(start, min(start + WINDOW, length + first * axis))
+            # The section starts at row `first`, which moves a row's number and a column's window.
+            line_offset, window_offset = (0, first) if axis else (first, 0)
+            start = _densest(across[_DD])
+            window = slice(window_offset + start, window_offset + min(start + WINDOW, length))
             found.append(
-                Outliers(axis, lines + first * (not axis), sums[:, lines], is_wrong[lines], window)
+                Outliers(axis, lines + line_offset, sums[:, lines], is_wrong[lines], window)
             )
     return found
 

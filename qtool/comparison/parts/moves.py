@@ -41,7 +41,7 @@ def find_moves(a: Array, b: Array, outliers: Outliers) -> Moves | None:
             return None
     origins = _origins(a, b, lines, pool, window)
     has_moved = origins != lines
-    errors = outliers.sums[2]
+    errors = outliers.errors
     if not has_moved.any() or errors[outliers.is_wrong & ~has_moved].sum() > _LEFT * errors.sum():
         return None
     lines, origins, before = lines[has_moved], origins[has_moved], errors[has_moved].sum()
