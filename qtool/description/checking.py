@@ -70,8 +70,8 @@ def _folder_faults(folder: FolderDescription) -> Iterator[Finding]:
 def _excuse_other_forms(audit: Audit, model: Architecture, folder: FolderDescription) -> None:
     """Each runtime stacks, fuses and names experts in its own way, and all their values count."""
     shapes = {name: shape for rule in model.rules for name, shape in rule.sources.items()}
-    absent = {name for name in audit.absent if is_of_experts(name)}
-    stored = {name for name in audit.left_over if is_of_experts(name)}
+    absent = {name for name in audit.absent if ".experts." in name}
+    stored = {name for name in audit.left_over if ".experts." in name}
     if sum(prod(shapes[name]) for name in absent) == sum(folder.tensors[n].size for n in stored):
         audit.absent = [name for name in audit.absent if name not in absent]
         audit.left_over = [name for name in audit.left_over if name not in stored]

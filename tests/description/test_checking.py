@@ -79,7 +79,7 @@ def test_a_file_that_llama_cpp_cannot_load(file, architecture, case):
 @pytest.mark.parametrize("case", LLAMA_FILE)
 def test_llama_cpp_does_refuse_those_files(file, case):
     llama_cpp.complete(rewritten(file), "the", 1)
-    with pytest.raises(AssertionError, match="llama-completion .* failed"):
+    with pytest.raises(AssertionError, match=r"llama-completion .* failed"):
         llama_cpp.complete(faulty(file, "llama", case), "the", 1)
 
 
