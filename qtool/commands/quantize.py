@@ -4,10 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.reading.source import PathName
-from qtool.checkpoints.writing.destination import Destination, parse_destination
+from qtool.checkpoints.writing.destination import parse_destination
 from qtool.commands.run import Run
 from qtool.errors import QtoolError
 from qtool.layouts import WRITERS
@@ -78,9 +76,9 @@ def quantize(
         # Open and convert.
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)
-        _require_layout(source, destination, layout)
         how = OutputOptions(layout=layout, flags=flags, mix=mix)
         output = prepare_output(run, source, destination, how)
+        _require_layout(output, layout)
 
         # Match statistics, and choose types.
         statistics = None if calibration is None else _matched(run, output, calibration)
@@ -111,14 +109,14 @@ def quantize(
         return run.result(summary, rows, predicted_kl=kl, rules=as_rules(output, wanted))
 
 
-def _require_layout(source: Checkpoint, destination: Destination, layout: str | None) -> None:
-    has_config = any(model.has_config for model in models_of(source).values())
-    if has_config and destination.kind == "folder" and not layout:
+def _require_layout(output: Output, layout: str | None) -> None:
+    has_config = any(model.source.has_config for model in output.models)
+    if has_config and output.destination.kind == "folder" and not layout:
         raise QtoolError(
             "usage",
             "a model folder with a config.json needs --layout, because a loader would take codes "
             f"that it does not know for weights; choose from {', '.join(WRITERS)}",
-            source.label,
+            output.source.label,
         )
 
 

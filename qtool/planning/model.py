@@ -50,7 +50,7 @@ class PreparedModel:
 def as_it_is(
     source: Checkpoint, destination: Destination, options: OutputOptions, prefix: str = ""
 ) -> PreparedModel:
-    """A model whose tensors keep their names, as in every output but a GGUF file."""
+    """A model whose tensors keep the names that they have in `source`."""
     target = WriteTarget(
         tensors=source.tensors,
         config=source.config,

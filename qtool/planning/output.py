@@ -14,6 +14,7 @@ from qtool.planning.builder import PlanBuilder
 from qtool.planning.context import Context
 from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
+from qtool.planning.restoring import as_folder, is_gguf_model
 from qtool.results.records import Record
 from qtool.schemes.selection import Globs, require_readable, selector
 
@@ -83,6 +84,8 @@ def prepare_output(
 
         model, *towers = as_gguf(source, destination, options)
         models = [model]
+    elif destination.kind == "folder" and is_gguf_model(source):
+        models = [as_folder(source, destination, options)]
     else:
         models = [
             as_it_is(each, destination.within(prefix), options, prefix)

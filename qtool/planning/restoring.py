@@ -1,0 +1,36 @@
+"""A GGUF model on its way into a folder, where it needs a config and transformers' names."""
+
+from dataclasses import replace
+
+from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.writing.destination import Destination
+from qtool.errors import blame
+from qtool.layouts.producers.gguf.rewriter import keys_of
+from qtool.models.config import rewritten
+from qtool.planning.model import PreparedModel, as_it_is
+from qtool.planning.options import OutputOptions
+
+
+def is_gguf_model(source: Checkpoint) -> bool:
+    """Whether it is all of one GGUF file that claims to be a model, and not just tensors."""
+    if source.single or source.container != "gguf" or len(source.files) != 1:
+        return False
+    return "general.architecture" in source.files[0].keys
+
+
+def as_folder(
+    source: Checkpoint, destination: Destination, options: OutputOptions
+) -> PreparedModel:
+    from qtool.conversion.to_folder import to_folder  # which takes long to import
+
+    with blame(source.label):
+        restored = to_folder(keys_of(source.files[0]), source.tensors)
+    folder = replace(source, tensors=restored.tensors, folder=None, is_folder=False)
+    if restored.config:
+        folder.config = rewritten(restored.config, None, source.float_dtype())
+    return replace(
+        as_it_is(folder, destination, options),
+        source_names=restored.source_names,
+        side_files=restored.files,
+        findings=restored.findings,
+    )
