@@ -136,7 +136,7 @@ def _left_out(audit: Audit) -> list[Finding]:
         message = f"only the text model is written, without {listing(tower)}"
         findings.append(Finding("dropped", "warning", message))
     if draft := audit.spare.get("draft"):
-        message = f"llama.cpp has no place for this model's draft layers: {listing(draft)}"
+        message = f"left out draft layers that not every llama.cpp would load: {listing(draft)}"
         findings.append(Finding("dropped", "note", message))
     return findings
 
