@@ -6,6 +6,7 @@ from qtool.errors import QtoolError
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
 from qtool.models.architectures import ARCHITECTURES
+from qtool.models.quantizer_rules import OTHER_ARCHITECTURES, QuantizerRules
 from qtool.models.rules.architecture import Architecture, GgufReading, Variant
 from qtool.models.rules.config import ModelConfig
 from qtool.models.sentence_transformers import sentence_pipeline
@@ -71,3 +72,10 @@ def model_of_gguf(
         # Values are checked once they are settings, and there is no config.json to blame.
         message = error.message.replace("in config.json", "(from the file's keys)")
         raise QtoolError(error.code, message) from None
+
+
+def quantizer_rules_of(name: str) -> QuantizerRules:
+    """llama-quantize's rules for a `general.architecture`, whether or not qtool converts it."""
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name].quantizer_rules
+    return OTHER_ARCHITECTURES.get(name, QuantizerRules())

@@ -42,13 +42,11 @@ OTHER_ARCHITECTURES = {
     "jais2": QuantizerRules(layers_of_70b=68),
     "kimi-k31": QuantizerRules(never_quantized=r"indexer\.(attn_q_b|attn_k|proj)"),
     "limite": QuantizerRules(never_quantized=r"attn_(ve_)?gate\.weight|mudd_"),
-    "llama": QuantizerRules(layers_of_70b=80, has_65b=True),
     "metis16": QuantizerRules(
         never_quantized=r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_"
     ),
     "muse-spark": QuantizerRules(eight_bits=r"ffn_latent|attn_gate\.weight"),
     "olmo": QuantizerRules(layers_of_70b=80),
-    "qwen2": QuantizerRules(layers_of_70b=80),
     "vllm-decision2": QuantizerRules(never_quantized=r"^decision\."),
     "xing4_0": QuantizerRules(never_quantized="hc_"),
     "zaya1": QuantizerRules(never_quantized="ffn_router_|cca_conv_grp"),

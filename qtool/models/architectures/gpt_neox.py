@@ -1,14 +1,13 @@
 """GPT-NeoX and Pythia."""
 
 from qtool.jsontext import Json
-from qtool.models.gguf_names import HEAD
 from qtool.models.rules.architecture import Rules, Variant
 from qtool.models.rules.config import ModelConfig
 from qtool.models.rules.decoder import GELUS, SIZES, UNGROUPED_HEADS, Decoder, Layer, Pooling
 from qtool.models.rules.keys import ComputedKey, FixedSetting, Key
 from qtool.models.rules.rope import Rope
 from qtool.models.rules.steps import Permute, Step
-from qtool.models.rules.tensors import TensorRule, ZeroTensor, bias, weight
+from qtool.models.rules.tensors import ZeroTensor, bias, weight
 
 _DEFAULTS: Json = {
     "vocab_size": 50432,
@@ -43,6 +42,7 @@ class GptNeoX(Decoder):
     root = "gpt_neox"
     embedding_module = "gpt_neox.embed_in"
     head_module = "embed_out"
+    gguf_needs_head = True
     synonyms = {"lm_head": "embed_out"}
 
     def complete(self, config: ModelConfig) -> ModelConfig:
@@ -59,13 +59,6 @@ class GptNeoX(Decoder):
         yield weight("gpt_neox.final_layer_norm", "output_norm", (config.width,))
         yield bias("gpt_neox.final_layer_norm", "output_norm", config.width, optional=False)
         yield from self.head_rules()
-
-    def head_rules(self) -> Rules:
-        """llama.cpp insists on a head, so a tied one is stored as a copy of the embedding."""
-        if self.has_own_head:
-            yield from super().head_rules()
-        else:
-            yield TensorRule(self.embedding_rule().sources, (HEAD,))
 
     def layer_rules(self, layer: Layer) -> Rules:
         config = self.config

@@ -1,6 +1,7 @@
 """Llama, and Mistral and Mixtral, which llama.cpp runs as Llama."""
 
 from qtool.jsontext import Json
+from qtool.models.quantizer_rules import QuantizerRules
 from qtool.models.rules.architecture import Rules, Variant
 from qtool.models.rules.attention import HeadSize, IgnoredWindow
 from qtool.models.rules.config import ModelConfig
@@ -61,6 +62,7 @@ class Llama(Decoder):
         TensorSwitch("mlp_bias", "blk.0.ffn_up.bias"),
         Pooling(),
     )
+    quantizer_rules = QuantizerRules(layers_of_70b=80, has_65b=True)
     synonyms = {"mlp.gate": "block_sparse_moe.gate", "mlp.experts": "block_sparse_moe.experts"}
 
     @classmethod

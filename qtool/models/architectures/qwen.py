@@ -1,6 +1,7 @@
 """Qwen2, Qwen2.5 and Qwen3, with and without experts."""
 
 from qtool.jsontext import Json
+from qtool.models.quantizer_rules import QuantizerRules
 from qtool.models.rules.architecture import KeyRules, Rules, Variant
 from qtool.models.rules.attention import HeadSize, IgnoredWindow
 from qtool.models.rules.config import FULL, SLIDING, ModelConfig
@@ -56,6 +57,7 @@ class Qwen2(Decoder):
     name = "qwen2"
     variants = (Variant("qwen2", ("Qwen2ForCausalLM", "Qwen2Model"), QWEN_DEFAULTS),)
     key_rules: KeyRules = (*DECODER, HeadSize(must_fill_width=True), *_LAST)
+    quantizer_rules = QuantizerRules(layers_of_70b=80)
 
     def complete(self, config: ModelConfig) -> ModelConfig:
         if not config.get("use_sliding_window"):
@@ -83,6 +85,7 @@ class Qwen3(Qwen2):
         Variant("qwen3", ("Qwen3ForCausalLM", "Qwen3Model"), QWEN_DEFAULTS | {"head_dim": 128}),
     )
     key_rules: KeyRules = (*DECODER, HeadSize(), *_LAST, _BIASED)
+    quantizer_rules = QuantizerRules()
 
     def layer_rules(self, layer: Layer) -> Rules:
         yield layer.norm("input_layernorm", "attn_norm")

@@ -12,6 +12,7 @@ from qtool.formats.base import require_count
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
 from qtool.models.gguf_names import EMBEDDING, HEAD
+from qtool.models.quantizer_rules import QuantizerRules
 from qtool.models.rules.config import ModelConfig
 from qtool.models.rules.header import HeaderReader, HeaderWriter
 from qtool.models.rules.keys import KeyRule, Setting
@@ -84,11 +85,15 @@ class Architecture(ABC):
     name: ClassVar[str]
     variants: ClassVar[Sequence[Variant]]
     key_rules: KeyRules
+    #: What llama-quantize does for this architecture alone.
+    quantizer_rules: ClassVar[QuantizerRules] = QuantizerRules()
 
     #: The module that holds all but the output head.
     root: ClassVar[str] = "model"
     embedding_module: ClassVar[str] = "model.embed_tokens"
     head_module: ClassVar[str] = "lm_head"
+    #: Whether llama.cpp insists on an output head, so that a tied one is stored as a copy.
+    gguf_needs_head: ClassVar[bool] = False
     #: Other spellings of parts of names, each with the standard one.
     synonyms: ClassVar[Mapping[str, str]] = {}
 
@@ -151,6 +156,8 @@ class Architecture(ABC):
         if self.has_own_head:
             shape = (self.config.vocabulary, self.config.width)
             yield weight(self.head_module, HEAD.removesuffix(".weight"), shape)
+        elif self.gguf_needs_head:
+            yield TensorRule(self.embedding_rule().sources, (HEAD,))
 
     def obstacles(self) -> list[Finding]:
         """Why no GGUF file can hold the checkpoint's tensors, though the config allows them."""

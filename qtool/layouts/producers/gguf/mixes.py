@@ -15,7 +15,7 @@ from qtool.errors import QtoolError, suggest
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Shape
 from qtool.models.gguf_names import EMBEDDING, HEAD
-from qtool.models.quantizer_rules import OTHER_ARCHITECTURES, QuantizerRules
+from qtool.models.identify import quantizer_rules_of
 from qtool.schemes.types import float_name
 
 
@@ -162,7 +162,7 @@ class Mixer:
     ) -> None:
         self.mix, self.shapes, self.calibrated = mix, shapes, calibrated
         architecture = str(values.get("general.architecture"))
-        self.rules = OTHER_ARCHITECTURES.get(architecture, QuantizerRules())
+        self.rules = quantizer_rules_of(architecture)
 
         def count(key: str, default: int = 0) -> int:
             """Where a key has a count for each layer, the first layer's decides."""
