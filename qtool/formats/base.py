@@ -1,8 +1,8 @@
 """What container modules have in common: what reading returns, and how writing goes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,11 @@ MAX_TENSORS = 1_000_000
 
 #: The header entries to write. A long one may come in pieces, which can be read once.
 Metadata = Mapping[str, str | Iterator[str]]
+
+
+class Checksummed(Protocol):
+    def verify(self) -> None:
+        """Raise a `QtoolError` if its bytes do not match its checksum."""
 
 
 @dataclass
@@ -38,6 +43,8 @@ class Contents:
     is_bare: bool = False
     #: Whether `facts` has scales, so that a copy of the arrays would not mean the same.
     has_scales: bool = False
+    #: Parts of the file that have a checksum, which reading the arrays may not get to check.
+    members: Sequence[Checksummed] = ()
 
 
 class Sink:

@@ -58,6 +58,7 @@ def read(file: DataFile) -> Contents:
     facts = Facts(quantized, unlisted, saved.constants)
     contents = Contents("pytorch", file, arrays, {"format": "pt"}, facts)
     contents.is_bare = list(search.found) == [dump.stem(file.label)]
+    contents.members = saved.members
     contents.has_scales = bool(quantized)
     return contents
 

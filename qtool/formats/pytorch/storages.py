@@ -1,7 +1,7 @@
 """Where the bytes of tensors lie: in members of a zip, or after the pickles of the old format."""
 
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from qtool.arrays.stored import Bytes
@@ -61,6 +61,7 @@ class Saved(NamedTuple):
     is_big_endian: bool = False
     #: How many tensors TorchScript's code has as constants, with no names.
     constants: int = 0
+    members: Sequence[zips.Member] = ()  # those of `data` that lie in a zip
 
 
 def storage_of(value: Any) -> Storage | None:
@@ -94,20 +95,22 @@ def read_archive(archive: zips.Archive) -> Saved:
     order = _content(archive, members[f"{top}byteorder"]) if f"{top}byteorder" in members else None
     if order not in (None, b"little", b"big"):
         raise QtoolError("damaged", f"its byte order is {order!r:.20}")
-    data: dict[str, Bytes] = {
-        name.removeprefix(f"{top}data/"): archive.bytes_of(info, verified=False)
+    # torch.serialization.set_crc32_options(False) leaves the checksums 0.
+    stored = {
+        name.removeprefix(f"{top}data/"): archive.bytes_of(
+            info, "in passing" if info.CRC else "never"
+        )
         for name, info in members.items()
         if name.startswith(f"{top}data/")
     }
     constants = sum(name.startswith(f"{top}constants/") for name in members)
-    return Saved(root, data, order == b"big", constants)
+    return Saved(root, dict(stored), order == b"big", constants, list(stored.values()))
 
 
 def _content(archive: zips.Archive, info: zipfile.ZipInfo) -> bytes:
     if info.file_size > pickles.MAX_BYTES:
         raise pickles.over_limit(f"{pickles.MAX_BYTES:,} bytes")
-    # torch.serialization.set_crc32_options(False) leaves the checksums 0.
-    return zips.whole(archive.bytes_of(info, verified=info.CRC != 0))
+    return zips.whole(archive.bytes_of(info, "in passing" if info.CRC else "never"))
 
 
 def read_old(file: DataFile) -> Saved:
