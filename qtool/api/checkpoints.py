@@ -65,13 +65,16 @@ class Tensors(Mapping[str, QTensor | Data]):
         self.close()
 
 
-def load(src: PathName, *, params: JsonSource | None = None) -> Tensors:
+def load(
+    src: PathName, *, base: PathName | None = None, params: JsonSource | None = None
+) -> Tensors:
     """Open any source as a lazy mapping from name to QTensor or array. Use it in a `with`.
 
     A quantized tensor that is more than codes, scales and zero points, such as a GGUF block type,
-    comes as its real values in float32.
+    comes as its real values in float32. `base` is the model to merge an adapter into.
     """
     with Run() as run:
+        run.sources.use_base(base, src)
         checkpoint = run.open(src, params)
         for note in run.notes.findings:
             if note.severity == "warning":

@@ -49,6 +49,12 @@ class Checkpoint:
     opened: list[DataFile] = field(default_factory=list)
     #: If an adapter is merged into it: the adapter's side files, laid over those in `folder`.
     merged_files: SideFiles | None = None
+    #: If it is an adapter's own tensors: why it is no model. Only commands that look go on.
+    lacks_base: QtoolError | None = None
+    #: Faults that stop every command but `inspect` and `check`, unless `--allow` has their code.
+    faults: list[Finding] = field(default_factory=list)
+    #: Files in its folder that could have been taken for the model just as well.
+    rivals: list[Location] = field(default_factory=list)
 
     @property
     def side_files(self) -> SideFiles | None:
@@ -65,7 +71,7 @@ class Checkpoint:
 
     @property
     def has_config(self) -> bool:
-        return bool(self.config or (self.folder and (self.folder / "config.json").is_file()))
+        return bool(self.config or (self.side_files and self.side_files.has("config.json")))
 
     @property
     def holds_named_arrays(self) -> bool:
@@ -76,7 +82,7 @@ class Checkpoint:
     def has_description_beside(self) -> bool:
         """Whether a config or side file has a say in what the stored arrays mean."""
         method = quantization_of(self.config)
-        in_files = self.folder and any((self.folder / name).exists() for name in LAYOUT_FILES)
+        in_files = self.side_files and any(map(self.side_files.has, LAYOUT_FILES))
         in_files = in_files or bool(self.side_configs)
         return bool(in_files or (method and str(method.get("quant_method")) not in STANDALONE))
 

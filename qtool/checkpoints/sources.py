@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.pipelines import open_model
-from qtool.checkpoints.reading.source import PathName, split_source
-from qtool.errors import QtoolError
+from qtool.checkpoints.opening import open_checkpoint, takes_base
+from qtool.checkpoints.reading.source import PathName, Reading, path_text, split_source
+from qtool.errors import QtoolError, listing
 from qtool.notes import Notes
 from qtool.schemes.settings import Rules
 from qtool.storage.datafile import DataFile, verify_all
@@ -23,11 +23,22 @@ class Sources:
         self._notes = notes
         self._for_cluster = for_cluster
         self._read_stdin = False
+        self._base: PathName | None = None
         self._borrowed: list[Checkpoint] = []  # open already, and not ours to close
 
     def close(self) -> None:
         for checkpoint in self.checkpoints:
             checkpoint.close()
+
+    def use_base(self, base: PathName | None, *sources: Source) -> None:
+        """`--base`, for those of the command's `sources` that are adapters. One must be."""
+        if base is None:
+            return
+        self._base = path_text(base, "base")
+        paths = [source for source in sources if isinstance(source, str | os.PathLike)]
+        if not any(map(takes_base, paths)):
+            message = "--base is for a source that is an adapter: a folder with adapter_config.json"
+            raise QtoolError("usage", f"{message} and adapter_model.safetensors")
 
     def survey(
         self,
@@ -52,12 +63,32 @@ class Sources:
             if self._read_stdin:
                 raise QtoolError("usage", "only one source can be standard input")
             self._read_stdin = True
-        self.checkpoints.append(open_model(source, rules, tolerant, reads_values))
+        reading = Reading(rules, tolerant, reads_values)
+        self.checkpoints.append(open_checkpoint(source, reading, self._base))
+        self._refuse_own_output(self.checkpoints[-1])
         return self.checkpoints[-1]
 
-    def open(self, source: Source, params: Rules | None = None) -> Checkpoint:
-        """Open a source in order to read values. Tensors may still have problems of their own."""
+    def _refuse_own_output(self, new: Checkpoint) -> None:
+        """A file must not pass a test against its own folder by being mistaken for its model."""
+        for earlier in self.checkpoints[:-1]:
+            for folder, file in ((earlier, new), (new, earlier)):
+                if folder.rivals and not file.is_folder and _same_files(folder, file):
+                    others = listing(path.name for path in folder.rivals)
+                    message = f"{file.label} is what this folder is read as, though it also holds"
+                    message += f" {others}; name the model's file"
+                    raise QtoolError("ambiguous", message, folder.label)
+
+    def open(
+        self, source: Source, params: Rules | None = None, *, needs_base: bool = True
+    ) -> Checkpoint:
+        """Open a source in order to read values. Tensors may still have problems of their own.
+
+        Unless it `needs_base`, an adapter that has none gives its own tensors.
+        """
         checkpoint = self.survey(source, params)
+        if checkpoint.lacks_base and needs_base:
+            raise checkpoint.lacks_base
+        self._notes.enforce(checkpoint.faults, checkpoint.label)
         if checkpoint.problems:
             raise checkpoint.problems[0]
         # To a command that reads values, weights that are compiled away are a loss.
@@ -98,6 +129,11 @@ class Sources:
     def reads_memory(self) -> bool:
         """Whether any source is the caller's own, which may change with no trace."""
         return bool(self._borrowed)
+
+
+def _same_files(folder: Checkpoint, file: Checkpoint) -> bool:
+    own = {str(contents.file.path.resolve()) for contents in folder.files}
+    return any(str(contents.file.path.resolve()) in own for contents in file.files)
 
 
 def _is_private(source: Source) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--text", metavar="FILE", help="A text in UTF-8.  [default: the model writes one]")
 @click.option("--tokens", metavar="N", type=int, help="How many to run.  [default: 16384]")
 @click.option("--seed", metavar="N", type=int, help="For all that is sampled.  [default: 0]")
+@common.base_option
 @device_option
 @common.running
 def command(**options: Any) -> int:

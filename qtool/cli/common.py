@@ -52,6 +52,10 @@ def params_option(flag: str = "--params", of: str = "the source") -> Decorator[A
     )
 
 
+base_option = click.option(
+    "--base", metavar="SRC", help="For a source that is a PEFT adapter: the model to merge it into."
+)
+
 cluster_option = click.option(
     "--cluster", metavar="ADDRESS", help="Work on a Dask cluster: its scheduler's address or file."
 )

@@ -14,6 +14,7 @@ from qtool.errors import counted
 @writing.layout_option
 @writing.activations_option
 @writing.gguf_options
+@common.base_option
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

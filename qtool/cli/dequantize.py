@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 )
 @writing.code_options("The type of source tensors that do not record theirs.")
 @writing.gguf_options
+@common.base_option
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

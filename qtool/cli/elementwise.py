@@ -33,6 +33,7 @@ class _TakesNegativeNumbers(click.Command):
 @writing.code_options("The type of the result; float32 leaves it unquantized.  [default: A's]")
 @writing.fitting_options
 @click.option("--allow-missing", is_flag=True, help="Copy A's unpaired tensors, and ignore B's.")
+@common.base_option
 @common.params_option("--params-a", "A")
 @common.params_option("--params-b", "B")
 @writing.destination_options

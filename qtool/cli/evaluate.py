@@ -39,6 +39,7 @@ _SPARE = {"perplexity": 2, "kl_error": 3, "kl_p99": 4}
 )
 @click.option("--markdown", metavar="FILE", help="Also write the table, for a model card.")
 @click.option("--chart", metavar="FILE.svg", help="Also draw each file's size against its loss.")
+@common.base_option
 @device_option
 @common.running
 def command(**options: Any) -> int:

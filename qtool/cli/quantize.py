@@ -33,6 +33,7 @@ _WORST_ROWS = 12
 @writing.activations_option
 @click.option("--pure", is_flag=True, help="In GGUF, give every matrix the one type, not a mix.")
 @writing.gguf_options
+@common.base_option
 @common.params_option()
 @writing.destination_options
 @common.cluster_option

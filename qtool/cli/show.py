@@ -27,6 +27,7 @@ _ASCII_EIGHTHS = " ....::##"
 @click.option(
     "--slice", metavar="SLICE", help="The part to print, as in Python.  [default: 0:4,0:6]"
 )
+@common.base_option
 @common.params_option()
 @common.everywhere
 def command(**options: Any) -> int:

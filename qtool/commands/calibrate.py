@@ -30,6 +30,7 @@ def calibrate(
     tokens: int = 16384,
     seed: int = 0,
     device: str = "cpu",
+    base: PathName | None = None,
     allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
@@ -37,6 +38,7 @@ def calibrate(
     tokens = whole_number("--tokens", tokens, _LEAST_TOKENS)
     seed = whole_number("--seed", seed, 0) % (1 << 63)
     with Run(threads, allow=allow) as run:
+        run.sources.use_base(base, src)
         destination = parse_destination(dst, source_is_folder=True)
         if destination.kind == "folder" or destination.container != statistics.CONTAINER:
             raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)

@@ -30,6 +30,7 @@ def convert(
     set: Assignments = (),
     unset: KeyNames = (),
     no_vision: bool = False,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -41,6 +42,7 @@ def convert(
 ) -> Result:
     """Write `src` again with no value changed, or refuse."""
     with Run(threads, cluster, allow=allow) as run:
+        run.sources.use_base(base, src)
         parse_destination(dst, source_is_folder=True)  # fail before a pipe is drained
         source = run.open(src, params)
         destination = parse_destination(dst, source.is_folder, max_shard_size)

@@ -37,6 +37,7 @@ def dequantize(
     set: Assignments = (),
     unset: KeyNames = (),
     no_vision: bool = False,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -53,6 +54,7 @@ def dequantize(
     `block_shape` describe the tensors whose file lacks those facts.
     """
     with Run(threads, cluster, allow=allow) as run:
+        run.sources.use_base(base, src)
         dtype = type_name(dtype, ("auto", *OUTPUT_FLOATS), "--dtype")
         policy = choice("--overflow", overflow, get_args(Overflow))
         cast_types = _CASTS[choice("--cast", cast, _CASTS)] if cast else ()

@@ -39,6 +39,7 @@ def elementwise(
     dst: PathName,
     *,
     allow_missing: bool = False,
+    base: PathName | None = None,
     params_a: JsonSource | None = None,
     params_b: JsonSource | None = None,
     max_shard_size: int | str | None = None,
@@ -54,6 +55,7 @@ def elementwise(
     The further keywords describe the output, and are those of `qtool.quantize`.
     """
     with Run(threads, allow=allow) as run:
+        run.sources.use_base(base, *(side for side in (a, b) if _as_number(side) is None))
         op, settings = choice("OP", op, OPERATIONS), run.options.settings(options, OUTPUT_KEYS)
         numbers = [_as_number(side) for side in (a, b)]
         if None not in numbers:

@@ -62,6 +62,7 @@ def evaluate(
     markdown: PathName | None = None,
     chart: PathName | None = None,
     device: str = "cpu",
+    base: PathName | None = None,
     allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
@@ -77,6 +78,7 @@ def evaluate(
     context = None if context is None else whole_number("--context", context, _LEAST_WINDOW)
     gates, runtime = _checked_gates(max_kl, min_cosine), _checked_runtime(runtime)
     with Run(threads, allow=allow) as run:
+        run.sources.use_base(base, reference, *paths)
         passage = TextFile(run.sources, text)
         original, others = run.open(reference), [run.open(path) for path in paths]
         _require_fitting_options(original, others, gates, runtime)

@@ -41,6 +41,7 @@ def quantize(
     set: Assignments = (),
     unset: KeyNames = (),
     no_vision: bool = False,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     max_shard_size: int | str | None = None,
     include: Globs = (),
@@ -56,6 +57,7 @@ def quantize(
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
     with Run(threads, cluster, allow=allow) as run:
+        run.sources.use_base(base, src)
         # The options come first, so that a slip is found before a pipe is drained.
         limit = Limit.parse(max_size, max_bits, choose_from, options | {"pure": pure or None})
         is_gguf = parse_destination(dst, source_is_folder=True).is_gguf

@@ -33,6 +33,7 @@ def show(
     src: PathName,
     *,
     slice: str | None = None,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
@@ -46,7 +47,9 @@ def show(
     are scattered or run across rows. In all of these NaN is None, and infinities are text.
     """
     with Run(threads, allow=allow) as run:
-        tensor = _chosen(run.open(src, params), include, exclude)
+        run.sources.use_base(base, src)
+        source = run.sources.open(src, run.options.params(params), needs_base=False)
+        tensor = _chosen(source, include, exclude)
         require_readable([tensor])
         with blame(tensor.place):
             shape = real_array(tensor.data).shape

@@ -62,6 +62,12 @@ def is_known(head: bytes) -> bool:
     return any(format.recognise(head[:_HEAD_BYTES]) for format in FORMATS.values())
 
 
+def container_of(head: bytes) -> str | None:
+    """The container that a file with these first bytes is sure to be, if any."""
+    certain = (name for name, format in FORMATS.items() if not format.weak)
+    return next((name for name in certain if FORMATS[name].recognise(head[:_HEAD_BYTES])), None)
+
+
 def read_file(file: DataFile, described: bool = False) -> Contents:
     """Open a file as its content says. `described`: the user gave a type and a shape for it."""
     with blame(file.label):

@@ -58,6 +58,17 @@ def values_of(config: Json, key: str) -> list[object]:
     return [section[key] for section in _sections(config) if key in section]
 
 
+def with_values(config: Json, key: str, value: object) -> Json:
+    """A copy in which the model, and its language model if that is a part, have a new value."""
+    config = copy.deepcopy(config)
+    text = config.get("text_config")
+    if isinstance(text, dict):
+        text[key] = value
+    if key in config or not isinstance(text, dict) or key == "tie_word_embeddings":
+        config[key] = value
+    return config
+
+
 def rewritten(config: Json, quantization: Json | None, dtype: str | None = None) -> Json:
     """A copy with `quantization` in place of the old description, and a new dtype if given."""
     config = copy.deepcopy(config)

@@ -14,6 +14,8 @@ from qtool.storage.atomic import Slot, hidden_name, rename, require_room, try_lo
 from qtool.storage.checksum import checksum_of
 
 _ADVICE = "repeat the command to resume, or delete that folder"
+#: The codes of failures that a repeat of the command may not meet again.
+_PASSING_FAULTS = ("io", "cluster", "memory")
 
 
 class Staging:
@@ -84,7 +86,7 @@ class Staging:
             self._abandon([])
         except BaseException as error:
             failure = from_os_error(error, self._label) if isinstance(error, OSError) else error
-            bad_input = isinstance(failure, QtoolError) and failure.code != "io"
+            bad_input = isinstance(failure, QtoolError) and failure.code not in _PASSING_FAULTS
             if isinstance(failure, QtoolError) and failure.code == "busy":
                 raise
             if kept := self._abandon([] if bad_input else shards):

@@ -7,7 +7,7 @@ import pytest
 
 from qtool.checkpoints.writing.shard import Shard
 from qtool.errors import QtoolError
-from qtool.storage.datafile import DataFile
+from qtool.storage.datafile import LocalFile
 from tests.support.helpers import needs_posix, refused, run, write_safetensors
 from tests.support.small_checkpoints import float_model, shard_name, snapshot
 
@@ -40,12 +40,12 @@ def test_a_command_that_only_reads_fails(tmp_path, monkeypatch, command):
     source = write_safetensors(tmp_path / "source.safetensors", values)
     other = write_safetensors(tmp_path / "other.safetensors", values)
 
-    def read_runs(file, offsets, out, read_runs=DataFile.read_runs):
+    def read_runs(file, offsets, out, read_runs=LocalFile.read_runs):
         read_runs(file, offsets, out)
         if file.path == source and out.size == values["w"].nbytes:
             overwrite(source)
 
-    monkeypatch.setattr(DataFile, "read_runs", read_runs)
+    monkeypatch.setattr(LocalFile, "read_runs", read_runs)
     words = [other if word == "OTHER" else word for word in command.split()]
     assert f"{source}: the file changed" in refused(*words, source)
 

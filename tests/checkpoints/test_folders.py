@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 
+from tests.support.container_files import write_gguf
 from tests.support.helpers import (
+    ROOT,
     assert_same,
     read_metadata,
     read_safetensors,
@@ -14,6 +17,7 @@ from tests.support.helpers import (
     run,
     write_safetensors,
 )
+from tests.support.pytorch_files import save, state_dict
 from tests.support.small_checkpoints import (
     FP8_CONFIG,
     INDEX,
@@ -312,3 +316,56 @@ def test_bad_values_in_a_late_shard_leave_nothing(tmp_path, model, out):
     write_safetensors(model / SHARDS[2], {"w2": np.full((2, 2), np.nan, np.float32)})
     assert "NaN" in refused("quantize", model, out)
     assert os.listdir(tmp_path) == ["model"]
+
+
+def lay_other_outputs(folder, source):
+    """What qtool, llama.cpp and trainers leave in a model's folder."""
+    fixtures = ROOT / "tests" / "fixtures" / "statistics-1"
+    for name in ("stats.safetensors", "imatrix.gguf", "imatrix.dat"):
+        shutil.copy(fixtures / name, folder)
+    shutil.copy(fixtures / "imatrix.gguf", folder / "importance.gguf")
+    ones = np.ones((2, 2), np.float32)
+    write_safetensors(folder / "a-trace.safetensors", {"x": ones}, {"qtool.trace": "{}"})
+    write_safetensors(folder / "adam.safetensors", {"w.exp_avg": ones, "w.exp_avg_sq": ones})
+    write_safetensors(folder / "optimizer.safetensors", {"state.0": ones})
+    write_safetensors(folder / "lora.safetensors", {"base_model.model.w.lora_A.weight": ones})
+    shutil.copy(source, folder / "mmproj-model-f16.gguf")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["pytorch_model.bin", "weights.pt", "model.safetensors", "w.safetensors", "w.gguf", INDEX],
+)
+def test_a_folder_is_its_model_whatever_else_lies_there(tmp_path, model, out, name):
+    pytest.importorskip("gguf")
+    weights = {"layer.weight": np.arange(64, dtype=np.float32).reshape(2, 32)}
+    plain = write_safetensors(tmp_path / "plain.safetensors", weights)
+    write_json(model / "config.json", {"model_type": "toy"})
+    (gguf,) = write_gguf(tmp_path / "plain.gguf", weights)
+    if name == INDEX:
+        write_folder(model, [weights])
+    elif name.endswith((".bin", ".pt")):
+        save(model / name, state_dict(weights))
+    else:
+        shutil.copy(gguf if name.endswith(".gguf") else plain, model / name)
+    lay_other_outputs(model, gguf)
+    if not name.startswith("w."):
+        run("quantize", gguf, model / "q.gguf", "--type", "Q8_0")
+    if not name.startswith("w"):
+        run("quantize", plain, model / "q.safetensors")
+        write_safetensors(model / "back.safetensors", {"blk.0.ffn_up.weight": np.ones(2)})
+    run("dequantize", model, f"{out}.safetensors")
+    assert_holds(f"{out}.safetensors", weights)
+
+
+def test_statistics_alone_are_no_model(model):
+    write_json(model / "config.json", {"model_type": "toy"})
+    shutil.copy(ROOT / "tests" / "fixtures" / "statistics-1" / "stats.safetensors", model)
+    assert "lacks the weights" in refused("inspect", model)
+
+
+def test_a_file_is_not_compared_with_itself_in_place_of_its_folder(model):
+    model.mkdir()
+    np.save(model / "w.npy", np.linspace(0, 1, 64, dtype=np.float32).reshape(2, 32))
+    run("quantize", model, model / "q.safetensors", "--type", "int4")
+    assert "'w.npy'" in refused("compare", model, model / "q.safetensors")

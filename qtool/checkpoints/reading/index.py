@@ -1,8 +1,13 @@
 """Holding a checkpoint's shards against its index, and against the files that lie beside them."""
 
+import re
+
+from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.reading.listing import Listing
 from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.base import Contents
+
+_GGUF_NAME = re.compile(r"blk\.\d+\.|token_embd\.")
 
 
 def is_part(other: Contents, names: set[str]) -> bool:
@@ -10,8 +15,10 @@ def is_part(other: Contents, names: set[str]) -> bool:
 
     A copy in another layout shares only some names, but still has the same modules.
     """
-    if any(key.startswith("qtool.calibration") for key in other.metadata):
+    if purpose_of(other) is not Purpose.WEIGHTS:
         return False
+    if any(map(_GGUF_NAME.match, other.arrays)) and not any(map(_GGUF_NAME.match, names)):
+        return False  # the same model, decoded from a GGUF file
     if names.isdisjoint(other.arrays):
         return bool(other.arrays)
     modules = {name.rpartition(".")[0] or name for name in names}

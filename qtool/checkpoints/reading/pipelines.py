@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.source import PathName, only, open_source, open_url, split_source
+from qtool.checkpoints.reading.source import Reading, only, open_weights
 from qtool.errors import QtoolError, blame
 from qtool.jsontext import read_object
 from qtool.schemes.settings import Rules
 from qtool.schemes.tensor import Tensor
-from qtool.storage.location import Location, Url, shown
-from qtool.storage.opening import locate
+from qtool.storage.location import Location
 
 INDEX = "model_index.json"
 #: The classes of components that have no weights.
@@ -49,21 +48,18 @@ def models_of(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
     return checkpoint.models if isinstance(checkpoint, Pipeline) else {"": checkpoint}
 
 
-def open_model(
-    source: PathName, params: Rules, tolerant: bool, reads_values: bool = True
-) -> Checkpoint:
-    """`open_source`, for pipelines too."""
-    given, name = split_source(source)
-    path, location = shown(given), locate(given)
-    folder = location.parent if location.name == INDEX else location
-    if path == "-" or not folder.is_dir() or not (folder / INDEX).is_file():
-        if isinstance(location, Url):
-            return open_url(location, name, params, tolerant, reads_values)
-        return open_source(source, params, tolerant)
-    pipeline = Pipeline(path, {}, is_folder=True, folder=folder)
+def pipeline_folder(path: Location) -> Location | None:
+    """The pipeline that a path names, as its folder or its index; None for anything else."""
+    folder = path.parent if path.name == INDEX else path
+    return folder if folder.is_dir() and (folder / INDEX).is_file() else None
+
+
+def open_pipeline(folder: Location, label: str, name: str | None, reading: Reading) -> Checkpoint:
+    """`name` selects one tensor, as `COMPONENT/NAME`."""
+    pipeline = Pipeline(label, {}, is_folder=True, folder=folder)
     try:
-        with blame(path):
-            _open_components(pipeline, folder, params, tolerant)
+        with blame(label):
+            _open_components(pipeline, folder, reading.params, reading.tolerant)
         if name is None:
             return pipeline
         only(pipeline, name)  # for its error
@@ -102,10 +98,10 @@ def _open_components(pipeline: Pipeline, folder: Location, params: Rules, tolera
 
 def _open_component(folder: Location, params: Rules, tolerant: bool) -> Checkpoint:
     """With those of the parameters that concern it, which only its tensors' names can tell."""
-    model = open_source(folder, None, tolerant)
+    model = open_weights(folder, str(folder), Reading(tolerant=tolerant))
     globs = {glob.removeprefix(f"{folder.name}/"): facts for glob, facts in params.entries.items()}
     own = {g: facts for g, facts in globs.items() if any(fnmatchcase(n, g) for n in model.tensors)}
     if not own:
         return model
     model.close()
-    return open_source(folder, Rules(own, params.option), tolerant)
+    return open_weights(folder, str(folder), Reading(Rules(own, params.option), tolerant))

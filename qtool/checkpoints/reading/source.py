@@ -1,10 +1,10 @@
-"""From what the user typed as SRC to an opened checkpoint."""
+"""From a file, or a folder with one model's weights, to an opened checkpoint."""
 
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from qtool import formats, layouts
 from qtool.arrays import Array
@@ -12,7 +12,7 @@ from qtool.arrays.prefetch import prefetch
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading import index
 from qtool.checkpoints.reading import listing as folders
-from qtool.checkpoints.reading.opening import read_folder, read_one, read_shards, read_stream
+from qtool.checkpoints.reading.headers import read_folder, read_one, read_shards, read_stream
 from qtool.errors import Finding, QtoolError, blame, from_os_error, listing, located, suggest
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, read_object
@@ -27,6 +27,17 @@ PathName = str | os.PathLike[str]
 
 _SMALL_BYTES = 256 << 10
 _NEVER_CODES = {"float64", "float32", "float16", "bfloat16", "int64", "bool"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a command wants its source opened."""
+
+    params: Rules = field(default_factory=Rules)
+    #: Whether files that cannot be opened are listed as `damage`, and raise nothing.
+    tolerant: bool = False
+    #: False for a command that needs only the headers.
+    reads_values: bool = True
 
 
 def path_text(path: PathName, role: str) -> str:
@@ -49,34 +60,26 @@ def split_source(source: PathName) -> tuple[str, str | None]:
     return text[:cut], text[cut + 2 :]
 
 
-def open_source(
-    source: PathName | Url, params: Rules | None = None, tolerant: bool = False
+def open_source(source: PathName) -> Checkpoint:
+    """`open_weights`, from the text of a path or a URL that may end in `::NAME`."""
+    given, name = split_source(source)
+    return open_weights(locate(given), shown(given), Reading(), name)
+
+
+def open_weights(
+    path: Location, label: str, reading: Reading, name: str | None = None
 ) -> Checkpoint:
-    """Read the headers. If `tolerant`, files that cannot be opened are listed as `damage`."""
-    given, name = (source, None) if isinstance(source, Url) else split_source(source)
-    return _opened(locate(given), shown(given), name, params or Rules(), tolerant, None)
-
-
-def open_url(
-    url: Url, name: str | None, params: Rules, tolerant: bool, reads_values: bool
-) -> Checkpoint:
-    """Each look at a tensor's data is a request, so only those that will be read get one."""
-    wanted = {name} if name and reads_values else None if reads_values else set()
-    return _opened(url, str(url), name, params, tolerant, wanted)
-
-
-def _opened(
-    path: Location,
-    label: str,
-    name: str | None,
-    params: Rules,
-    tolerant: bool,
-    wanted: set[str] | None,
-) -> Checkpoint:
+    """Read the headers of one file, or of a folder's model. `name` selects one tensor."""
+    # At a URL each look at a tensor's data is a request, so only those that will be read get one.
+    wanted: set[str] | None = None
+    if isinstance(path, Url) and (name or not reading.reads_values):
+        wanted = {name} if name and reading.reads_values else set()
     checkpoint = Checkpoint(label, {})
     try:
-        files, weight_map = _read_headers(checkpoint, path, params, tolerant)
-        _resolve(checkpoint, files, weight_map, params, wanted)
+        files, weight_map = _read_headers(checkpoint, path, reading.params, reading.tolerant)
+        _resolve(checkpoint, files, weight_map, reading.params, wanted)
+        if checkpoint.is_folder:
+            _refuse_unmerged_lora(checkpoint)
         for file in checkpoint.opened:
             if file.failure:  # which a layout took for a tensor's problem
                 raise file.failure
@@ -203,6 +206,18 @@ def _resolve(
     if not checkpoint.damage:
         _audit_params(inventory, list(tensors), checkpoint.single)
     checkpoint.findings += inventory.findings
+
+
+def _refuse_unmerged_lora(checkpoint: Checkpoint) -> None:
+    """A model saved with peft's layers in place, which transformers fills with random weights."""
+    wrapped = [name for name in checkpoint.tensors if name.endswith(".base_layer.weight")]
+    if "model_type" in checkpoint.config and wrapped:
+        message = (
+            f"it was saved with an unmerged LoRA in its layers, as in {listing(wrapped, 1)}, and "
+            "they do not record its scale; save the adapter with peft's save_pretrained and give "
+            "qtool that folder, or call merge_and_unload before saving"
+        )
+        checkpoint.problems.append(QtoolError("unmerged_adapter", message, checkpoint.label))
 
 
 def _descriptions(inventory: Inventory) -> Iterator[Array]:

@@ -1,5 +1,6 @@
 """The last step: having a plan's shards written, and giving the result its name."""
 
+import io
 import re
 import shutil
 from collections.abc import Iterator
@@ -143,8 +144,9 @@ def _write_side_files(plan: Plan, staging: "Staging | ObjectStaging") -> None:
     def new_file(name: str) -> AbstractContextManager[IO[bytes]]:
         return creating(staging.path_for(name), str(plan.destination.path / name), 0)
 
-    for name, path in plan.copies.items():
-        with path.open("rb") as original, new_file(name) as stream:
+    for name, copied in plan.copies.items():
+        original = io.BytesIO(copied) if isinstance(copied, bytes) else copied.open("rb")
+        with original, new_file(name) as stream:
             shutil.copyfileobj(original, stream, 1 << 20)
     for name, document in plan.documents.items():
         with new_file(name) as stream:

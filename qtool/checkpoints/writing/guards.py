@@ -10,17 +10,13 @@ from typing import NamedTuple
 
 from qtool import formats
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.purposes import Purpose, purpose_of
+from qtool.checkpoints.purposes import Purpose, purpose_of_file
 from qtool.errors import QtoolError
-from qtool.formats import FORMATS
 from qtool.storage.atomic import written_path
-from qtool.storage.datafile import DataFile
 from qtool.storage.location import Location, Url
 from qtool.storage.opening import open_data_file
 
 _HEAD_BYTES = 512
-#: A longer safetensors header takes too much memory to parse only for its purpose.
-_MOST_HEADER_BYTES = 8 << 20
 #: The files of a model's folder that an output could be mistaken for, or be linked to.
 _SIDE_FILE = re.compile(
     r"readme\.md|(licen[cs]e|notice).*|.*\.(json|jinja|model|py|txt)|\d+_\w+/[^/]+", re.IGNORECASE
@@ -90,9 +86,13 @@ def refuse_inputs(path: Location | int, inputs: Iterable[Checkpoint], label: str
 
 
 def _is_side_file(path: Location, source: Checkpoint) -> bool:
-    folder = source.folder
-    if folder is None or not (source.is_folder or source.config) or not path.is_file():
+    if source.side_files is None or not (source.is_folder or source.config) or not path.is_file():
         return False
+    folders = {source.folder, source.side_files.folder}  # which differ for an adapter
+    return any(_is_side_file_in(path, folder) for folder in folders if folder)
+
+
+def _is_side_file_in(path: Location, folder: Location) -> bool:
     if isinstance(path, Path) and isinstance(folder, Path):
         home = Path(os.path.realpath(folder))
         places = Path(os.path.realpath(path.parent), path.name), written_path(path)
@@ -113,28 +113,13 @@ def _other_kind(path: Location, kind: FileKind) -> str | None:
             if isinstance(path, Url):
                 raise
             head = b"?"  # a file that may be replaced but not read is judged by its name
-        containers = [n for n, each in FORMATS.items() if not each.weak and each.recognise(head)]
-        if containers and containers[0] != kind.container:
-            return f"tensors in the format {containers[0]}"
-        if containers:
-            purpose = _purpose_of_file(file, containers[0], head)
+        container = formats.container_of(head)
+        if container and container != kind.container:
+            return f"tensors in the format {container}"
+        if container:
+            purpose = purpose_of_file(file)
             return purpose.value if purpose and purpose not in kind.purposes else None
     suffix = (written_path(path) if isinstance(path, Path) else path).suffix.lower()
     if not head or suffix in kind.suffixes or (kind.container and not suffix):
         return None
     return None if kind.beginning and re.match(kind.beginning, head) else "something else"
-
-
-def _purpose_of_file(file: DataFile, container: str, head: bytes) -> Purpose | None:
-    """None if there is no telling, as for a file that is damaged."""
-    if FORMATS[container].holds_one_array:
-        return None
-    if container == "safetensors" and int.from_bytes(head[:8], "little") > _MOST_HEADER_BYTES:
-        return None
-    try:
-        contents = formats.read_file(file)
-    except QtoolError:
-        return None
-    for other in contents.others:
-        other.close()
-    return purpose_of(contents)

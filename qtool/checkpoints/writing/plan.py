@@ -39,7 +39,7 @@ class Plan:
     #: The files by name: of tensors, small ones that are written anew, and those that are copied.
     shards: dict[str, Shard] = field(default_factory=dict)
     documents: dict[str, bytes] = field(default_factory=dict)
-    copies: dict[str, Location] = field(default_factory=dict)
+    copies: dict[str, Location | bytes] = field(default_factory=dict)
     left_behind: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     #: What the writer says of the whole. An error is a refusal, unless its code is allowed.
@@ -66,7 +66,9 @@ class Plan:
 
     @property
     def total_bytes(self) -> int:
-        copied = sum(path.stat().st_size for path in self.copies.values())
+        copied = sum(
+            len(c) if isinstance(c, bytes) else c.stat().st_size for c in self.copies.values()
+        )
         return self.tensor_bytes + copied + sum(map(len, self.documents.values()))
 
     def _add_shards(self, groups: dict[str, list[Tensor]], own: dict[str, dict[str, str]]) -> None:

@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.listing import INDEX_SUFFIX
+from qtool.checkpoints.reading.listing import ADAPTER_CONFIG, ADAPTER_FILES, INDEX_SUFFIX
 from qtool.storage.location import Location, relative, walk
 
 WEIGHT_SUFFIXES = (
@@ -23,7 +23,7 @@ _MODEL_FILES = (
 
 def side_files(
     source: Checkpoint, outdated: set[str], destination: Location
-) -> tuple[dict[str, Location], list[str]]:
+) -> tuple[dict[str, Location | bytes], list[str]]:
     """What else the model needs, by relative name, and what is left behind that might be missed.
 
     Hidden files and other weights are never copied.
@@ -32,8 +32,12 @@ def side_files(
     if folder is None or not (source.is_folder or source.config):
         return {}, []
     known = {source.index, *(file.path for file in source.opened)}
+    replaced = source.merged_files.replacements if source.merged_files else {}
+    if not _is_adapter(source):  # with its config in the output, loaders would look for one
+        outdated = outdated | {ADAPTER_CONFIG}
     target = _real(destination)
-    copies, others = {}, []
+    copies: dict[str, Location | bytes] = {}
+    others = []
     for here, folders, names in walk(folder):
         folders[:] = sorted(
             name
@@ -52,13 +56,20 @@ def side_files(
         for path in paths:
             name = relative(path, folder)
             wanted = source.is_folder or any(fnmatch(path.name, glob) for glob in _MODEL_FILES)
-            if not wanted or path in known or name in outdated:
+            if not wanted or path in known or name in outdated or name in replaced:
                 continue
             if _is_weights(path.name) or not path.is_file():
                 others.append(name)
             else:
                 copies[name] = path
+    for name, replacement in replaced.items():
+        if replacement is not None and name not in outdated:
+            copies[name] = replacement
     return copies, others
+
+
+def _is_adapter(source: Checkpoint) -> bool:
+    return any(contents.file.path.name in ADAPTER_FILES for contents in source.files)
 
 
 def _real(path: Location) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from qtool import formats
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.reading.index import is_part
 from qtool.checkpoints.reading.listing import Listing, natural_key
 from qtool.errors import Finding, QtoolError, listing
@@ -77,6 +78,8 @@ def read_folder(checkpoint: Checkpoint, found: Listing, params: Rules) -> list[C
     aside = Checkpoint(checkpoint.label, {})
     unread = list(found.others)
     for other in read_shards(aside, found.candidates, params):
+        if purpose_of(other) not in (Purpose.WEIGHTS, Purpose.ADAPTER):
+            unread.remove(other.file.path)  # which nobody would take for a part of the model
         if not is_part(other, names):
             continue
         unread.remove(other.file.path)
@@ -89,6 +92,7 @@ def read_folder(checkpoint: Checkpoint, found: Listing, params: Rules) -> list[C
             message = f"{other.file.path.name} has other tensors than the model, and is not read"
             checkpoint.findings.append(Finding("other_weights", "warning", message))
     aside.close()
+    checkpoint.rivals = found.rivals
     if unread:
         which = listing(path.name for path in unread)
         message = f"{which} in the same folder is not read as part of the model"
