@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qtool.jsontext import Json
 from qtool.models.rules.config import SLIDING, ModelConfig, periodic_layer_types
 from qtool.models.rules.header import HeaderReader, HeaderWriter
-from qtool.models.rules.keys import KeyRule, Setting
+from qtool.models.rules.keys import KeyRule, Setting, one_for_all
 
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _HEAD_SIZES = ("attention.key_length", "attention.value_length")
@@ -20,7 +20,7 @@ class KeyValueHeads(KeyRule):
 
     def read(self, header: HeaderReader, config: Json) -> None:
         heads = config.get("num_attention_heads")
-        config["num_key_value_heads"] = header.get("attention.head_count_kv", heads)
+        config["num_key_value_heads"] = one_for_all(header.get("attention.head_count_kv", heads))
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         yield Setting("num_key_value_heads", config.kv_heads)

@@ -83,6 +83,8 @@ class Decoder(Architecture):
 
     #: What is done to the weight of every norm.
     norm_steps: tuple[Step, ...] = ()
+    #: The last norm's module within the root, and its name in GGUF.
+    final_norm: tuple[str, str] = ("norm", "output_norm")
 
     @abstractmethod
     def layer_rules(self, layer: "Layer") -> Rules: ...
@@ -91,8 +93,8 @@ class Decoder(Architecture):
         yield self.embedding_rule()
         for number in range(self.config.layers):
             yield from self.layer_rules(Layer(self, number, f"{self.root}.layers.{number}"))
-        width = (self.config.width,)
-        yield tensors.weight(f"{self.root}.norm", "output_norm", width, *self.norm_steps)
+        (module, target), width = self.final_norm, (self.config.width,)
+        yield tensors.weight(f"{self.root}.{module}", target, width, *self.norm_steps)
         yield from self.head_rules()
 
 
@@ -145,13 +147,15 @@ class Layer:
 
     def attention(
         self,
+        module: str = "self_attn",
         *,
+        output: str = "o_proj",
         interleaves: bool = False,
         bias: object = False,
         output_bias: object = False,
         query_steps: tuple[Step, ...] = (),
     ) -> Rules:
-        """The four projections of `self_attn`.
+        """The four projections of attention.
 
         `interleaves` is for architectures to which llama.cpp gives the rope that it calls normal.
         """
@@ -163,17 +167,17 @@ class Layer:
             steps[part] = (InterleaveHalves(heads[part]), *steps[part])
         if self.model.gguf_stores(self.target("attn_qkv.weight")):
             joining = PerPart(*steps.values()), Join(tuple(rows.values()))
-            matrices = {f"self_attn.{p}_proj.weight": (n, config.width) for p, n in rows.items()}
+            matrices = {f"{module}.{p}_proj.weight": (n, config.width) for p, n in rows.items()}
             yield self.rule(matrices, ("attn_qkv.weight",), *joining)
             if bias:
-                vectors = {f"self_attn.{p}_proj.bias": (n,) for p, n in rows.items()}
+                vectors = {f"{module}.{p}_proj.bias": (n,) for p, n in rows.items()}
                 yield replace(self.rule(vectors, ("attn_qkv.bias",), *joining), optional=True)
         else:
             for part in "qkv":
-                module, shape = f"self_attn.{part}_proj", (rows[part], config.width)
-                yield from self.linear(module, f"attn_{part}", shape, *steps[part], bias=bias)
+                source, shape = f"{module}.{part}_proj", (rows[part], config.width)
+                yield from self.linear(source, f"attn_{part}", shape, *steps[part], bias=bias)
         shape = (config.width, rows["q"])
-        yield from self.linear("self_attn.o_proj", "attn_output", shape, bias=output_bias)
+        yield from self.linear(f"{module}.{output}", "attn_output", shape, bias=output_bias)
 
     def head_norms(self) -> Rules:
         """The norms of each head's query and key."""
@@ -193,7 +197,7 @@ class Layer:
     ) -> Rules:
         """A feed-forward network `inner` wide. A shared expert has the suffix `_shexp`."""
         for part, name in parts.items():
-            shape = self._projection_shape(part, inner)
+            shape = _projection_shape(part, inner, self.model.config.width)
             yield from self.linear(f"{module}.{name}", f"ffn_{part}{suffix}", shape, bias=bias)
 
     def router(self, module: str = "mlp.gate") -> TensorRule:
@@ -201,21 +205,26 @@ class Layer:
         return self.weight(module, "ffn_gate_inp", (config.experts, config.width))
 
     def experts(
-        self, inner: int, module: str = "mlp.experts", parts: Mapping[str, str] = GATED
+        self,
+        inner: int,
+        module: str = "mlp.experts",
+        parts: Mapping[str, str] = GATED,
+        *,
+        width: int = 0,
     ) -> Rules:
-        """The routed experts, which GGUF stacks.
+        """The routed experts, which GGUF stacks. By default they take the model's whole `width`.
 
         A checkpoint has them one by one, or stacked with each one's gate rows above its up rows.
         A GGUF file may have gate and up rows in one tensor too.
         """
-        count, width = self.model.config.experts, self.model.config.width
+        count, width = self.model.config.experts, width or self.model.config.width
         both = (count, 2 * inner, width)
         targets = {part: f"ffn_{part}_exps.weight" for part in (*parts, "gate_up")}
         gguf_is_fused = self.model.gguf_stores(self.target(targets["gate_up"]))
 
         def one_by_one(*chosen: str) -> dict[str, Shape]:
             return {
-                f"{module}.{expert}.{parts[part]}.weight": self._projection_shape(part, inner)
+                f"{module}.{expert}.{parts[part]}.weight": _projection_shape(part, inner, width)
                 for expert in range(count)
                 for part in chosen
             }
@@ -234,7 +243,7 @@ class Layer:
             remaining = ["down"]
         for part in remaining:
             if stacked := self._stacked(f"{module}.{part}_proj"):
-                shape = (count, *self._projection_shape(part, inner))
+                shape = (count, *_projection_shape(part, inner, width))
                 yield self.tensor(stacked, targets[part], shape)
             else:
                 yield self.rule(one_by_one(part), (targets[part],), Stack())
@@ -243,6 +252,6 @@ class Layer:
         spellings = (name, f"{name}.weight")
         return next((each for each in spellings if self.model.stores(self.source(each))), None)
 
-    def _projection_shape(self, part: str, inner: int) -> Shape:
-        width = self.model.config.width
-        return (width, inner) if part == "down" else (inner, width)
+
+def _projection_shape(part: str, inner: int, width: int) -> Shape:
+    return (width, inner) if part == "down" else (inner, width)

@@ -80,8 +80,7 @@ class Key(KeyRule):
         if value is REQUIRED:
             header.reject(f"the key {header.full_name(self.key)} is missing")
             value = header.fallbacks.get(self.setting)
-        if isinstance(value, list) and value and value.count(value[0]) == len(value):
-            value = value[0]  # llama.cpp takes many counts as one for each layer
+        value = one_for_all(value)
         if value == 0 and self.default is None and not self.may_be_zero:
             value = None
         set_setting(config, self.setting, shortest(value) if self.kind is float else value)
@@ -180,6 +179,12 @@ def set_setting(config: Json, name: str, value: Any) -> None:
     for parent in parents:
         config = config.setdefault(parent, {})
     config[last] = value
+
+
+def one_for_all(value: Any) -> Any:
+    """llama.cpp takes many counts as a list with one for each layer, which may all be the same."""
+    is_uniform = isinstance(value, list) and value and value.count(value[0]) == len(value)
+    return value[0] if is_uniform else value
 
 
 def shortest(number: Any) -> Any:
