@@ -1,4 +1,4 @@
-"""The keys that describe a model to people, and its defaults for sampling."""
+"""The keys that describe a model to people."""
 
 import re
 from pathlib import PurePath
@@ -6,53 +6,17 @@ from types import ModuleType
 
 from qtool.conversion.edits import from_package
 from qtool.conversion.tokenizers.from_keys import fitting_name
-from qtool.errors import Finding, QtoolError, reason_of
+from qtool.errors import Finding, QtoolError
 from qtool.extras import optional_package
 from qtool.formats.gguf.values import Keys, value_of
 from qtool.jsontext import Json
-from qtool.models.rules.keys import shortest
 from qtool.models.side_files import SideFiles
 
-_FLOATS = ("top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")
-#: From `generation_config.json` to `general.sampling`. Of two for one key, the later wins.
-_SAMPLING = {
-    "sequence": ("sequence", "string"),
-    **{key: (key, "int32") for key in ("top_k", "penalty_last_n", "mirostat")},
-    **{key: (key, "float32") for key in _FLOATS},
-    "temperature": ("temp", "float32"),
-    "repetition_penalty": ("penalty_repeat", "float32"),
-    "penalty_repeat": ("penalty_repeat", "float32"),
-}
-_KNOWN_TO_TRANSFORMERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PURPOSE = "writing GGUF from a model folder"
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
 #: What the gguf package raises, or the YAML parser, on a card that they do not expect.
 _FROM_ODD_CARDS = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 _IN_HUB_CACHE = re.compile(r"models--.+--(.+)")
-
-
-def sampling_keys(folder: SideFiles, findings: list[Finding]) -> Keys:
-    given, keys = folder.json("generation_config.json"), {}
-    for name, (key, type) in _SAMPLING.items():
-        try:
-            if given.get(name) is not None:
-                keys[f"general.sampling.{key}"] = value_of(given[name], type)
-        except QtoolError as error:
-            message = f"{name} in generation_config.json is left out: {reason_of(error)}"
-            findings.append(Finding("model_card", "warning", message))
-    return keys
-
-
-def sampling_settings(keys: Keys) -> Json:
-    """The file's defaults for sampling, as far as `generation_config.json` has names for them."""
-    settings = {
-        name: shortest(keys[key].plain)
-        for name in _KNOWN_TO_TRANSFORMERS
-        if (key := f"general.sampling.{_SAMPLING[name][0]}") in keys
-    }
-    # Without `do_sample`, transformers ignores all but the penalty, and refuses to save them.
-    is_sampled = settings.keys() - {"repetition_penalty"}
-    return settings | {"do_sample": True} if is_sampled else settings
 
 
 def card_keys(

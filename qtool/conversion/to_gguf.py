@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.arrays import InMemory
-from qtool.conversion.card import card_keys, sampling_keys
+from qtool.conversion.card import card_keys
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
+from qtool.conversion.sampling import sampling_keys
 from qtool.conversion.tokenizers import PRE, tokenizer_keys
 from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import value_of

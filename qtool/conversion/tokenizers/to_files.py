@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import qtool.conversion.tokenizers.keys as names
+from qtool.conversion.sampling import sampling_settings
 from qtool.conversion.tokenizers.by_name import GEMMA4_PARSED, INFILL_NAMES
 from qtool.conversion.tokenizers.description import (
     BYTE_LEVEL,
@@ -94,7 +95,8 @@ class _FileWriter:
             settings["chat_template"] = [{"name": name, "template": text} for name, text in listed]
         files["tokenizer_config.json"] = _document(settings)
         if source.generates:
-            files["generation_config.json"] = _document(self.config_entries())
+            generation = self.config_entries() | sampling_settings(self._keys)
+            files["generation_config.json"] = _document(generation)
         return files
 
     def config_entries(self) -> Json:
