@@ -37,6 +37,15 @@ def check_tensors(description: Description) -> list[Finding]:
     return findings
 
 
+def misfitting_tensors(file: GgufDescription) -> set[str]:
+    """Those that are absent, left over or misshapen, as far as the file's keys let that be told."""
+    with settings_faults([]):
+        if not any(gguf_rules.key_faults(file)) and file.reading:
+            audit = audit_gguf(file.reading.model, file.tensors, file.reading.header.known)
+            return {*audit.absent, *audit.left_over, *(each.name for each in audit.misshapen)}
+    return set()
+
+
 def _gguf_faults(file: GgufDescription) -> Iterator[Finding]:
     yield from gguf_rules.tensor_limit_faults(file)
     yield from (key_faults := list(gguf_rules.key_faults(file)))

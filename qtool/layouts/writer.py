@@ -68,6 +68,9 @@ class Writer(ABC):
     name: str
     #: The flags that apply to it, of those that only some layouts take.
     takes: tuple[str, ...] = ()
+    #: Whether it makes a folder into a model for another runtime, such as llama.cpp. A fault in
+    #: the model's description is then a refusal, and otherwise a warning.
+    is_for_another_runtime = False
 
     def __init__(self, target: WriteTarget) -> None:
         self.target = target

@@ -11,6 +11,7 @@ from qtool.checkpoints.writing.destination import Destination
 from qtool.checkpoints.writing.plan import Plan, joined
 from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.planning.builder import PlanBuilder
+from qtool.planning.checking import description_faults
 from qtool.planning.context import Context
 from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
@@ -92,6 +93,7 @@ def prepare_output(
             for prefix, each in sources.items()
         ]
     options.flags.require_only(models[0].writer.takes, models[0].writer.name)
+    models[0].findings += description_faults(models[0])
     run.notes.enforce(
         _errors(f for each in (*models, *towers) for f in each.findings), source.label
     )

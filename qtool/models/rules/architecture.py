@@ -186,7 +186,9 @@ class Architecture(ABC):
     @property
     def has_own_head(self) -> bool:
         """Whether the checkpoint stores an output head, or should."""
-        return self.stores(f"{self.head_module}.weight") or (self.needs_head and not self.is_tied)
+        if self.stores(f"{self.head_module}.weight"):
+            return True
+        return not self.is_tied and (self.needs_head or self.gguf_stores(HEAD))
 
     @cached_property
     def layout(self) -> list[TensorRule | ZeroTensor]:

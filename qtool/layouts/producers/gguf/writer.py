@@ -116,6 +116,8 @@ class GgufWriter(Writer):
 class ConvertedWriter(GgufWriter):
     """A model from a folder. `exact_blocks` gives a quantized tensor's own codes, by its name."""
 
+    is_for_another_runtime = True
+
     def __init__(
         self, target: WriteTarget, header: GgufHeader, exact_blocks: Callable[[str], Blocks]
     ) -> None:

@@ -1,0 +1,27 @@
+"""Which of `check`'s tests an output is held to, by what it is made from."""
+
+from qtool.description import may_be_a_model
+from qtool.errors import Finding
+from qtool.planning.model import PreparedModel
+
+
+def description_faults(model: PreparedModel) -> list[Finding]:
+    """An error is a refusal. A fault that is only copied from the source is a warning."""
+    source, writer = model.source, model.writer
+    is_gguf = model.destination.is_gguf
+    is_copy_of_folder = source.is_folder and model.destination.kind == "folder" and not model.prefix
+    if not (writer.is_for_another_runtime or may_be_a_model(source)):
+        return []
+    if not is_gguf and not is_copy_of_folder:
+        return []  # loose tensors, or a folder from a GGUF file, which conversion has checked
+
+    from qtool.description import output  # which loads every architecture
+    from qtool.description.reading import GgufDescription, description_of
+
+    original = description_of(source)
+    written = GgufDescription(model.keys, model.tensors) if is_gguf else original
+    if writer.is_for_another_runtime:
+        return output.converted_faults(written, model.findings)
+    if isinstance(original, GgufDescription) and isinstance(written, GgufDescription):
+        return output.rewritten_faults(original, written)
+    return output.copied_faults(original)
