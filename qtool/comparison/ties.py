@@ -5,7 +5,7 @@ import numpy as np
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.comparison.pairing import Pair
 from qtool.models.config import values_of
-from qtool.models.kinds import may_be_tied
+from qtool.models.roles import may_be_tied
 from qtool.notes import Notes
 from qtool.schemes.tensor import Tensor
 

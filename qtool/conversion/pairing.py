@@ -11,6 +11,7 @@ from qtool.jsontext import Json
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.gguf_names import EMBEDDING, HEAD
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder, model_of_gguf
+from qtool.models.roles import Role, role_of
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.config import MAX_LAYERS
 from qtool.models.rules.rope import FREQUENCY_TABLE, LONG_TABLE, SHORT_TABLE
@@ -75,7 +76,11 @@ def pairing_model(
 def _implied_counts(architecture: str, tensors: Mapping[str, Tensor]) -> Keys:
     """A file of a few tensors may lack the keys that say how many layers and experts there are."""
     layers = [int(found[1]) + 1 for name in tensors if (found := _LAYER.match(name))]
-    stacks = [t.shape[0] for name, t in tensors.items() if "_exps." in name and len(t.shape) == 3]
+    stacks = [
+        t.shape[0]
+        for name, t in tensors.items()
+        if role_of(name) is Role.STACKED_EXPERTS and len(t.shape) == 3
+    ]
     counts = {"block_count": min(max(layers, default=1), MAX_LAYERS)}
     if stacks:
         counts |= {"expert_count": stacks[0], "expert_used_count": 1}

@@ -17,6 +17,7 @@ from qtool.formats.gguf.values import value_of
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import Audit, audit_checkpoint, by_standard_name
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder
+from qtool.models.roles import Role, role_of
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.tensors import TensorRule, zeros
 from qtool.models.sentence_transformers import sentence_pipeline
@@ -145,5 +146,5 @@ def _left_out(audit: Audit) -> list[Finding]:
 def _counts(model: Architecture, tensors: dict[str, Tensor]) -> tuple[int, int, int]:
     """The values that every token uses, those of one expert, and the number of experts."""
     experts = model.config.experts
-    stacked = sum(tensor.size for name, tensor in tensors.items() if "_exps." in name)
+    stacked = sum(t.size for name, t in tensors.items() if role_of(name) is Role.STACKED_EXPERTS)
     return sum(t.size for t in tensors.values()) - stacked, stacked // max(experts, 1), experts

@@ -5,10 +5,6 @@ import re
 #: A number that is a part of its own, as in `layers.3.mlp`, `h/3/attn` or `block_3`.
 _INDEX = re.compile(r"(?:^|[./_:-])(\d{1,9})(?=$|[./_:-])")
 _DIGITS = re.compile(r"\d+")
-#: Embeddings and output heads, which are what models tie.
-_VOCABULARY = re.compile(
-    r"(.*\.)?(\w*emb\w*|wte|shared|\w*head|output\w*|decoder|proj_out|vocab_projector)\.weight"
-)
 
 
 def layer_of(name: str) -> int | None:
@@ -33,11 +29,6 @@ def kind_of(name: str) -> str:
         return _starred(tail[1:])
     # A bare `weight` or nothing at all would lump unrelated layers together.
     return head + "*" + _starred(tail)
-
-
-def may_be_tied(name: str) -> bool:
-    """Whether a model may share this weight with another, and so store only one of the two."""
-    return bool(_VOCABULARY.fullmatch(name)) and layer_of(name.lstrip("0123456789")) is None
 
 
 def _starred(text: str) -> str:

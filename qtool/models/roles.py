@@ -1,45 +1,67 @@
-"""Which tensors are the weights of linear layers, as far as names, shapes and a config tell.
-
-Files do not record the classes of modules, and loaders take codes only for linear layers. Leaving
-a linear layer float costs a few bytes, whereas quantizing anything else breaks the model.
-"""
+"""What a tensor is for, as far as its name tells, in a checkpoint or in a GGUF file."""
 
 import re
-from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from functools import lru_cache
 
-from qtool.jsontext import Json
-from qtool.models.config import values_of
-from qtool.schemes.tensor import Tensor
+from qtool.models.kinds import layer_of
+
+
+class Role(Enum):
+    #: The table with a row for each token, which the output head may share.
+    TOKEN_EMBEDDING = auto()
+    #: Any other table that is looked up and not multiplied, such as that of positions.
+    EMBEDDING = auto()
+    #: The last layer, which gives logits or the scores of classes.
+    HEAD = auto()
+    #: What chooses among the experts of a mixture.
+    ROUTER = auto()
+    #: A part of one routed expert.
+    EXPERT = auto()
+    #: One matrix of all a layer's routed experts, stacked along the first axis.
+    STACKED_EXPERTS = auto()
+    OTHER = auto()
+
+
+EMBEDDINGS = (Role.TOKEN_EMBEDDING, Role.EMBEDDING)
 
 #: Output heads that may share the embedding's weight, and then have no tensor to show their name.
-_TIED_HEADS = (
+TIED_HEADS = (
     *("lm_head", "lm_head.decoder", "lm_head.out_proj", "generator_lm_head", "lm_loss", "decoder"),
     *("predictions.decoder", "entity_predictions.decoder", "pred_layer.proj", "embed_out"),
     *("proj_out", "output_projection", "unembedding_projection", "vocab_projector"),
 )
-_HEAD = re.compile(
-    r"(.*\.)?(\w*lm_head|embed_out|unembed|classifier|score|qa_outputs|final_layer)(\..*)?"
-    r"|(\D*\.)?(head|output|output_layer|proj_out)"
-)
-_EMBEDDING = re.compile(
-    r"(.*\.)?(\w*emb\w*|wte|wpe|shared|codebook\w*|\w*_(bias|token)|bias_values|pe_k"
-    r"|mask_tokens|query_feat|queries_features|reference_points)(\.\d+)*",
-    re.I,
-)
-_ROUTER = re.compile(r"(.*\.)?(gate|\w*router\w*|shared_expert_gate)(\.(layer|wg|proj))?")
-_EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
-_NUMBERED = re.compile(r"(^|[._])\d+(\.|$)")
-#: GPT-2 stores these as `[inputs, outputs]`. Later models kept the names for true linear layers.
-_CONV1D_NAMES = ("c_attn", "c_fc", "c_proj", "q_attn")
-#: Layers of one module that vLLM joins into one, in its order.
-_FUSED = (
-    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("wq", "wk", "wv")),
-    *(("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"), ("wq_a", "wkv")),
-    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
-)
-_FUSED_WITH = {part: parts for parts in _FUSED for part in parts}
 
-HEAD = "the output head is kept precise"
+#: A module has the first role whose pattern matches all of its name.
+_MODULES = {
+    Role.HEAD: re.compile(
+        r"(.*\.)?(\w*lm_head|embed_out|unembed|classifier|score|qa_outputs|final_layer)(\..*)?"
+        r"|(\D*\.)?(head|output|output_layer|proj_out)"
+    ),
+    Role.TOKEN_EMBEDDING: re.compile(
+        r"(.*\.)?(wte|shared|embed_(tokens|in)|(word|tok)_embeddings|token_embd)"
+        r"|(model|backbone)\.(embed|embeddings?)"
+    ),
+    Role.EMBEDDING: re.compile(
+        r"(.*\.)?(\w*emb\w*|wpe|codebook\w*|\w*_(bias|token)|bias_values|pe_k"
+        r"|mask_tokens|query_feat|queries_features|reference_points)(\.\d+)*",
+        re.I,
+    ),
+    Role.ROUTER: re.compile(
+        r"(.*\.)?(gate|\w*router\w*|shared_expert_gate|ffn_gate_inp\w*)(\.(layer|wg|proj))?"
+    ),
+    Role.STACKED_EXPERTS: re.compile(r"(.*\.)?(\w+_exps|experts(\.\w+_proj)?)"),
+}
+_EXPERT_NUMBER = re.compile(r"(?:^|(?<=\.))experts\.(\d{1,9})\.")
+
+
+@lru_cache(1024)
+def role_of(name: str) -> Role:
+    """The role of a tensor, given its whole name such as `lm_head.weight`."""
+    if is_expert(name):
+        return Role.EXPERT
+    module = module_of(name)
+    return next((role for role, names in _MODULES.items() if names.fullmatch(module)), Role.OTHER)
 
 
 def module_of(name: str) -> str:
@@ -48,95 +70,18 @@ def module_of(name: str) -> str:
 
 
 def is_expert(name: str) -> bool:
-    """Whether it belongs to one routed expert of a mixture."""
-    return bool(_EXPERT.search(name))
+    """Whether a tensor or a module belongs to one routed expert of a mixture."""
+    return bool(_EXPERT_NUMBER.search(name))
 
 
-def fused_with(layer: str) -> list[str]:
-    """The layers that become one with this one, itself among them, where a model has them."""
-    parent, dot, part = layer.rpartition(".")
-    return [parent + dot + other for other in _FUSED_WITH.get(part, (part,))]
+def without_expert(name: str, placeholder: str = "{}.") -> str:
+    """The name with a placeholder for the number of its expert, so the same for all of them."""
+    return _EXPERT_NUMBER.sub(f"experts.{placeholder}", name)
 
 
-class Layers:
-    """The layers of one model."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], config: Json) -> None:
-        self._tensors = tensors
-        self._vocabularies = values_of(config, "vocab_size")
-        self._has_conv1d = any(map(self._is_transposed, tensors.values()))
-        self.has_experts = any(map(is_expert, tensors))
-
-    def _is_transposed(self, tensor: Tensor) -> bool:
-        if not tensor.name.endswith(".weight") or not _has_conv1d_name(module_of(tensor.name)):
-            return False
-        bias = self._tensors.get(f"{module_of(tensor.name)}.bias")
-        return bool(bias and tensor.shape[:1] != bias.shape == tensor.shape[1:])
-
-    def why_float(self, tensor: Tensor) -> str | None:
-        """Why a loader would not take codes for this tensor; None for an ordinary linear layer."""
-        layer, shape = module_of(tensor.name), tensor.shape
-        if len(shape) != 2 or not tensor.size or not layer or tensor.name != f"{layer}.weight":
-            return "loaders take codes only for a linear layer's weight, a matrix named *.weight"
-        if self._has_conv1d and _has_conv1d_name(layer):
-            return "GPT-2's Conv1D is not a linear layer, so loaders take no codes for it"
-        if _HEAD.fullmatch(layer):
-            return HEAD
-        spans_vocabulary = shape[0] in self._vocabularies and not _NUMBERED.search(layer)
-        if spans_vocabulary or _EMBEDDING.fullmatch(layer):
-            return "loaders take no codes for embeddings"
-        if _ROUTER.fullmatch(layer):
-            return "loaders take no codes for routers"
-        return None
-
-    def unseen(self, quantized: Iterable[str]) -> list[str]:
-        """Float layers that a loader may have under names that no tensor shows.
-
-        Those are a tied head and a renamed router. Names that could mean others are left out.
-        """
-        names = ["lm_head"] if "model.embed_tokens.weight" in self._tensors else [*_TIED_HEADS]
-        names += ["router"] * self.has_experts
-        layers = [f".{layer}." for layer in quantized]
-        return [
-            name
-            for name in names
-            if not any(n.startswith(f".{name}.") or n.endswith(f".{name}.") for n in layers)
-        ]
-
-
-def _has_conv1d_name(layer: str) -> bool:
-    return layer.rpartition(".")[2] in _CONV1D_NAMES
-
-
-def float_layers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
-    """The modules whose weights are not quantized, each with one of those weights."""
-    return {
-        layer: tensor
-        for tensor in tensors
-        if (layer := module_of(tensor.name)) and not tensor.quantized
-        if tensor.name.endswith(".weight") or (layer.endswith("experts") and len(tensor.shape) == 3)
-    }
-
-
-def name_patterns(layers: list[str], others: Iterable[str]) -> list[str]:
-    """Regular expressions that match `layers` and none of `others`, whatever prefix they get.
-
-    A loader adds, drops and renames the leading parts of names, depending on its release and on
-    the class that is asked for. So each layer goes by the shortest ending that tells it apart.
-    """
-    free = {ending for layer in layers for ending in _endings(layer)}
-    free.difference_update(ending for other in others for ending in _endings(other))
-    endings = (next((e for e in _endings(layer) if e in free), None) for layer in layers)
-    # In multimodal models, what the files call `model` is loaded as `language_model`.
-    return [
-        rf"(.*\.)?{'(language_)?' if ending.startswith('model.') else ''}{re.escape(ending)}$"
-        for ending in dict.fromkeys(endings)
-        if ending
-    ]
-
-
-def _endings(layer: str) -> list[str]:
-    """From the shortest to the whole name. A bare number would match too much."""
-    parts = layer.split(".")
-    starts = reversed(range(len(parts) - parts[-1].isdigit()))
-    return [".".join(parts[start:]) for start in starts]
+def may_be_tied(name: str) -> bool:
+    """Whether a model may share this weight with another, and so store only one of the two."""
+    if not name.endswith(".weight") or layer_of(name.lstrip("0123456789")) is not None:
+        return False
+    is_head = f".{module_of(name)}".endswith(("head", *(f".{head}" for head in TIED_HEADS)))
+    return is_head or role_of(name) in (*EMBEDDINGS, Role.HEAD)

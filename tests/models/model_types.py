@@ -22,7 +22,8 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as PA
 
 from qtool.arrays import InMemory, broadcast
 from qtool.models import model_types
-from qtool.models.roles import Layers, is_expert, module_of
+from qtool.models.linear_layers import Layers
+from qtool.models.roles import is_expert, module_of
 from qtool.schemes.tensor import Tensor
 
 #: Each list, with its members that one class with a default config does not show. They stay,

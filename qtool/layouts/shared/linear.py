@@ -10,7 +10,8 @@ from qtool.arrays import Array
 from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.operands import Shape
 from qtool.layouts.writer import LayoutDescription, StoredTensor, Writer, WriteTarget
-from qtool.models.roles import HEAD, Layers, fused_with, module_of
+from qtool.models.linear_layers import HEAD, Layers, fused_with
+from qtool.models.roles import module_of
 from qtool.schemes.parameters import affine, exactly
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled

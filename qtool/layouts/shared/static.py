@@ -1,8 +1,7 @@
 """Which layers a config's `config_groups` give stored scales for their inputs."""
 
-import re
-
 from qtool.layouts.shared.declared import Declared, Patterns
+from qtool.models.roles import EMBEDDINGS, role_of
 
 
 class StaticInputs:
@@ -31,5 +30,5 @@ class StaticInputs:
         for static, patterns in self._patterns.items():
             if patterns.match(layer):
                 return static
-        is_embedding = re.search(r"embed[^.]*$|\b(wte|wpe|shared)$", layer)
+        is_embedding = role_of(f"{layer}.weight") in EMBEDDINGS
         return self._named.get("Embedding" if is_embedding else "Linear", False)

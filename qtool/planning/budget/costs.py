@@ -11,7 +11,7 @@ from functools import partial
 from qtool.arrays import broadcast, reshape
 from qtool.arrays.pipeline import Execute, Task
 from qtool.errors import QtoolError
-from qtool.models.gguf_names import without_expert
+from qtool.models.roles import Role, role_of, without_expert
 from qtool.scheduler import Scheduler
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.moments import Moments
@@ -21,13 +21,9 @@ from qtool.schemes.tensor import Tensor
 
 #: One row in so many is tried, within these bounds.
 _SAMPLED_SHARE, _FEWEST_ROWS, _MOST_ROWS = 32, 24, 192
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight|^output\.weight")
-_EMBEDDING = re.compile(r"(^|\.)(wte|embed_\w+|word_embeddings|token_embd)\.weight")
 #: Without statistics: what a given SQNR costs in a tensor of some role, against 1 in any other.
-_HEAD_IMPORTANCE = 100.0
+_ROLE_IMPORTANCE = {Role.HEAD: 100.0, Role.TOKEN_EMBEDDING: 10.0}
 _IMPORTANCE = (
-    (_HEAD, _HEAD_IMPORTANCE),
-    (_EMBEDDING, 10.0),
     (re.compile(r"[kv]_proj|attn_[kv]\.|qkv|c_attn|query_key_value"), 2.0),
     (re.compile(r"o_proj|attn_output"), 0.5),
 )
@@ -109,11 +105,12 @@ def _try(trial: Trial) -> tuple[list[float], float]:
 
 def _importances(names: list[str]) -> list[float]:
     """An embedding with no head beside it is the head too. Experts share one matrix's part."""
-    is_tied, alike = not any(map(_HEAD.search, names)), Counter(map(without_expert, names))
+    is_tied = Role.HEAD not in map(role_of, names)
+    alike = Counter(map(without_expert, names))
 
     def importance(name: str) -> float:
-        if is_tied and _EMBEDDING.search(name):
-            return _HEAD_IMPORTANCE
+        if (role := role_of(name)) in _ROLE_IMPORTANCE:
+            return _ROLE_IMPORTANCE[Role.HEAD if is_tied else role]
         return next((weight for pattern, weight in _IMPORTANCE if pattern.search(name)), 1.0)
 
     return [importance(name) / alike[without_expert(name)] for name in names]

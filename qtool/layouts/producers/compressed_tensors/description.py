@@ -12,7 +12,8 @@ from qtool.errors import QtoolError, listing
 from qtool.jsontext import Json
 from qtool.kernels.operands import Shape
 from qtool.models import model_types
-from qtool.models.roles import Layers, float_layers, is_expert, name_patterns
+from qtool.models.linear_layers import Layers, float_layers, name_patterns
+from qtool.models.roles import is_expert
 from qtool.schemes.tensor import Tensor
 
 PACKED, UNPACKED = "pack-quantized", "int-quantized"

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from qtool.errors import listing
 from qtool.kernels.operands import Shape
 from qtool.layouts.producers.compressed_tensors.description import WrittenScheme
-from qtool.models.roles import fused_with, is_expert
+from qtool.models.linear_layers import fused_with
+from qtool.models.roles import is_expert
 
 _TILE = (128, 128)
 

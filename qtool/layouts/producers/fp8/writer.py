@@ -11,7 +11,8 @@ from qtool.kernels.operands import Shape
 from qtool.layouts.producers.fp8 import USUAL_TILE
 from qtool.layouts.shared.linear import ConfiguredWriter, StoredLayer
 from qtool.layouts.writer import LayoutDescription
-from qtool.models.roles import float_layers, fused_with, is_expert, module_of
+from qtool.models.linear_layers import float_layers, fused_with
+from qtool.models.roles import is_expert, module_of
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, one_block
 from qtool.schemes.settings import Settings
