@@ -8,13 +8,13 @@ from qtool.arrays import Array, whole
 from qtool.calibration.matching import match
 from qtool.calibration.reading import is_plausible, read_entries
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.side_input import open_file
 from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.side_input import open_file
 from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
 from qtool.notes import Notes
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.tensor import Tensor
 
 

@@ -18,7 +18,7 @@ from qtool.models.identify import model_of_folder
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.steps import run_backward, run_forward
 from qtool.models.rules.tensors import TensorRule
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.tensor import Tensor
 
 #: The cosine between sampled weights. Fine-tuning and quantizing stay far above it.

@@ -7,7 +7,7 @@ from qtool.calibration import imatrix, statistics
 from qtool.checkpoints.purposes import STATISTICS_KEY
 from qtool.errors import QtoolError, blame
 from qtool.kernels.operands import Data
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.storage.datafile import DataFile
 
 

@@ -14,7 +14,7 @@ from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data, Shape
 from qtool.models.rules.steps import Step, run_rearranging
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.scaled import constant
 
 _ROWS, _COLUMNS = -2, -1

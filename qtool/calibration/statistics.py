@@ -15,7 +15,7 @@ from qtool.errors import QtoolError, blame
 from qtool.formats.base import Contents
 from qtool.jsontext import Json, parse_object
 from qtool.kernels.operands import Data
-from qtool.schemes.fitting.moments import SPAN, Moments
+from qtool.schemes.moments import SPAN, Moments
 from qtool.schemes.tensor import Tensor
 
 CONTAINER = "safetensors"

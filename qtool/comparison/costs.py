@@ -19,7 +19,7 @@ from qtool.notes import Notes
 from qtool.results.records import finite
 from qtool.scheduler import Scheduler
 from qtool.schemes.fitting.cost import predicted_kl
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 
 
 class _Item(NamedTuple):

@@ -80,3 +80,9 @@ def _difference(a: Data, b: Data) -> Data:
     (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
     difference: Data = (b_high - a_high) * 2.0**32 + (b_low - a_low)
     return difference
+
+
+def quantile(values: Data, share: float) -> float:
+    """The value with that share of them below it; 0 if there are none."""
+    at = int(share * values.size)
+    return float(np.partition(values, at)[at]) if values.size else 0.0

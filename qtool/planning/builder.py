@@ -20,7 +20,7 @@ from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
     from qtool.schemes.fitting.batches import Encoder
-    from qtool.schemes.fitting.moments import Moments
+    from qtool.schemes.moments import Moments
 
 _WIDER_TYPE = "choose a wider type for it"
 

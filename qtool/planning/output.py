@@ -20,7 +20,7 @@ from qtool.results.records import Record
 from qtool.schemes.selection import Globs, require_readable, selector
 
 if TYPE_CHECKING:
-    from qtool.schemes.fitting.moments import Moments
+    from qtool.schemes.moments import Moments
 
 
 @dataclass(frozen=True)

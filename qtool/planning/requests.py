@@ -15,7 +15,7 @@ from qtool.schemes.settings import NO_SETTINGS, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
-    from qtool.schemes.fitting.moments import Moments
+    from qtool.schemes.moments import Moments
 
 #: The settings of each tensor that is to change, by its name with any pipeline's prefix.
 Wanted = dict[str, Settings]

@@ -2,8 +2,8 @@
 
 import re
 
-from qtool.checkpoints.reading.side_input import open_file
 from qtool.checkpoints.reading.source import PathName
+from qtool.checkpoints.side_input import open_file
 from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError
 from qtool.models.side_files import decoded_text

@@ -14,7 +14,7 @@ from qtool.schemes.settings import Settings, flag
 from qtool.schemes.types import TYPES, QType
 
 if TYPE_CHECKING:
-    from qtool.schemes.fitting.moments import Moments
+    from qtool.schemes.moments import Moments
 
 
 @dataclass(frozen=True, slots=True, eq=False)

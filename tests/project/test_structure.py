@@ -1,6 +1,7 @@
 """Rules for the source tree that the import linter cannot state."""
 
 import ast
+from collections import defaultdict
 
 from tests.support.helpers import ROOT
 
@@ -39,3 +40,12 @@ def test_tests_share_code_only_through_support():
         if not may_import(importer, imported)
     ]
     assert forbidden == []
+
+
+def test_no_public_class_name_has_two_meanings():
+    homes = defaultdict(list)
+    for module, tree in modules("qtool"):
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(module)
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}

@@ -12,9 +12,9 @@ from qtool.errors import QtoolError
 from qtool.kernels.block_structs import BLOCK_STRUCTS
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.moments import SPAN, Moments
 from qtool.schemes.fitting.tally import Tally
 from qtool.schemes.ggml import Blocks
+from qtool.schemes.moments import SPAN, Moments
 from qtool.schemes.recipe import recipe_for
 from qtool.schemes.settings import Settings
 

@@ -15,7 +15,7 @@ from qtool.comparison.causes.faults import CLIP, CODES_MOVED, FAULTS, MOVED
 from qtool.comparison.causes.geometry import granularities, tile_at, tiles
 from qtool.comparison.causes.hypothesis import FaultSums, Hypothesis
 from qtool.comparison.causes.orders import orders
-from qtool.comparison.parts.lines import quantile
+from qtool.comparison.sums import quantile
 from qtool.kernels.operands import Data, ErrorSums, Shape
 from qtool.schemes.tensor import Tensor
 

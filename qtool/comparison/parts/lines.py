@@ -7,6 +7,7 @@ import numpy as np
 
 from qtool.arrays import Array, Box, extent, reshape, transpose
 from qtool.arrays.boxes import flat_start
+from qtool.comparison.sums import quantile
 from qtool.kernels.operands import Data, LineSums, Shape
 
 #: A shorter row says little by itself, so it takes in the axis before it, if there is one to spare.
@@ -188,12 +189,6 @@ def _standing_out(sums: Data, length: int, step: float | None, are_rows: bool) -
         is_doubtful[:] = False
     is_doubtful[np.flatnonzero(is_doubtful)[np.argsort(-dd[is_doubtful])[_MOST_DOUBTFUL:]]] = False
     return is_wrong, is_doubtful
-
-
-def quantile(values: Data, share: float) -> float:
-    """The value with that share of them below it; 0 if there are none."""
-    at = int(share * values.size)
-    return float(np.partition(values, at)[at]) if values.size else 0.0
 
 
 def _grown(is_wrong: Data, is_odd: Data) -> Data:

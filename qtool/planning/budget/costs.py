@@ -14,7 +14,7 @@ from qtool.errors import QtoolError
 from qtool.models.roles import Role, role_of, without_expert
 from qtool.scheduler import Scheduler
 from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import constant
 from qtool.schemes.tensor import Tensor

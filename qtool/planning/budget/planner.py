@@ -12,7 +12,7 @@ from qtool.planning.budget.storage import Group, OptionFinder
 from qtool.planning.context import Context
 from qtool.planning.output import Output
 from qtool.planning.requests import Wanted, encoded
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.settings import Rules
 
 #: For each group of tensors, the position of the option that it takes.

@@ -14,7 +14,7 @@ from qtool.planning.budget.costs import Trial
 from qtool.planning.builder import Declined, PlanBuilder
 from qtool.planning.model import PreparedModel
 from qtool.planning.requests import Wanted
-from qtool.schemes.fitting.moments import Moments
+from qtool.schemes.moments import Moments
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Rules, Settings
 from qtool.schemes.tensor import Tensor

@@ -19,7 +19,7 @@ from qtool.runtimes.measuring.watching import (
 )
 from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.tasks.base import Sequences, TaskModel
-from qtool.schemes.fitting.moments import SPAN
+from qtool.schemes.moments import SPAN
 
 #: Estimates from fewer tokens than these are drawn towards "all alike" and "uncorrelated".
 _TOKENS_FOR_MOMENTS, _TOKENS_FOR_CORRELATIONS = 64, 4 * SPAN

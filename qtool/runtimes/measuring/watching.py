@@ -13,7 +13,7 @@ from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.streaming.products import WeightProduct, weight_product
 from qtool.runtimes.streaming.session import fastest_dtype
 from qtool.runtimes.tasks.base import Sequences, TaskModel, batches
-from qtool.schemes.fitting.moments import SPAN
+from qtool.schemes.moments import SPAN
 
 #: Gradients cost three more passes, so they are taken on only every fourth sequence.
 _GRADIENT_INTERVAL = 4

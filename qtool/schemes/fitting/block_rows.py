@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from qtool.kernels.operands import Data
-from qtool.schemes.fitting.moments import MatrixMoments
 from qtool.schemes.fitting.tally import Loss
+from qtool.schemes.moments import MatrixMoments
 
 #: How hard to search for scales. "cover" takes the one that just covers a group's values, "plain"
 #: searches under guessed weights, and "calibrated" searches more widely under measured ones.

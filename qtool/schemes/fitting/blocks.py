@@ -17,9 +17,9 @@ from qtool.kernels.operands import Data, Piece, Shape
 from qtool.schemes.fitting import scalar_blocks
 from qtool.schemes.fitting.block_rows import BlockEncoder, Effort, RowsToEncode
 from qtool.schemes.fitting.guessing import guessed_weights
-from qtool.schemes.fitting.moments import SPAN, MatrixMoments, matrix_indices
 from qtool.schemes.fitting.refusals import infinity_error, nan_error
 from qtool.schemes.fitting.tally import Tally
+from qtool.schemes.moments import SPAN, MatrixMoments, matrix_indices
 from qtool.schemes.recipe import Recipe
 
 #: The encoder of each GGML type that qtool writes. Each of these has a row in `TYPES` too.

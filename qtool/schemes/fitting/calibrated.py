@@ -16,7 +16,7 @@ from qtool.kernels.dtypes import CARRIERS
 from qtool.kernels.operands import Codes, Data, Scaling
 from qtool.schemes.fitting.candidates import group_search, levels_of
 from qtool.schemes.fitting.minmax import FittedScales
-from qtool.schemes.fitting.moments import matrices, spans
+from qtool.schemes.moments import matrices, spans
 from qtool.schemes.recipe import Recipe
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.moments import SPAN, MatrixMoments, Moments, matrices, spans, stack_box
+from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, spans, stack_box
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import clip_blocks
 

@@ -20,8 +20,8 @@ from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Blocking, BlockRanges, Data, Operand, Scaling, Shape
 from qtool.schemes.fitting import calibrated, mse
 from qtool.schemes.fitting.minmax import FittedScales, minmax, nvfp4_tensor_scale
-from qtool.schemes.fitting.moments import SPAN
 from qtool.schemes.fitting.refusals import float16_scale_error, infinity_error, nan_error
+from qtool.schemes.moments import SPAN
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, code_dtype, one_block

@@ -11,7 +11,7 @@ import numpy as np
 
 from qtool.arrays import Array
 from qtool.kernels.operands import Data, Shape
-from qtool.schemes.fitting.moments import stack_box
+from qtool.schemes.moments import stack_box
 
 #: The sample is this many runs of neighbouring rows, spread evenly over the matrix.
 _RUNS = 4

@@ -13,9 +13,9 @@ from qtool.kernels.groups import Feedback, GroupFit, GroupSearch, Levels
 from qtool.kernels.operands import Data
 from qtool.schemes.fitting.block_rows import EncodedRows, RowsToEncode
 from qtool.schemes.fitting.candidates import block_search, levels_of
-from qtool.schemes.fitting.moments import spans
 from qtool.schemes.fitting.refusals import float16_scale_error
 from qtool.schemes.fitting.tally import Loss
+from qtool.schemes.moments import spans
 from qtool.schemes.parameters import narrowed
 
 _LARGEST_FLOAT16 = kernels.largest("float16")
