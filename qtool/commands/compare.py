@@ -99,7 +99,7 @@ def compare(
         if not (include or exclude) and all(map(may_be_a_model, sides)):
             from qtool.comparison.descriptions import description_findings
 
-            overall = description_findings(first, second, run.notes, pairs)
+            overall = run.notes.graded(description_findings(first, second, pairs))
 
         # Two large models fill most of the memory, so each part goes once it has done its job.
         for source in run.sources.checkpoints:

@@ -145,7 +145,9 @@ def _require_fitting_options(
 def _prepared(
     run: Run, evaluation: "Evaluation", original: Checkpoint, other: Checkpoint, runtime: str
 ) -> _Candidate:
-    findings: list[Finding] = []
+    from qtool.comparison.descriptions import description_findings  # loads every architecture
+
+    findings = description_findings(original, other)
     if runtime == "llama.cpp" and other.container == "gguf":
         evaluation.require_llama_cpp()
         return _Candidate(other, None, findings)

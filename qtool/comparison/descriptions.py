@@ -12,11 +12,11 @@ from qtool.notes import ALLOWABLE, Notes
 
 
 def description_findings(
-    a: Checkpoint, b: Checkpoint, notes: Notes, pairs: Iterable[Pair] | None = None
+    a: Checkpoint, b: Checkpoint, pairs: Iterable[Pair] | None = None
 ) -> list[Finding]:
-    """How B's description differs from that of the reference A, with `--allow` applied.
+    """How B's description differs from that of the reference A, before `--allow` is applied.
 
-    Nothing is added to the `notes`. Give the `pairs` of tensors if they are at hand.
+    Give the `pairs` of tensors if they are at hand.
     """
     if not (may_be_a_model(a) and may_be_a_model(b)):
         return []
@@ -32,7 +32,7 @@ def description_findings(
             )
             found = [f._replace(severity="warning") if _is_excusable(f) else f for f in found]
             found.append(Finding("relative", "note", message))
-    return notes.graded(found)
+    return found
 
 
 def _is_excusable(finding: Finding) -> bool:

@@ -130,3 +130,15 @@ def test_the_verdict_and_the_report_say_what_differs(folder, file, tmp_path):
     assert difference.startswith("error: settings: ")
     assert verdict.startswith("FAILED: the models differ in settings")
     assert "500000" in page.read_text("utf-8").partition("<main>")[2].partition("<section")[0]
+
+
+@pytest.mark.peers
+def test_evaluate_fails_a_candidate_whose_description_differs(folder, file, tmp_path):
+    pytest.importorskip("transformers")
+    (text := tmp_path / "text.txt").write_text("the tide came in, and then it went out. " * 4)
+    candidates = file, rewritten(file, {"tokenizer.ggml.eos_token_id": 70})
+    right, wrong = files.evaluate(folder, candidates, text=text, tokens=64).candidates
+    assert (right.ok, alarms(right)) == (True, [])
+    assert (wrong.ok, alarms(wrong)) == (False, [("error", "stop_tokens")])
+    assert said(wrong).count("--allow stop_tokens") == 1
+    assert files.evaluate(folder, candidates, text=text, tokens=64, allow="stop_tokens").ok
