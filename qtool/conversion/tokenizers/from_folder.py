@@ -2,63 +2,44 @@
 
 import base64
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from qtool.conversion.tokenizers.added_tokens import AddedTokens
 from qtool.conversion.tokenizers.classes import TokenizerClass, class_of, sets_digits_apart
 from qtool.conversion.tokenizers.description import (
-    BYTE,
     BYTE_LEVEL,
     BYTE_OF,
-    CONTROL,
-    NORMAL,
-    SENTENCEPIECE,
-    SPACE,
     TEXT_BYTES,
     UNIGRAM,
-    UNKNOWN,
     UNREADABLE,
-    UNUSED,
-    USER_DEFINED,
     WORDPIECE,
     TokenizerDescription,
-    numbers_in,
-    placeholder,
 )
 from qtool.conversion.tokenizers.files import (
-    MAX_TOKENS,
     StoredVocabulary,
     read_tokenizer_json,
     read_vocab_json,
     read_vocab_txt,
 )
 from qtool.conversion.tokenizers.pipeline import (
-    LOWERCASE,
     kind_of,
     metaspace_step,
     rules_of,
     sequence_step,
-    steps,
     tokens_around,
 )
 from qtool.conversion.tokenizers.sentencepiece import SentencePiece, read_tokenizer_model
 from qtool.conversion.tokenizers.splitting import PreTokenizer, candidates
-from qtool.errors import Finding, QtoolError, listing
+from qtool.errors import Finding, QtoolError
 from qtool.jsontext import Json
 from qtool.models.side_files import SideFiles
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "mask")
 #: The codes of errors that are about the files' contents, and not about getting at them.
 BAD_CONTENTS = ("damaged", "limit", "lfs_pointer", "web_page", "unknown_tokenizer")
-#: The order in which transformers adds the special tokens that are not listed as added.
-_ORDER = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 #: A key that marks a document which was made up because the folder has no `tokenizer.json`.
 _STAND_IN = "stand-in"
-_ADDED_TYPES = (UNKNOWN, CONTROL, USER_DEFINED)
-_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _EMBEDDER_FILES = ("modules.json", "1_Pooling/config.json")
 _MORE_TEMPLATES = "additional_chat_templates"
 _GENERATING = re.compile("CausalLM|LMHeadModel|ConditionalGeneration|ImageTextToText|MultimodalLM")
@@ -147,7 +128,6 @@ class FolderTokenizer:
             self.document = document | emptied | self._class.build(settings, document)
         #: Whether a step is kept that transformers' class leaves out.
         self.keeps_digits = bool(self._class) and sets_digits_apart(self.document)
-        self._vocabulary, self._stored_count = vocabulary, len(vocabulary.tokens)
         self.description = TokenizerDescription(
             kind,
             is_gguf=False,
@@ -158,8 +138,16 @@ class FolderTokenizer:
             generates=self._generates(kind),
             templates=self._templates(),
         )
-        self._named = self._named_tokens()
-        self._set_types(self._add_tokens())
+        self.added = AddedTokens(
+            self.description,
+            vocabulary,
+            files=files,
+            settings=settings,
+            document=self.document,
+            has_json=self.has_json,
+            rebuilder=self._class,
+            rows=next(iter(self._stated_numbers("vocab_size")), 0),
+        )
         self._set_roles()
         self._set_stops()
         self._check_bytes()
@@ -175,131 +163,6 @@ class FolderTokenizer:
             return bool(_GENERATING.search(str(classes)))
         return kind not in (WORDPIECE, UNIGRAM) and "bert" not in self.model_type
 
-    def _named_tokens(self) -> dict[str, Json]:
-        """The special tokens by role, such as `eos` or `image`; the rest get numbers for roles."""
-        given = dict(self.settings)
-        if "added_tokens_decoder" not in given:
-            given |= self.files.json("special_tokens_map.json")
-        defaults = self._class.defaults if self._class else {}
-        named: dict[str, Any] = {
-            role: {"content": text, "is_default": True} for role, text in defaults.items()
-        }
-        for key, value in given.items():
-            if key.endswith("_token") and isinstance(value, str | dict | None):
-                named[key.removesuffix("_token")] = value
-        more = given.get("extra_special_tokens") or given.get("additional_special_tokens") or {}
-        for role, value in more.items() if isinstance(more, dict) else enumerate(more):
-            named[str(role).removesuffix("_token")] = value
-        in_order = sorted(named, key=lambda role: _ORDER.index(role) if role in _ORDER else 99)
-        return {
-            role: {"content": token} if isinstance(token, str) else token
-            for role in in_order
-            if (token := named[role])
-        }
-
-    def listed_by_config(self) -> dict[int, Json]:
-        """The added tokens that the files other than `tokenizer.json` list."""
-        if (listed := self.settings.get("added_tokens_decoder")) is not None:
-            return {int(number): token for number, token in listed.items()}
-        older = self.files.json("added_tokens.json")
-        return {int(number): {"content": text} for text, number in older.items()}
-
-    def _listed_tokens(self) -> Iterator[tuple[int | None, Json]]:
-        """The added tokens with their stated numbers, in the order in which they are added."""
-        in_json = {token["id"]: token for token in self.document.get("added_tokens") or ()}
-        by_config = self.listed_by_config()
-        if not self._class:
-            yield from in_json.items()
-        if "added_tokens_decoder" not in self.settings:
-            by_config |= in_json
-        yield from sorted(by_config.items())
-        if self._vocabulary.types is not None:
-            for number in np.flatnonzero(np.isin(self._vocabulary.types, _ADDED_TYPES)).tolist():
-                if number not in by_config:
-                    is_special = self._vocabulary.types[number] != USER_DEFINED
-                    text = self._vocabulary.tokens[number]
-                    yield number, {"content": text, "special": is_special, "normalized": False}
-
-    def _add_tokens(self) -> dict[int, Json]:
-        """Put the added tokens into the vocabulary, and give them by number.
-
-        The tokenizers library disregards the stated numbers. A token keeps the number that its
-        text has in the vocabulary, or else gets the next one.
-        """
-        tokens, gaps = self.description.tokens, self._vocabulary.gaps
-        listed = [(number, token) for number, token in self._listed_tokens() if token["content"]]
-        texts = {token["content"] for _, token in listed}
-        in_roles = {t["content"] for role, t in self._named.items() if not role.isdigit()}
-        for token in self._named.values():
-            if token["content"] not in texts:
-                listed.append((None, {"normalized": False} | token | {"special": True}))
-                texts.add(token["content"])
-        numbers, added = numbers_in(tokens, texts), {}
-        next_number = len(tokens) - len(gaps)
-        for stated, token in listed:
-            text = token["content"]
-            if text not in numbers:
-                number = next_number if self.has_json or stated is None else stated
-                if not 0 <= number < MAX_TOKENS:
-                    raise QtoolError("limit", f"a token's number is not below {MAX_TOKENS:,}")
-                if token.get("is_default") and number >= self._stated_rows():
-                    continue
-                gaps.update(range(len(tokens), number))
-                tokens += map(placeholder, range(len(tokens), number + 1))
-                gaps.discard(number)
-                tokens[number], numbers[text] = text, number
-            next_number = max(next_number, numbers[text] + 1)
-            is_special = bool(token.get("special")) or text in in_roles
-            added[numbers[text]] = {"normalized": not is_special} | token | {"special": is_special}
-        self._numbers = numbers
-        return added
-
-    def _stated_rows(self) -> int:
-        return next(iter(self._stated_numbers("vocab_size")), 0)
-
-    def _set_types(self, added: dict[int, Json]) -> None:
-        description = self.description
-        description.types = types = np.full(len(description.tokens), NORMAL, np.int32)
-        types[list(self._vocabulary.gaps)] = UNUSED
-        if description.kind == SENTENCEPIECE:
-            types[list(description.numbers(_BYTE_TOKENS).values())] = BYTE
-        for number, token in added.items():
-            types[number] = CONTROL if token["special"] else self._type_of_added(number, token)
-        if description.scores is not None:
-            description.scores = np.pad(description.scores, (0, len(types) - self._stored_count))
-        description.lstrip = frozenset(n for n, token in added.items() if token.get("lstrip"))
-        description.rstrip = frozenset(n for n, token in added.items() if token.get("rstrip"))
-        self._add_option("single_word on", [t for t in added.values() if t.get("single_word")])
-        normalized = [token for token in added.values() if token["normalized"]]
-        if description.rules.space_prefix == "unconditional":
-            self._add_option("a space required before", normalized)
-        if LOWERCASE in description.rules.normalizers:
-            cased = (t for t in normalized if t["content"].lower() != t["content"].upper())
-            self._add_option("either letter case for", [t for t in cased if not t["special"]])
-
-    def _type_of_added(self, number: int, token: Json) -> int:
-        """The type of an added token that is not special, which llama.cpp prints as it is."""
-        kind, text = self.description.kind, token["content"]
-        is_stored = number < self._stored_count
-        if kind == BYTE_LEVEL and is_stored and not text.isascii() and set(text) <= BYTE_OF.keys():
-            self._add_option("two meanings, as text and as bytes, for", [token])
-        if kind not in (SENTENCEPIECE, UNIGRAM) or SPACE not in text:
-            return USER_DEFINED
-        normalizers = steps(self.document, "normalizer")
-        if token["normalized"] and any(step.get("content") == SPACE for step in normalizers):
-            self.description.tokens[number] = text.replace(SPACE, " ")
-            return USER_DEFINED
-        if not is_stored and self.description.merges is None:
-            self._add_option(f"{SPACE} in", [token])
-        # Spaces in a text do not match it, so only the merges make it, as with Gemma's indents.
-        return NORMAL
-
-    def _add_option(self, words: str, tokens: list[Json]) -> None:
-        if tokens:
-            option = f"{words} the added token {listing(token['content'] for token in tokens)}"
-            rules = self.description.rules
-            self.description.rules = replace(rules, options=(*rules.options, option))
-
     def _stated_numbers(self, key: str, *more: Json) -> list[int]:
         """What the config, its text model's config and `more` say, as one list."""
         parts = (self.config, self.config.get("text_config") or {}, *more)
@@ -309,11 +172,13 @@ class FolderTokenizer:
 
     def _set_roles(self) -> None:
         description, model = self.description, self.document["model"]
-        texts = {role: token["content"] for role, token in self._named.items()}
+        texts = {role: token["content"] for role, token in self.added.named.items()}
         description.template_variables = {
             f"{role}_token": text for role, text in texts.items() if role.isidentifier()
         }
-        named = {role: self._numbers[t] for role, t in texts.items() if t in self._numbers}
+        named = {
+            role: self.added.numbers[t] for role, t in texts.items() if t in self.added.numbers
+        }
         around: list[list[Any]] = tokens_around(self.document)
         if self._class and self._class.around is not None:
             around = [[named[role]] for role in self._class.around if role in named] or [[], []]
@@ -323,7 +188,7 @@ class FolderTokenizer:
                 for role in ("bos", "eos")
             ]
         description.before, description.after = (
-            tuple(item if type(item) is int else self._numbers[item] for item in side)
+            tuple(item if type(item) is int else self.added.numbers[item] for item in side)
             for side in around
         )
         if description.kind == UNIGRAM and model.get("unk_id") is not None:
@@ -331,7 +196,7 @@ class FolderTokenizer:
         elif description.kind == WORDPIECE and "unk_token" in model:
             named["unk"] = description.tokens.index(model["unk_token"])
         self._named_eos = [named["eos"]] if "eos" in named else []
-        if self._named.get("pad", {}).get("is_default"):
+        if self.added.named.get("pad", {}).get("is_default"):
             named.pop("pad", None)  # it changes no text, and the converter writes none
         stand_ins = {"bos": named.get("cls"), "eos": named.get("sep")}
         for role in ROLES:

@@ -9,19 +9,16 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 import qtool.conversion.tokenizers.keys as names
 from qtool.conversion.tokenizers.by_name import GEMMA4_PARSED
 from qtool.conversion.tokenizers.checking import check_bytes, check_rows
-from qtool.conversion.tokenizers.comparing import (
-    TokenizerComparison,
-    misordered,
-    unreached_words,
-)
+from qtool.conversion.tokenizers.comparing import differences
+from qtool.conversion.tokenizers.comparing.chat import template_differences
+from qtool.conversion.tokenizers.comparing.merges import unreached_words
+from qtool.conversion.tokenizers.comparing.sides import Sides
 from qtool.conversion.tokenizers.description import (
     BYTE_LEVEL,
-    CONTROL,
     NORMAL,
     SENTENCEPIECE,
     SPACE,
@@ -33,21 +30,20 @@ from qtool.conversion.tokenizers.description import (
     TokenizerDescription,
     placeholder,
 )
-from qtool.conversion.tokenizers.from_folder import BAD_CONTENTS, FolderTokenizer, read_folder
+from qtool.conversion.tokenizers.from_folder import FolderTokenizer, read_folder
 from qtool.conversion.tokenizers.from_keys import describe_keys, needs_phi3_name, usual_lstrip
 from qtool.conversion.tokenizers.habits import habits
 from qtool.conversion.tokenizers.packing import in_batches, pack_numbers, pack_texts
 from qtool.conversion.tokenizers.pipeline import LOWERCASE, STRIP_ACCENTS, steps, tokens_around
-from qtool.conversion.tokenizers.sentencepiece import read_tokenizer_model
+from qtool.conversion.tokenizers.scores import ADDED_SCORE, PADDING_SCORE, sentencepiece_scores
 from qtool.conversion.tokenizers.splitting import BY_NAME
+from qtool.conversion.tokenizers.stops import stop_keys
 from qtool.conversion.tokenizers.templates import variables_used
 from qtool.errors import Finding, QtoolError, Severity
 from qtool.formats.gguf.values import Keys, array_of, value_of
 from qtool.jsontext import Json
 from qtool.models.side_files import SideFiles
 
-#: The scores that llama.cpp's converter gives, and one below that of any merge.
-_ADDED_SCORE, _PADDING_SCORE, _UNMERGED_SCORE = -1000, -10000, -1e9
 #: For these the converter writes two keys even where they repeat llama.cpp's defaults.
 _STATING_DEFAULTS, _STARCODER_SIZE = ("llama", "mistral", "mixtral"), 49152
 _WITH_TOKEN_TYPES = ("bert", "roberta", "xlm-roberta")
@@ -154,11 +150,11 @@ class _KeyWriter:
             self.keys[names.MERGES] = source.merges
             parsed = [n for n in source.numbers(GEMMA4_PARSED).values() if n < self._rows]
             self._types[parsed] = USER_DEFINED
-            scores = np.full(self._rows, _ADDED_SCORE, np.float32)
+            scores = np.full(self._rows, ADDED_SCORE, np.float32)
         else:
             self._set(names.MODEL, "llama")
             self._set(names.PRE, pre or "default")
-            scores = self._sentencepiece_scores()
+            scores = sentencepiece_scores(self._folder, self._types)
         self.keys[names.SCORES] = pack_numbers(scores, "float32")
         if source.rules.space_prefix == "never":
             self._set(names.SPACE_PREFIX, False)
@@ -174,52 +170,10 @@ class _KeyWriter:
             for n in lines
         )
 
-    def _sentencepiece_scores(self) -> NDArray[np.float32]:
-        """llama.cpp joins the pair whose token scores highest, so scores follow the merges."""
-        source, count = self._source, self._count
-        is_ordinary = source.types[:count] == NORMAL
-        scores = np.full(self._rows, _PADDING_SCORE, np.float32)
-        scores[:count][source.is_added[:count]] = _ADDED_SCORE
-        trained = self._trained_scores()
-        if source.merges is not None:
-            ranks = source.merge_outcome.ranks[:count]
-            is_merged = is_ordinary & (ranks >= 0)
-            if trained is None or misordered(ranks, trained, is_merged):
-                trained = np.where(is_merged, -ranks, _UNMERGED_SCORE).astype(np.float32)
-                trained[source.is_added[:count]] = _ADDED_SCORE
-        assert trained is not None
-        np.copyto(scores[:count], trained, where=source.types[:count] != UNUSED)
-        return scores
-
-    def _trained_scores(self) -> NDArray[np.float32] | None:
-        """The scores in `tokenizer.model`, as the converter writes them, if its tokens agree."""
-        source, count = self._source, self._count
-        try:
-            proto = read_tokenizer_model(self._folder.files)
-        except QtoolError as error:
-            if error.code not in BAD_CONTENTS:
-                raise
-            return None  # tokenizer.json is whole, and transformers reads nothing else
-        if proto is None or proto.vocabulary.scores is None or proto.vocabulary.types is None:
-            return None
-        pieces = proto.vocabulary.tokens[:count]
-        is_same = np.zeros(count, bool)
-        is_same[: len(pieces)] = [a == b for a, b in zip(pieces, source.tokens, strict=False)]
-        if source.merges is not None and (~is_same & (source.types[:count] == NORMAL)).any():
-            return None
-        listed = (n for n in self._folder.listed_by_config() if 0 <= n < count)
-        is_same[[number for number in listed if source.is_added[number]]] = False
-        kept = np.flatnonzero(is_same)
-        scores = np.full(count, _ADDED_SCORE, np.float32)
-        scores[kept] = proto.vocabulary.scores[kept]
-        is_unknown = (proto.vocabulary.types[kept] == UNKNOWN) & (self._types[kept] == CONTROL)
-        self._types[kept[is_unknown]] = UNKNOWN
-        return scores
-
     def _write_unigram(self, pre: str | None) -> None:
         source, rules = self._source, self._source.rules
         assert source.scores is not None
-        scores = np.full(self._rows, _PADDING_SCORE, np.float32)
+        scores = np.full(self._rows, PADDING_SCORE, np.float32)
         scores[: self._count] = source.scores[: self._rows]
         if source.roles.get("unk", self._rows) < self._count:
             self._types[source.roles["unk"]] = UNKNOWN
@@ -279,41 +233,9 @@ class _KeyWriter:
         for role, number in roles.items():
             self._set(names.ROLE_KEYS[role], number)
         if source.generates:
-            self._write_stops(roles.get("eos"))
-
-    def _write_stops(self, eos: int | None) -> None:
-        """GGUF has three keys. They go first to the tokens that llama.cpp does not know by name."""
-        source = self._source
-        for number in source.stops:
-            if number >= self._rows:
-                message = f"the stop token {source.named(number)} is beyond the embedding's rows"
-                self._report("stop_tokens", "note", f"{message}, so it is left out")
-        stops = [number for number in source.stops if number < self._rows] or self._harmless_stop()
-        by_name = source.stops_by_name(surely=True)
-        unknown = [number for number in stops if number not in by_name]
-        # A template's `eos_token` is the first key's, so that stays the tokenizer's if it can.
-        first = [eos] if eos is not None and eos in stops else stops[:1]
-        if len(unknown) >= len(names.STOP_KEYS) and first[0] in by_name:
-            first = []
-        keyed = list(dict.fromkeys(first + unknown))
-        for key, number in zip(names.STOP_KEYS, keyed, strict=False):
-            self._set(key, number)
-        # The last key is the one with no other use: llama.cpp ends an interrupted turn with EOT.
-        free = reversed(names.STOP_KEYS[len(keyed) :])
-        for key, number in zip(free, (n for n in stops if n not in keyed), strict=False):
-            self._set(key, number)
-
-    def _harmless_stop(self) -> list[int]:
-        """Without a key llama.cpp would stop at token 11, which is mostly a comma."""
-        by_name = [n for n in sorted(self._source.stops_by_name()) if n < self._rows]
-        found = by_name + np.flatnonzero(self._types == UNUSED)[:1].tolist()
-        message = "the model's files name no stop token (eos_token_id)"
-        if found:
-            self._report("stop_tokens", "note", f"{message}, so only special tokens stop the file")
-        else:
-            message += ", and llama.cpp would stop at an ordinary one; name one in config.json"
-            self._report("stop_tokens", "error", message)
-        return found[:1]
+            stops, findings = stop_keys(source, self._types, eos=roles.get("eos"))
+            self.keys |= {key: value_of(number) for key, number in stops.items()}
+            self.findings += findings
 
     def _write_templates(self) -> None:
         templates = dict(self._source.templates)
@@ -353,12 +275,12 @@ class _KeyWriter:
         written = describe_keys(self.keys | {"general.name": value_of(name)})
         assert written is not None
         written.generates = source.generates
-        comparison = TokenizerComparison(source, written, "the folder", "llama.cpp")
-        if any(comparison.templates()):
+        sides = Sides(source, written, a_name="the folder", b_name="llama.cpp")
+        if any(template_differences(sides)):
             self._define_variables(written)
         faults = [*written.faults, *check_bytes(written)]
         reported = {found.code for found in self.findings if found.severity == "error"}
-        for found in comparison.differences(splitting=not self._is_splitting_settled):
+        for found in differences(sides, with_splitting=not self._is_splitting_settled):
             if found.code != "stop_tokens" or found.code not in reported:
                 faults.append(
                     Finding(found.code, "note" if found.is_mild else "error", found.message)
