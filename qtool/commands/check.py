@@ -104,7 +104,7 @@ def _description_findings(checkpoint: Checkpoint, notes: Notes) -> list[Finding]
     from qtool.description.checking import check_description
     from qtool.description.reading import description_of, is_excerpt
 
-    description = description_of(checkpoint)
+    description = description_of(checkpoint, with_projector=True)
     if description.states_a_model and is_excerpt(description):
         message = "has only a few of its model's tensors, so it was not checked as a whole model"
         notes.add("excerpt", "note", f"{checkpoint.label} {message}")

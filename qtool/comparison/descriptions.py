@@ -20,7 +20,7 @@ def description_findings(
     """
     if not (may_be_a_model(a) and may_be_a_model(b)):
         return []
-    found = differences(description_of(a), description_of(b))
+    found = differences(*(description_of(side, with_projector=True) for side in (a, b)))
     if any(map(_is_excusable, found)):
         from qtool.comparison.relatives import is_relative
 

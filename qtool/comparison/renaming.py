@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.projectors import projector_of
 from qtool.errors import Finding
 from qtool.formats.base import Contents
 from qtool.schemes.tensor import Tensor
@@ -21,10 +22,15 @@ def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
     gguf_a, gguf_b = _file_of(a, "gguf"), _file_of(b, "gguf")
     gguf = gguf_a or gguf_b
     if gguf and not (gguf_a and gguf_b) and a.tensors.keys().isdisjoint(b.tensors):
+        from qtool.conversion.converted import GgufFile
         from qtool.conversion.pairing import pair_with_gguf
 
         converted, original = (a, b) if gguf_a else (b, a)
-        sides = pair_with_gguf(gguf, converted.tensors, original.config, original.tensors)
+        beside, _ = (None, []) if converted.single else projector_of(converted)
+        projector = beside and GgufFile(beside.label, beside.files[0].facts.keys(), beside.tensors)
+        sides = pair_with_gguf(
+            gguf, converted.tensors, original.config, original.tensors, projector
+        )
         of_a, of_b = sides if gguf_a else sides[::-1]
         names = CommonNames(of_a.tensors, of_b.tensors, of_a.notes + of_b.notes)
     onnx_a, onnx_b = _file_of(a, "onnx"), _file_of(b, "onnx")

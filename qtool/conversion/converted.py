@@ -20,6 +20,13 @@ class ModelFolder:
     files: SideFiles | None  # None for weights that lie in no folder
 
 
+@dataclass(frozen=True)
+class GgufFile:
+    label: str
+    keys: Keys
+    tensors: Mapping[str, Tensor]
+
+
 @dataclass
 class Converted:
     """The contents of one GGUF file, before types are chosen for its tensors."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from qtool.conversion.converted import GgufFile
 from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.formats.base import Contents
 from qtool.formats.gguf.values import Keys, value_of
@@ -11,12 +12,14 @@ from qtool.jsontext import Json
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.gguf_names import EMBEDDING, HEAD
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder, model_of_gguf
+from qtool.models.identify_tower import tower_of_gguf
 from qtool.models.roles import Role, role_of
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.config import MAX_LAYERS
 from qtool.models.rules.rope import FREQUENCY_TABLE, LONG_TABLE, SHORT_TABLE
 from qtool.models.rules.steps import InterleaveHalves, Permute, Transpose
 from qtool.models.rules.tensors import TensorRule, ZeroTensor, zeros
+from qtool.models.rules.tower import is_of_audio
 from qtool.schemes.tensor import Tensor
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
@@ -36,9 +39,16 @@ class PairedSide:
 
 
 def pair_with_gguf(
-    file: Contents, converted: dict[str, Tensor], config: Json, originals: dict[str, Tensor]
+    file: Contents,
+    converted: dict[str, Tensor],
+    config: Json,
+    originals: dict[str, Tensor],
+    projector: GgufFile | None = None,
 ) -> tuple[PairedSide, PairedSide]:
-    """The GGUF file's side and the checkpoint's, both under the checkpoint's names."""
+    """The GGUF file's side and the checkpoint's, both under the checkpoint's names.
+
+    The `projector` that fits the file joins its side, if the checkpoint has that tower too.
+    """
     gguf_side, original_side = PairedSide(converted), PairedSide(originals)
     with blame(file.file.label):
         model = pairing_model(file.facts.keys(), converted, config, originals)
@@ -46,12 +56,30 @@ def pair_with_gguf(
             if not len(converted) == len(originals) == 1:
                 gguf_side.notes.append(_unknown_architecture(file))
             return gguf_side, original_side
-        pairing = _Pairing(model, converted, originals)
+        tower_rules, of_tower = _shared_tower(projector, model, originals)
+        pairing = _Pairing(model, converted | of_tower, originals, tower_rules)
     if pairing.gguf.tensors.keys().isdisjoint(originals):
         return gguf_side, original_side
     undone = f"undid llama.cpp's renaming{_other_changes(model)} ({model.name})"
     pairing.gguf.notes.insert(0, Finding("renamed", "note", f"{file.file.label}: {undone}"))
     return pairing.gguf, pairing.original
+
+
+def _shared_tower(
+    projector: GgufFile | None, model: Architecture, originals: Mapping[str, object]
+) -> tuple[list[TensorRule], dict[str, Tensor]]:
+    """The rules of a vision tower that both sides have, and the projector's tensors of it."""
+    reading = projector and tower_of_gguf(projector.keys, projector.tensors)
+    if not projector or not reading:
+        return [], {}
+    tower = reading.tower
+    if not any(tower.owns(model.standard_name(name)) for name in originals):
+        return [], {}
+    return tower.rules, {
+        name: tensor
+        for name, tensor in projector.tensors.items()
+        if name not in tower.embedding_rows and not is_of_audio(name)
+    }
 
 
 def pairing_model(
@@ -89,7 +117,11 @@ def _implied_counts(architecture: str, tensors: Mapping[str, Tensor]) -> Keys:
 
 class _Pairing:
     def __init__(
-        self, model: Architecture, converted: dict[str, Tensor], originals: dict[str, Tensor]
+        self,
+        model: Architecture,
+        converted: dict[str, Tensor],
+        originals: dict[str, Tensor],
+        tower_rules: list[TensorRule],
     ) -> None:
         self.model = model
         self.gguf, self.original = PairedSide({}), PairedSide(dict(originals))
@@ -99,7 +131,7 @@ class _Pairing:
         self._stored_names = {model.standard_name(name): name for name in originals}
         self._embedding = self._stored_names.get(f"{model.embedding_module}.weight")
         self._head = self._stored_names.get(f"{model.head_module}.weight")
-        for rule in model.layout:
+        for rule in (*model.layout, *tower_rules):
             if isinstance(rule, ZeroTensor):
                 self._expect_zeros(rule)
             elif rule.targets != (HEAD,):

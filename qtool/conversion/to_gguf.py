@@ -10,16 +10,18 @@ from qtool.arrays import InMemory
 from qtool.conversion.card import card_keys
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
+from qtool.conversion.projectors import WITHOUT_VISION, to_projector
 from qtool.conversion.sampling import sampling_keys
+from qtool.conversion.tensors import forward_rules
 from qtool.conversion.tokenizers import PRE, tokenizer_keys
 from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import value_of
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import Audit, audit_checkpoint, by_standard_name
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder
+from qtool.models.identify_tower import image_processor_settings, tower_of_folder
 from qtool.models.roles import Role, role_of
 from qtool.models.rules.architecture import Architecture
-from qtool.models.rules.tensors import TensorRule, zeros
 from qtool.models.sentence_transformers import sentence_pipeline
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
@@ -61,7 +63,31 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
         | converted.keys
         | tokenizer
     )
-    return [converted]
+    of_towers = {name: tensor for name, tensor in tensors.items() if model.spare(name) == "tower"}
+    if not (vision and of_towers):
+        return [converted]
+    try:
+        return [converted, *_projectors(source, model, of_towers, converted)]
+    except QtoolError as error:
+        raise QtoolError(error.code, f"{error.message}; {WITHOUT_VISION}") from None
+
+
+def _projectors(
+    source: ModelFolder, model: Architecture, tensors: dict[str, Tensor], converted: Converted
+) -> list[Converted]:
+    """The vision tower's file, if qtool knows the tower. `tensors` are those of all towers."""
+    tower = tower_of_folder(source.config, model, source.files)
+    if others := [t.name for name, t in tensors.items() if not (tower and tower.owns(name))]:
+        written = "the text model and its vision tower are" if tower else "the text model is"
+        message = f"only {written} written, without {listing(others)}"
+        converted.findings.append(Finding("dropped", "warning", message))
+    if not tower or len(others) == len(tensors):
+        return []
+    projector = to_projector(tower, tensors, converted)
+    if not image_processor_settings(source.files):
+        message = "there is no preprocessor_config.json, so images are scaled as is usual"
+        projector.findings.append(Finding("vision", "note", f"{message} for this family"))
+    return [projector]
 
 
 def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Converted:
@@ -71,17 +97,8 @@ def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Conve
         name: replace(Tensor.plain(name, InMemory(values)), stored={})
         for name, values in header.tables.items()
     }
-    origins: dict[str, tuple[TensorRule, list[Tensor]]] = {}
-    for rule in model.layout:
-        if not isinstance(rule, TensorRule):
-            made[rule.target] = zeros(rule.target, rule.shape)
-            continue
-        sources = [tensors[name] for name in rule.sources if name in tensors]
-        for tensor in sources:
-            _require_real(tensor)
-        if [tensor.shape for tensor in sources] == list(rule.sources.values()):
-            made |= rule.forward(sources)
-            origins |= dict.fromkeys(rule.targets, (rule, sources))
+    converted, origins = forward_rules(model.layout, tensors)
+    made |= converted
 
     def exact_blocks(name: str) -> Blocks:
         rule, sources = origins[name]
@@ -124,19 +141,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(a.values(box), b.values(box)) for box in a.pieces())
 
 
-def _require_real(tensor: Tensor) -> None:
-    if tensor.problem:
-        raise tensor.problem
-    if not tensor.real:
-        message = f"it is {tensor.type} with no scale, so not a weight that llama.cpp can use"
-        raise QtoolError("missing_scale", message, tensor.place)
-
-
 def _left_out(audit: Audit) -> list[Finding]:
     findings = []
-    if tower := audit.spare.get("tower"):
-        message = f"only the text model is written, without {listing(tower)}"
-        findings.append(Finding("dropped", "warning", message))
     if draft := audit.spare.get("draft"):
         message = f"left out draft layers that not every llama.cpp would load: {listing(draft)}"
         findings.append(Finding("dropped", "note", message))

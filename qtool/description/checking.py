@@ -12,6 +12,7 @@ from qtool.description.reading import (
     is_whole_model,
     settings_faults,
 )
+from qtool.description.towers import tower_faults
 from qtool.errors import Finding, listing
 from qtool.models.audit import Audit, audit_checkpoint, audit_gguf, by_standard_name
 from qtool.models.rules.architecture import Architecture
@@ -21,6 +22,10 @@ def check_description(description: Description) -> list[Finding]:
     """What the runtime would refuse is an error. What published models do too is not."""
     is_whole = is_whole_model(description)
     findings = check_tensors(description) if is_whole else []
+    is_sensible = all(finding.code != "settings" for finding in findings)
+    if is_sensible and (is_whole or isinstance(description, GgufDescription)):
+        with settings_faults(findings):
+            findings += tower_faults(description)
     if tokenizer := description.tokenizer:
         findings += tokenizers.check(tokenizer, description.embedding_rows if is_whole else None)
     return findings
@@ -85,8 +90,4 @@ def _excuse_other_forms(audit: Audit, model: Architecture, folder: FolderDescrip
         audit.absent = [name for name in audit.absent if name not in absent]
         audit.left_over = [name for name in audit.left_over if name not in stored]
     if folder.is_mlx:
-        audit.misshapen = [
-            each
-            for each in audit.misshapen
-            if len(each.shape) < 3 or sorted(each.shape) != sorted(each.expected)
-        ]
+        audit.excuse_order_of_axes()

@@ -50,6 +50,7 @@ def _of_settings(a: Description, b: Description) -> list[Finding]:
     if first and second:
         with settings_faults(findings):
             findings += _of_models(first, second, is_same_format)
+            findings += _of_towers(a, b)
     findings += raw_differences(a, b)
     for side in () if is_same_format else (a, b):
         if isinstance(side, GgufDescription) and side.reading:
@@ -87,6 +88,20 @@ def _of_models(a: Architecture, b: Architecture, is_same_format: bool) -> Iterat
             continue
         if not are_alike(ours.value, theirs.value):
             yield _difference(ours, theirs)
+
+
+def _of_towers(a: Description, b: Description) -> Iterator[Finding]:
+    for side in (a, b):
+        if isinstance(side, GgufDescription):
+            yield from side.projector_findings
+    first, second = a.tower, b.tower
+    if first and second:
+        of_b = {setting.name: setting for setting in second.settings()}
+        for ours in first.settings():
+            if (theirs := of_b.get(ours.name)) and not are_alike(ours.value, theirs.value):
+                yield _difference(ours, theirs)
+    elif first or second:
+        yield Finding("vision", "note", f"only {'A' if first else 'B'} has a vision tower")
 
 
 def _difference(a: Setting, b: Setting) -> Finding:

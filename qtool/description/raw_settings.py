@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from qtool.conversion.to_folder import unknown_keys
 from qtool.description.outline import text_config
 from qtool.description.reading import Description, FolderDescription, GgufDescription
 from qtool.errors import Finding, QtoolError, listing
@@ -109,7 +108,7 @@ def _unread_keys(file: GgufDescription) -> Json:
     """The keys that may bear on the output and that no rule reads, with their values."""
     header = file.reading.header if file.reading else file.header
     harmless = set(map(header.full_name, _HARMLESS))
-    unread = (key for key in unknown_keys(header) if key not in harmless)
+    unread = (key for key in header.unknown_keys() if key not in harmless)
     return {key: shortest(in_full(file.keys[key])) for key in unread}
 
 

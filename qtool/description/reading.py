@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.projectors import projector_of
 from qtool.conversion import tokenizers
 from qtool.conversion.tokenizers import TokenizerDescription
 from qtool.description.outline import Outline, outline_of_config, outline_of_keys
@@ -15,9 +16,11 @@ from qtool.formats.gguf.values import Keys, plain_values
 from qtool.jsontext import Json
 from qtool.models.gguf_names import EMBEDDING
 from qtool.models.identify import model_of_folder, model_of_gguf
+from qtool.models.identify_tower import tower_of_folder, tower_of_gguf
 from qtool.models.kinds import layer_of
 from qtool.models.rules.architecture import Architecture, GgufReading
 from qtool.models.rules.header import HeaderReader
+from qtool.models.rules.tower import ProjectorReading, Tower
 from qtool.models.side_files import SideFiles
 from qtool.schemes.tensor import Tensor
 
@@ -44,6 +47,17 @@ class FolderDescription:
             return None
 
     @cached_property
+    def declared_tower(self) -> Tower | None:
+        return self.model and tower_of_folder(self.config, self.model, self.files)
+
+    @property
+    def tower(self) -> Tower | None:
+        """The vision tower, if any of its weights are stored."""
+        if not self.model or not (tower := self.declared_tower):
+            return None
+        return tower if any(map(tower.owns, map(self.model.standard_name, self.tensors))) else None
+
+    @cached_property
     def outline(self) -> Outline:
         return outline_of_config(self.config)
 
@@ -64,6 +78,21 @@ class FolderDescription:
 class GgufDescription:
     keys: Keys
     tensors: Mapping[str, Tensor]
+    label: str = ""
+    #: The projector that lies beside the model, and what stood in the way of finding one.
+    projector: "GgufDescription | None" = None
+    projector_findings: list[Finding] = field(default_factory=list)
+
+    @cached_property
+    def projector_reading(self) -> ProjectorReading | None:
+        """None unless this file is itself a projector, of a type that qtool knows."""
+        return tower_of_gguf(self.keys, self.tensors)
+
+    @property
+    def tower(self) -> Tower | None:
+        """The vision tower, in this file or in the projector beside it."""
+        reading = (self.projector or self).projector_reading
+        return reading.tower if reading else None
 
     @cached_property
     def outline(self) -> Outline:
@@ -103,11 +132,17 @@ class GgufDescription:
 Description = FolderDescription | GgufDescription
 
 
-def description_of(checkpoint: Checkpoint) -> Description:
+def description_of(checkpoint: Checkpoint, with_projector: bool = False) -> Description:
     """For a checkpoint that `may_be_a_model`."""
     tensors = dict(checkpoint.tensors)
     if checkpoint.container == "gguf" and len(checkpoint.files) == 1:
-        return GgufDescription(checkpoint.files[0].facts.keys(), tensors)
+        file = GgufDescription(checkpoint.files[0].facts.keys(), tensors, checkpoint.label)
+        if with_projector:
+            beside, file.projector_findings = projector_of(checkpoint)
+            if beside:
+                keys = beside.files[0].facts.keys()
+                file.projector = GgufDescription(keys, beside.tensors, beside.label)
+        return file
     is_mlx = checkpoint.metadata.get("format") == "mlx"
     return FolderDescription(checkpoint.config, tensors, checkpoint.side_files, is_mlx)
 

@@ -8,6 +8,7 @@ from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.operands import Shape
 from qtool.models.rules.architecture import Architecture, Spare
 from qtool.models.rules.tensors import TensorRule
+from qtool.models.rules.tower import Tower, is_of_audio
 from qtool.schemes.tensor import Tensor
 
 
@@ -28,6 +29,14 @@ class Audit:
     left_over: list[str] = field(default_factory=list)
     #: Those that are left over, but without which the model is whole, by the reason.
     spare: dict[Spare, list[str]] = field(default_factory=dict)
+
+    def excuse_order_of_axes(self) -> None:
+        """MLX orders the axes of a convolution in its own way."""
+        self.misshapen = [
+            each
+            for each in self.misshapen
+            if len(each.shape) < 3 or sorted(each.shape) != sorted(each.expected)
+        ]
 
     def findings(self) -> list[Finding]:
         """Each kind of fault, as an error."""
@@ -87,6 +96,28 @@ def audit_gguf(
             _hold(audit, {rule.target: rule.shape}, tensors, may_be_absent=False)
     # The scales of activations are a hint for some kernels, and change no result.
     audit.left_over = [n for n in tensors if n not in expected and not n.endswith(".input_scale")]
+    return audit
+
+
+def audit_tower(tower: Tower, tensors: Mapping[str, Tensor]) -> Audit:
+    """`tensors` are the whole checkpoint's, as `by_standard_name` gives them."""
+    audit = Audit(tower.name, "vision_config in config.json")
+    shapes = {name: shape for rule in tower.rules for name, shape in rule.sources.items()}
+    _hold(audit, shapes, tensors, may_be_absent=False)
+    audit.left_over = [
+        tensor.name
+        for name, tensor in tensors.items()
+        if name not in shapes and tower.owns(name) and not tower.does_without(name)
+    ]
+    return audit
+
+
+def audit_projector(tower: Tower, tensors: Mapping[str, Tensor]) -> Audit:
+    audit = Audit(tower.name, "the projector's header")
+    shapes = {name: shape for rule in tower.rules for name, shape in rule.target_shapes.items()}
+    shapes |= dict.fromkeys(tower.embedding_rows, (tower.text_width,))
+    _hold(audit, shapes, tensors, may_be_absent=False)
+    audit.left_over = [name for name in tensors if name not in shapes and not is_of_audio(name)]
     return audit
 
 

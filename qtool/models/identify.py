@@ -32,6 +32,10 @@ def model_of_folder(
     return None
 
 
+def variant_of_folder(config: Json, architecture: type[Architecture]) -> Variant | None:
+    return next((v for each, v in _candidates(config) if each is architecture), None)
+
+
 def _candidates(config: Json) -> list[tuple[type[Architecture], Variant]]:
     """As in transformers, `model_type` decides, and the class only where that is not known.
 

@@ -80,19 +80,20 @@ def prepare_output(
         raise QtoolError("usage", f"{message} as the source", source.label)
 
     towers: list[PreparedModel] = []
+    more_flags: list[str] = []
     if destination.is_gguf:
         from qtool.planning.gguf import as_gguf
 
         model, *towers = as_gguf(source, destination, options)
         models = [model]
     elif destination.kind == "folder" and is_gguf_model(source):
-        models = [as_folder(source, destination, options)]
+        models, more_flags = [as_folder(source, destination, options)], ["no_vision"]
     else:
         models = [
             as_it_is(each, destination.within(prefix), options, prefix)
             for prefix, each in sources.items()
         ]
-    options.flags.require_only(models[0].writer.takes, models[0].writer.name)
+    options.flags.require_only([*models[0].writer.takes, *more_flags], models[0].writer.name)
     models[0].findings += description_faults(models[0])
     run.notes.enforce(
         _errors(f for each in (*models, *towers) for f in each.findings), source.label

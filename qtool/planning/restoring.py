@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.reading.projectors import projector_of
 from qtool.checkpoints.writing.destination import Destination
+from qtool.conversion.converted import GgufFile
 from qtool.errors import blame
 from qtool.layouts.producers.gguf.rewriter import keys_of
 from qtool.models.config import rewritten
@@ -23,8 +25,11 @@ def as_folder(
 ) -> PreparedModel:
     from qtool.conversion.to_folder import to_folder  # which takes long to import
 
+    beside, findings = (None, []) if options.flags.no_vision else projector_of(source)
+    projector = beside and GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors)
     with blame(source.label):
-        restored = to_folder(keys_of(source.files[0]), source.tensors)
+        restored = to_folder(keys_of(source.files[0]), source.tensors, projector)
+    restored.findings += findings
     folder = replace(source, tensors=restored.tensors, folder=None, is_folder=False)
     if restored.config:
         folder.config = rewritten(restored.config, None, source.float_dtype())

@@ -49,6 +49,11 @@ class Vision:
     preprocessor: Mapping
     #: A pattern for the weights of the loaded model that no file holds, such as an audio tower's.
     left_out: str | None = None
+    #: The height and width of an image that neither transformers nor llama.cpp resizes.
+    image: tuple[int, int] = (96, 128)
+    #: Given the model and the image processor's output, the embeddings `[tokens, width]` that
+    #: llama.cpp must compute for that image.
+    embed: Callable | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

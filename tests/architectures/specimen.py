@@ -108,6 +108,22 @@ class Specimen:
         return path
 
     @cached_property
+    def image(self):
+        pixels = np.random.default_rng(0).integers(0, 256, (*self.case.vision.image, 3), np.uint8)
+        return pytest.importorskip("PIL.Image").fromarray(pixels)
+
+    def image_embeddings(self, reference):
+        """What transformers makes of the image, with the reference's own image processor."""
+        import torch
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(reference.folder)
+        inputs = processor(images=self.image, do_resize=False, return_tensors="pt")
+        with torch.no_grad():
+            embeddings = self.case.vision.embed(reference.model, inputs)
+        return embeddings.reshape(-1, embeddings.shape[-1]).numpy()
+
+    @cached_property
     def statistics(self):
         path = self.root / "statistics.safetensors"
         self.assert_quiet(files.calibrate(self.folder, path, text=self.text, tokens=512))

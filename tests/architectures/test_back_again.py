@@ -50,6 +50,9 @@ def assert_comes_back(specimen, path, folder):
         judging.assert_same_predictions(original.logits(ids), back.logits(ids))
     if case.vision:
         assert_same_tower(original.model, back.model, left_out)
+    if case.vision and case.vision.embed:
+        expected, actual = (specimen.image_embeddings(each) for each in (original, back))
+        assert np.linalg.norm(actual - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 def assert_same_tower(original, back, left_out):

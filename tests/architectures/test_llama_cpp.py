@@ -34,12 +34,20 @@ def test_decoded_text_and_stop_tokens(specimen, build):
 
 
 @only(lambda case: case.vision)
-def test_an_image_is_seen(specimen, build, tmp_path):
-    pixels = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
-    pytest.importorskip("PIL.Image").fromarray(pixels).save(image := tmp_path / "image.png")
+def test_an_image_is_seen(specimen, build, tmp_path, monkeypatch):
+    """The newer llama.cpp can also write down the image's embeddings."""
+    specimen.image.save(image := tmp_path / "image.png")
+    monkeypatch.setenv("MTMD_DEBUG_EMBEDDINGS", str(written := tmp_path / "embeddings"))
     model = "-m", specimen.converted, "--mmproj", projector_of(specimen.converted)
-    options = "-p", "What is this?", "-n", 2, "-t", 1, "-c", 2048, "--jinja", "--no-warmup"
-    llama_cpp.program("llama-mtmd-cli", *model, "--image", image, *options, build=build)
+    options = "-p", "What is this?", "-n", 2, "-c", 2048, "--jinja", "--no-warmup"
+    llama_cpp.program(
+        "llama-mtmd-cli", *model, "--image", image, *options, *llama_cpp.EXACT, build=build
+    )
+    if build == llama_cpp.NEWER and specimen.case.vision.embed:
+        expected = specimen.image_embeddings(specimen.reference)
+        actual = np.fromfile(written, np.float32, offset=8).reshape(expected.shape)
+        # llama.cpp rounds the input of each product to the 16 bits of the weights.
+        assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(

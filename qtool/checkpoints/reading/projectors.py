@@ -10,6 +10,22 @@ from qtool.errors import Finding, QtoolError, listing
 from qtool.storage.location import Location
 
 
+def projector_of(model: Checkpoint) -> tuple[Checkpoint | None, list[Finding]]:
+    """The projector with which qtool's rules pair a GGUF model, and what stood in the way."""
+    from qtool.models import identify_tower  # which loads every architecture
+
+    keys = model.files[0].keys
+    if not identify_tower.variants_with_towers(keys):
+        return None, []
+    earlier = len(model.findings)
+    projector = open_projector(
+        model, lambda each: bool(identify_tower.fitting_variants(keys, each.files[0].keys))
+    )
+    findings = model.findings[earlier:]
+    del model.findings[earlier:]
+    return projector, findings
+
+
 def open_projector(model: Checkpoint, fits: Callable[[Checkpoint], bool]) -> Checkpoint | None:
     """The projector of a GGUF model, by the headers of the `mmproj*.gguf` files beside it.
 

@@ -24,6 +24,7 @@ from qtool.models.rules.keys import (
 from qtool.models.rules.rope import Rope, SlidingRope
 from qtool.models.rules.rotary import with_rope_parameters
 from qtool.models.rules.steps import Add, Step, folded
+from qtool.models.towers.gemma3 import Gemma3Tower
 
 _SHARED: Json = {
     "hidden_size": 2304,
@@ -154,8 +155,10 @@ class Gemma3(_Gemma):
             ("Gemma3ForConditionalGeneration",),
             GEMMA3_DEFAULTS,
             text_model_type="gemma3_text",
+            tower=Gemma3Tower,
         ),
     )
+    synonyms = {"vision_tower.vision_model": "vision_tower"}
     _LAYERS_OF_27B = 62
     key_rules = (
         *DECODER,

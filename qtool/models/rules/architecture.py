@@ -18,6 +18,7 @@ from qtool.models.rules.header import HeaderReader, HeaderWriter
 from qtool.models.rules.keys import KeyRule, Setting
 from qtool.models.rules.rotary import with_rope_parameters
 from qtool.models.rules.tensors import TensorRule, ZeroTensor, weight
+from qtool.models.rules.tower import Tower
 from qtool.schemes.tensor import Tensor
 
 KeyRules = Sequence[KeyRule]
@@ -34,7 +35,8 @@ _BUFFERS = re.compile(
     r"(.*\.)?(rotary_emb\w*\.\w*inv_freq|(attn|attention)\.(masked_)?bias|position_ids)"
 )
 _TOWERS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\..*"
+    r"(model\.)?(visual|(vision|audio)_(tower|model|adapter|projection|embedder)"
+    r"|multi_modal_projector|embed_(vision|audio))\..*"
 )
 _HEADLESS_CLASS = re.compile(r"(?<!Head)Model$")
 
@@ -52,6 +54,8 @@ class Variant:
     spellings: Mapping[str, str] = field(default_factory=dict)
     #: For a multimodal model, the `model_type` of its `text_config`.
     text_model_type: str = ""
+    #: Its vision tower, if llama.cpp can run that.
+    tower: type[Tower] | None = None
 
     def text_config(self, config: Json) -> ModelConfig:
         """The language model's settings under their standard names, with the defaults."""

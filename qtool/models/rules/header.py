@@ -3,12 +3,13 @@
 Keys go by their names after the architecture's: `block_count` stands for `llama.block_count`.
 """
 
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
 
 from qtool.arrays import whole
-from qtool.errors import Finding, QtoolError
+from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import KINDS, NUMBERS, Keys, Value, value_of
 from qtool.jsontext import Json
 from qtool.kernels.operands import Data
@@ -16,6 +17,8 @@ from qtool.schemes.tensor import Tensor
 
 _LONGEST_TABLE = 1 << 16
 _ARRAY_HEADER_BYTES = 16  # the types of the value and of its items, and their number
+#: Keys outside an architecture's own that are known not to change what its layers compute.
+_NOT_COMPUTATION = re.compile(r"(general|tokenizer|quantize|split|training|imatrix|mradermacher)\.")
 
 
 class HeaderWriter:
@@ -83,6 +86,16 @@ class HeaderReader:
     def ignore(self, *keys: str) -> None:
         """These keys are known, and make no difference to what llama.cpp computes."""
         self.known.update(map(self.full_name, keys))
+
+    def unknown_keys(self) -> list[str]:
+        """The keys that no rule has read, and that are not known to be about something else."""
+        return [k for k in self.keys if k not in self.known and not _NOT_COMPUTATION.match(k)]
+
+    def unknown_key_faults(self) -> list[Finding]:
+        if not (unknown := self.unknown_keys()):
+            return []
+        message = f"the key {listing(unknown)} is not known, and may change what the model computes"
+        return [Finding("settings", "error", message)]
 
     def table(self, name: str, length: int) -> Data | None:
         """The values of a small tensor that stands for settings."""

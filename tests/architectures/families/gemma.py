@@ -1,6 +1,6 @@
 """Gemma 2, and Gemma 3 with and without its vision tower."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Vision
+from tests.architectures.case import ABSENT, TINY, Case, Token, Vision
 from tests.architectures.settings import USUAL, layer_types, old_rope
 from tests.support.model_folders import edit_tensors
 
@@ -16,6 +16,7 @@ SIGLIP = {
     "patch_size": 14,
     "vision_use_head": False,
 }
+IMAGE_TOKENS = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
 DRAWS = USUAL | {
     "activation": [{"hidden_activation": name} for name in ("silu", "relu", ABSENT)],
     "scalar": [{"query_pre_attn_scalar": value} for value in (12, ABSENT)],
@@ -81,17 +82,21 @@ CASES = [
             "text_config": GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
             "vision_config": SIGLIP,
             "mm_tokens_per_image": 4,
+            **{f"{name}_token_index": Token(text) for name, text in IMAGE_TOKENS.items()},
         },
         tokenizer="gemma",
+        special_tokens=tuple(IMAGE_TOKENS.values()),
         publish=name_tower_as_published,
         vision=Vision(
             preprocessor={
                 "image_processor_type": "Gemma3ImageProcessor",
-                "image_mean": [0.5, 0.5, 0.5],
-                "image_std": [0.5, 0.5, 0.5],
+                "image_mean": [0.5, 0.4, 0.3],
+                "image_std": [0.2, 0.3, 0.4],
                 "image_seq_length": 4,
                 "size": {"height": 112, "width": 112},
-            }
+            },
+            image=(112, 112),
+            embed=lambda model, inputs: model.get_image_features(inputs.pixel_values).pooler_output,
         ),
     ),
 ]

@@ -1,0 +1,1 @@
+"""The vision towers that qtool knows. An architecture names one in each variant that has it."""
