@@ -11,6 +11,7 @@ from qtool.errors import Finding
 from qtool.formats.base import require_count
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
+from qtool.kernels.operands import Shape
 from qtool.models.gguf_names import EMBEDDING, HEAD
 from qtool.models.quantizer_rules import QuantizerRules
 from qtool.models.rules.config import ModelConfig
@@ -108,7 +109,7 @@ class Architecture(ABC):
 
         Where either can hold a weight in several forms, the rules follow what is there.
         """
-        self._stored = {self.standard_name(name) for name in stored}
+        self._stored = {self.standard_name(name): _shape_in(stored, name) for name in stored}
         self.in_gguf = in_gguf
         #: What there is to say of the config, such as that it has been mended.
         self.findings: list[Finding] = []
@@ -176,6 +177,13 @@ class Architecture(ABC):
     def gguf_stores(self, name: str) -> bool:
         return name in self.in_gguf
 
+    def stored_shape(self, name: str) -> Shape | None:
+        """None if the checkpoint lacks the tensor, or if only its name is known."""
+        return self._stored.get(name)
+
+    def gguf_shape(self, name: str) -> Shape | None:
+        return _shape_in(self.in_gguf, name)
+
     @property
     def is_tied(self) -> bool:
         return bool(self.config.get("tie_word_embeddings"))
@@ -233,6 +241,11 @@ class Architecture(ABC):
         for rule in cls.key_rules:
             rule.verify(header, model.config)
         return GgufReading(model, config, header)
+
+
+def _shape_in(tensors: Iterable[str], name: str) -> Shape | None:
+    tensor = tensors.get(name) if isinstance(tensors, Mapping) else None
+    return tensor.shape if isinstance(tensor, Tensor) else None
 
 
 class GgufReading(NamedTuple):

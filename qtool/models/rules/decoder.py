@@ -83,6 +83,8 @@ class Decoder(Architecture):
 
     #: What is done to the weight of every norm.
     norm_steps: tuple[Step, ...] = ()
+    #: Whether a restored folder has each layer's experts stacked, and not one by one.
+    stacks_experts: bool = False
     #: The last norm's module within the root, and its name in GGUF.
     final_norm: tuple[str, str] = ("norm", "output_norm")
 
@@ -145,12 +147,24 @@ class Layer:
         shape = (length or self.model.config.width,)
         return self.weight(module, target, shape, *self.model.norm_steps, *steps)
 
+    def side_by_side(self, fused: str, *parts: TensorRule, by_default: bool = False) -> Rules:
+        """The rules of matrices with the same input, whose rows GGUF may have in one, `fused`."""
+        target, stores = self.target(f"{fused}.weight"), self.model.gguf_stores
+        if stores(target) or (by_default and not stores(parts[0].targets[0])):
+            sources = {name: shape for part in parts for name, shape in part.sources.items()}
+            rows = tuple(shape[0] for shape in sources.values())
+            steps = PerPart(*(part.steps for part in parts)), Join(rows)
+            yield TensorRule(sources, (target,), steps, draft=self.draft)
+        else:
+            yield from parts
+
     def attention(
         self,
         module: str = "self_attn",
         *,
         output: str = "o_proj",
         interleaves: bool = False,
+        gated: bool = False,
         bias: object = False,
         output_bias: object = False,
         query_steps: tuple[Step, ...] = (),
@@ -158,10 +172,12 @@ class Layer:
         """The four projections of attention.
 
         `interleaves` is for architectures to which llama.cpp gives the rope that it calls normal.
+        If attention is `gated`, each query head's rows are followed by as many for its gate.
         """
         config = self.model.config
         heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
         rows = {part: count * config.head_dim for part, count in heads.items()}
+        rows["q"] *= 2 if gated else 1
         steps: dict[str, tuple[Step, ...]] = {"q": query_steps, "k": (), "v": ()}
         for part in "qk" if interleaves else "":
             steps[part] = (InterleaveHalves(heads[part]), *steps[part])
@@ -176,7 +192,7 @@ class Layer:
             for part in "qkv":
                 source, shape = f"{module}.{part}_proj", (rows[part], config.width)
                 yield from self.linear(source, f"attn_{part}", shape, *steps[part], bias=bias)
-        shape = (config.width, rows["q"])
+        shape = (config.width, config.heads * config.head_dim)
         yield from self.linear(f"{module}.{output}", "attn_output", shape, bias=output_bias)
 
     def head_norms(self) -> Rules:
@@ -229,8 +245,12 @@ class Layer:
                 for part in chosen
             }
 
+        stores = self.model.stores
+        is_stacked = self.model.stacks_experts and not any(
+            stores(self.source(name)) for name in one_by_one("down")
+        )
         remaining = list(parts)
-        if "gate" in parts and (fused := self._stacked(f"{module}.gate_up_proj")):
+        if "gate" in parts and (fused := self._stacked(f"{module}.gate_up_proj", is_stacked)):
             if gguf_is_fused:
                 yield self.tensor(fused, targets["gate_up"], both)
             else:
@@ -242,15 +262,15 @@ class Layer:
             yield self.rule(one_by_one("gate", "up"), (targets["gate_up"],), Stack(), pairing)
             remaining = ["down"]
         for part in remaining:
-            if stacked := self._stacked(f"{module}.{part}_proj"):
+            if stacked := self._stacked(f"{module}.{part}_proj", is_stacked):
                 shape = (count, *_projection_shape(part, inner, width))
                 yield self.tensor(stacked, targets[part], shape)
             else:
                 yield self.rule(one_by_one(part), (targets[part],), Stack())
 
-    def _stacked(self, name: str) -> str | None:
-        spellings = (name, f"{name}.weight")
-        return next((each for each in spellings if self.model.stores(self.source(each))), None)
+    def _stacked(self, name: str, by_default: bool) -> str | None:
+        stored = (n for n in (name, f"{name}.weight") if self.model.stores(self.source(n)))
+        return next(stored, name if by_default else None)
 
 
 def _projection_shape(part: str, inner: int, width: int) -> Shape:
