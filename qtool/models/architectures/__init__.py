@@ -1,6 +1,19 @@
 """The architectures that qtool knows. Each family is one module, listed here."""
 
-from qtool.models.architectures import gemma, gpt2, gpt_neox, llama, phi3, qwen, qwen35
+from qtool.models.architectures import (
+    gemma,
+    gpt2,
+    gpt_neox,
+    granite,
+    lfm,
+    llama,
+    nemotron_h,
+    olmo,
+    phi3,
+    qwen,
+    qwen35,
+    smollm3,
+)
 from qtool.models.rules.architecture import Architecture
 
 _TABLE: tuple[type[Architecture], ...] = (
@@ -16,6 +29,15 @@ _TABLE: tuple[type[Architecture], ...] = (
     phi3.Phi3,
     gpt2.Gpt2,
     gpt_neox.GptNeoX,
+    granite.Granite,
+    granite.GraniteHybrid,
+    lfm.Lfm2,
+    lfm.Lfm2Moe,
+    lfm.Lfm3,
+    nemotron_h.NemotronH,
+    nemotron_h.NemotronHMoe,
+    olmo.Olmo2,
+    smollm3.SmolLm3,
 )
 
 #: By `general.architecture`.

@@ -1,5 +1,6 @@
 """Rules that tie the settings of a config to the keys of a GGUF header, in both directions."""
 
+import fnmatch
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -153,14 +154,18 @@ class FoldedSetting(KeyRule):
 
 
 class TensorSwitch(KeyRule):
-    """A setting that adds tensors. llama.cpp has no key for it, and looks for any of them."""
+    """A setting that adds tensors. llama.cpp has no key for it, and looks for any of them.
+
+    In their names, `*` stands for the number of any layer.
+    """
 
     def __init__(self, setting: str, *tensors: str) -> None:
         self.setting = setting
         self.tensors = tensors
 
     def read(self, header: HeaderReader, config: Json) -> None:
-        set_setting(config, self.setting, any(name in header.tensors for name in self.tensors))
+        found = any(fnmatch.filter(header.tensors, pattern) for pattern in self.tensors)
+        set_setting(config, self.setting, found)
 
 
 class IgnoredKeys(KeyRule):
