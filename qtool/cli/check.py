@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 @click.command("check")
 @common.path_argument("src")
+@common.base_option
 @common.params_option()
 @common.cluster_option
 @common.everywhere

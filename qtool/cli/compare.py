@@ -52,6 +52,7 @@ _KL = Column("KL", right=True)
     help="Rank tensors by the KL that these statistics of A predict.",
 )
 @click.option("--all", "list_all", is_flag=True, help="List every tensor in a terminal too.")
+@common.base_option
 @common.params_option("--params-a", "A")
 @common.params_option("--params-b", "B")
 @common.cluster_option

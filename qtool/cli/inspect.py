@@ -31,6 +31,7 @@ _FEW_ACTIVATIONS = 6
 @common.path_argument("src")
 @click.option("--stats", is_flag=True, help="Read the values too: range, mean, zeros, NaN.")
 @click.option("--all", "every", is_flag=True, help="List every tensor, and a GGUF file's keys.")
+@common.base_option
 @common.params_option()
 @common.everywhere
 def command(every: bool, **options: Any) -> int:

@@ -12,7 +12,7 @@ from qtool.checkpoints.reading.source import PathName, split_source
 from qtool.commands.run import Run
 from qtool.description import may_be_a_model
 from qtool.errors import Finding, QtoolError, reason_of
-from qtool.inspection import digests, structure, values
+from qtool.inspection import digests, integrity, structure, values
 from qtool.inspection.scan import Scan, scanned
 from qtool.notes import Allow, Notes
 from qtool.planning.entry import describe, drained
@@ -29,6 +29,7 @@ _NOT_ITS_FAULT = ("usage", "no_match", "missing_package", "io", "memory", "clust
 def check(
     src: PathName,
     *,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
@@ -43,6 +44,7 @@ def check(
     model's settings and tokenizer; `allow` turns such errors into warnings, by their codes.
     """
     with Run(threads, cluster, allow=allow) as run:
+        run.sources.use_base(base, src)
         checkpoint = _open(run, src, run.options.params(params))
         known = checkpoint.tensors
         names = select(known, include, exclude) if known or not checkpoint.damage else []
@@ -57,6 +59,11 @@ def check(
         )
         overall = [*_file_findings(checkpoint), *filter(None, sides)]
         overall += digests.digest_findings(run.scheduler, hashed)
+        if is_whole:
+            is_sound = all(f.severity != "error" for each in (overall, *found) for f in each)
+            overall += integrity.damaged_members(checkpoint)
+            overall += integrity.refused_by_safetensors(checkpoint) if is_sound else ()
+        overall += run.notes.graded(checkpoint.faults)
         if not include and not exclude:
             overall += _description_findings(checkpoint, run.notes)
         for position, tensor in enumerate(tensors):

@@ -47,6 +47,7 @@ def compare(
     allow_missing: bool = False,
     html: PathName | None = None,
     calibration: PathName | None = None,
+    base: PathName | None = None,
     params_a: JsonSource | None = None,
     params_b: JsonSource | None = None,
     include: Globs = (),
@@ -68,6 +69,7 @@ def compare(
     dtype = None if round_to is None else type_name(round_to, OUTPUT_FLOATS, "--round-to")
     renames = parse_renames(rename)
     with Run(threads, cluster, allow=allow) as run:
+        run.sources.use_base(base, a, b)
         rules = (
             run.options.params(params_a, "--params-a"),
             run.options.params(params_b, "--params-b"),

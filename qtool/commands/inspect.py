@@ -25,6 +25,7 @@ def inspect(
     src: PathName,
     *,
     stats: bool = False,
+    base: PathName | None = None,
     params: JsonSource | None = None,
     include: Globs = (),
     exclude: Globs = (),
@@ -38,12 +39,13 @@ def inspect(
     unless `stats` asks for statistics of each tensor's values.
     """
     with Run(threads, allow=allow) as run:
+        run.sources.use_base(base, src)
         checkpoint = run.sources.survey(src, run.options.params(params), reads_values=stats)
         for problem in checkpoint.problems:
             if stats and problem.code == "truncated":
                 raise problem
         run.notes.relay(Finding(p.code, "warning", p.message) for p in checkpoint.problems)
-        run.notes.relay(checkpoint.findings)
+        run.notes.relay([*checkpoint.findings, *checkpoint.faults])
         tensors = [checkpoint.tensors[n] for n in select(checkpoint.tensors, include, exclude)]
         summary = _summary(tensors) | {"files": len(checkpoint.files)}
         model = None if include or exclude else _model(checkpoint)
