@@ -10,7 +10,7 @@ from qtool.checkpoints.purposes import Purpose, purpose_of_file
 from qtool.errors import QtoolError, listing
 from qtool.formats import accidents, dump
 from qtool.jsontext import Json, read_object
-from qtool.storage.location import Location
+from qtool.storage.location import Location, Url
 from qtool.storage.opening import open_data_file
 
 INDEX_SUFFIX = ".index.json"
@@ -157,6 +157,8 @@ def _weights_among(paths: list[Location]) -> list[Location]:
     """The files that are not known, by their names or their headers, to be something else."""
     paths = [path for path in paths if not re.search(_BESIDE_GGUF, path.name)]
     unsure = [path for path in paths if not _series(path) and path.suffix.lower() in _TELLING]
+    # A GGUF header holds a whole tokenizer, which is too much to fetch for each file of a release.
+    unsure = [p for p in unsure if not (isinstance(p, Url) and p.suffix.lower() == ".gguf")]
     if len(unsure) > _MOST_PROBED:
         return paths
     return [path for path in paths if path not in unsure or _may_be_weights(path)]

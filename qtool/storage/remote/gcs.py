@@ -1,26 +1,22 @@
-"""`gs://`. gcsfs finds the endpoint and the credentials, and the requests are the JSON API's."""
+"""`gs://`, through Google Cloud Storage's JSON API."""
 
 import asyncio
 import base64
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from gcsfs.core import GCSFileSystem
-from google.auth.exceptions import TransportError
 from yarl import URL
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
 from qtool.storage.location import RemoteStat, Url
-from qtool.storage.remote import faults
+from qtool.storage.remote import faults, google_login
 from qtool.storage.remote.bucket import COPY_PATIENCE, Bucket, Upload, split_bucket_url
 from qtool.storage.remote.faults import RequestRefused, TransientFault
 from qtool.storage.remote.loop import finish, start, uninterrupted
@@ -38,42 +34,17 @@ def parse(text: str) -> Url:
     return Url(GcsBucket(name, key), key)
 
 
-@cache
-def _filesystem(*cache_key: object) -> GCSFileSystem:
-    return GCSFileSystem(skip_instance_cache=True)
-
-
-@contextmanager
-def _logging_in(label: str) -> Iterator[None]:
-    """gcsfs and google-auth raise errors of many classes, whose text may quote a secret."""
-    try:
-        yield
-    except Exception as error:
-        advice = "Google cannot be reached" if isinstance(error, TransportError) else _LOGIN_ADVICE
-        message = f"the credentials did not work ({type(error).__name__}); {advice}"
-        raise QtoolError("io", message, label) from None
-
-
-_LOGIN_ADVICE = (
-    "log in with `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
-)
-
-
 class GcsBucket(WebStore, Bucket):
-    login_advice = _LOGIN_ADVICE
+    login_advice = google_login.ADVICE
 
     def __init__(self, name: str, named_key: str) -> None:
-        with _logging_in(f"gs://{name}"):
-            self._filesystem = _filesystem(os.getpid(), os.environ.get("STORAGE_EMULATOR_HOST"))
-        self._endpoint = self._filesystem.base.removesuffix("/storage/v1/")
+        self._login = google_login.GoogleLogin(f"gs://{name}")
+        self._endpoint = self._login.endpoint
         super().__init__(f"gs://{name}", self._endpoint, (name, named_key))
         self.named_key = named_key
 
     def credentials(self) -> dict[str, str]:
-        headers: dict[str, str] = {}
-        with _logging_in(self.root):
-            self._filesystem.credentials.apply(headers)
-        return headers
+        return self._login.headers()
 
     def _object_path(self, key: str) -> str:
         return f"b/{quote(self.name)}/o/{quote(key, safe='')}"

@@ -20,9 +20,6 @@ SETTINGS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
-    "GCSFS_NO_TELEMETRY": "true",  # which would ask the metadata server too
-    "FSSPEC_GS_TOKEN": "anon",
-    "FSSPEC_GCS_TOKEN": "anon",
     "NETRC": os.devnull,
 }
 
@@ -37,7 +34,7 @@ def nowhere():
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, nowhere):
-    config = pytest.importorskip("fsspec.config")
+    pytest.importorskip("fsspec")
     pytest.importorskip("aiohttp")
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
@@ -48,9 +45,30 @@ def isolated(monkeypatch, nowhere):
         monkeypatch.setenv(name, f"http://{nowhere}")
     for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
         monkeypatch.setenv(name, nowhere)
-    monkeypatch.setitem(config.conf, "gs", {"token": "anon"})
-    monkeypatch.setitem(config.conf, "gcs", {"token": "anon"})
     monkeypatch.setattr("qtool.storage.remote.faults.FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture(autouse=True)
+def only_local_servers(request, monkeypatch):
+    """Stops, and reports, any look-up of or connection to another host. Peers use the real hub."""
+    strays = []
+
+    def guarded(function, host_of):
+        def call(*arguments, **options):
+            host = host_of(*arguments)
+            if host not in ("127.0.0.1", "::1", "localhost", None):
+                strays.append(host)
+                raise OSError("tests may reach only their own servers")
+            return function(*arguments, **options)
+
+        return call
+
+    if not request.node.get_closest_marker("peers"):
+        connect = guarded(socket.socket.connect, lambda _, address: address[0])
+        monkeypatch.setattr(socket.socket, "connect", connect)
+        monkeypatch.setattr(socket, "getaddrinfo", guarded(socket.getaddrinfo, lambda h, *_: h))
+    yield
+    assert not strays
 
 
 @pytest.fixture
@@ -147,7 +165,7 @@ def s3(stand_in_server, monkeypatch):
 
 @pytest.fixture
 def gs(stand_in_server, monkeypatch):
-    pytest.importorskip("gcsfs")
+    pytest.importorskip("google.auth")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", stand_in_server.url)
     return stand_in(stand_in_server, "gs", Google(), list)
 

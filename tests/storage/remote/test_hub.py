@@ -12,6 +12,7 @@ import pytest
 import qtool
 from qtool.storage.opening import locate, open_data_file
 from tests.support.helpers import refused, run
+from tests.support.model_folders import byte_level_tokenizer
 from tests.support.small_checkpoints import float_model, fp8_model, shard_name, snapshot
 from tests.support.web_server import Server
 
@@ -182,7 +183,7 @@ def test_a_token_wins_over_netrc(hub, tmp_path, monkeypatch, entry):
 @pytest.mark.parametrize("name", [shard_name(2, 2), "tokenizer.json"])
 def test_check_holds_files_to_their_sha256_and_fetches_them_once(hub, served, name):
     model, url = float_model(served / "bbb" / "large", 2, (1024, 512)), "hf://org/name@v2/large"
-    (model / "tokenizer.json").write_text('{"a":    1}')
+    (model / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer())[:-1] + ', "a":    1}')
     hub.publish_digests()
     assert run("check", url, "--threads", 2, "--json").json["findings"] == []
     assert hub.cdn.bytes_sent < 1.1 * sum(path.stat().st_size for path in model.iterdir())
