@@ -16,14 +16,14 @@ SCRIPT = [sys.executable, "-m", "benchmarks.scripts"]
 LLAMA = "llama-quantize"
 
 
-def process(data, *command):
+def process(data, *command, cpu_time=False):
     inputs = [p for p in command if isinstance(p, Path) and not p.is_relative_to(data.out)]
     files = [file for path in inputs for file in (path.iterdir() if path.is_dir() else [path])]
 
     def measure():
         subprocess.run(["cat", os.devnull, *files], stdout=subprocess.DEVNULL, check=True)
         data.clear()
-        return measured(command)
+        return measured(command, cpu_time=cpu_time)
 
     return measure
 

@@ -69,8 +69,8 @@ def needs_posix(what):
         raise SkipTest(f"needs POSIX: {what}")
 
 
-def measured(command, status=0):
-    """A command's seconds and peak resident megabytes.
+def measured(command, status=0, cpu_time=False):
+    """A command's seconds, by the clock or of `cpu_time`, and its peak resident megabytes.
 
     It is started by a small process, since a child's peak begins at its parent's size.
     """
@@ -79,13 +79,14 @@ def measured(command, status=0):
         "import resource, subprocess, sys, time; start = time.perf_counter();"
         "status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode;"
         "usage = resource.getrusage(resource.RUSAGE_CHILDREN);"
-        "print(status, time.perf_counter() - start, usage.ru_maxrss)"
+        "cpu = usage.ru_utime + usage.ru_stime;"
+        "print(status, time.perf_counter() - start, cpu, usage.ru_maxrss)"
     )
     command = [sys.executable, "-S", "-c", probe, *map(str, command)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=ROOT)
-    code, seconds, peak = map(float, done.stdout.split())
+    code, elapsed, cpu, peak = map(float, done.stdout.split())
     assert code == status, done.stderr
-    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return cpu if cpu_time else elapsed, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def peak_megabytes(*arguments, status=0):
