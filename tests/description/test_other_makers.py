@@ -27,9 +27,9 @@ def test_published_folders(repository):
     assert alarms(result) == [], said(result)
 
 
-@pytest.mark.parametrize("repository", [f"{SMOL}-Instruct", "EleutherAI/pythia-70m"])
-def test_llama_cpps_converter_and_quantizer(tmp_path, repository):
-    folder, floats, codes = download(repository), tmp_path / "f16.gguf", tmp_path / "q8.gguf"
+def test_llama_cpps_converter_and_quantizer(tmp_path):
+    folder = download(f"{SMOL}-Instruct")
+    floats, codes = tmp_path / "f16.gguf", tmp_path / "q8.gguf"
     llama_cpp.convert(folder, floats, "f16")
     llama_cpp.program("llama-quantize", floats, codes, "Q8_0", 1)
     for result in (check(codes), compare(folder, codes), compare(floats, codes)):

@@ -2,6 +2,7 @@
 
 import struct
 
+from qtool.commands.run import Run
 from qtool.conversion.tokenizers import describe_folder, tokenizer_keys
 from qtool.conversion.tokenizers.from_keys import fitting_name
 from qtool.formats.gguf.values import counted_text, value_of
@@ -79,6 +80,11 @@ def write_vocabulary(path, keys):
     header += b"".join(counted_text(key) + value.data for key, value in keys.items())
     path.write_bytes(header + bytes(-len(header) % 32))
     return path
+
+
+def keys_in(path):
+    with Run() as run:
+        return run.open(path).files[0].facts.keys()
 
 
 def messages(findings, severity="error"):
