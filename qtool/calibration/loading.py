@@ -13,6 +13,7 @@ from qtool.checkpoints.side_input import open_file
 from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
+from qtool.models.gguf_names import draft_prefixes
 from qtool.notes import Notes
 from qtool.schemes.moments import Moments
 from qtool.schemes.tensor import Tensor
@@ -39,6 +40,7 @@ class Calibration:
         #: By the tensor's name. A stack may have zeros for some of its experts.
         self.moments: dict[str, Moments] = {}
         self._notes = notes
+        self._drafts = ("mtp.", *draft_prefixes(tensors))
         self._idle: dict[str, list[str]] = {}
         for name, moments in match(entries, source, tensors).items():
             if moments.sensitivity:
@@ -56,7 +58,11 @@ class Calibration:
         return values
 
     def warn_of_missing(self, quantized: Iterable[str]) -> None:
-        if missing := [part for name in quantized for part in self._idle.get(name, [name])]:
+        missing = [part for name in quantized for part in self._idle.get(name, [name])]
+        if drafts := [name for name in missing if name.startswith(self._drafts)]:
+            message = f"draft layers are not run, so are quantized plainly: {listing(drafts)}"
+            self._notes.add("no_statistics", "note", message)
+        if missing := [name for name in missing if not name.startswith(self._drafts)]:
             message = f"{self.label} has no statistics for {counted(len(missing), 'tensor')}"
             message += (
                 f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"

@@ -1,7 +1,6 @@
 """Which vision tower a folder's config, or a projector's header, describes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from qtool.errors import QtoolError
 from qtool.formats.gguf.values import Keys
@@ -19,12 +18,10 @@ from qtool.models.rules.tower import (
     VISION_TYPE_KEY,
     ProjectorReading,
     Tower,
+    Values,
 )
 from qtool.models.side_files import SideFiles
 from qtool.schemes.tensor import Tensor
-
-#: A GGUF file's keys, as plain values.
-Values = Mapping[str, Any]
 
 
 def tower_of_folder(
@@ -74,7 +71,11 @@ def fitting_variants(model: Values, projector: Values) -> list[Variant]:
     if projector.get(f"{CLIP}.vision.projection_dim") != width:
         return []
     name = _projector_type(projector)
-    return [v for v in variants_with_towers(model) if v.tower and v.tower.name == name]
+    return [
+        variant
+        for variant in variants_with_towers(model)
+        if variant.tower and variant.tower.name == name and variant.tower.fits(model, projector)
+    ]
 
 
 def _projector_type(values: Values) -> object:

@@ -11,6 +11,7 @@ from qtool.models.architectures import (
     olmo,
     phi3,
     qwen,
+    qwen3vl,
     qwen35,
     smollm3,
 )
@@ -21,6 +22,8 @@ _TABLE: tuple[type[Architecture], ...] = (
     qwen.Qwen2,
     qwen.Qwen3,
     qwen.Qwen3Moe,
+    qwen3vl.Qwen3Vl,
+    qwen3vl.Qwen3VlMoe,
     qwen35.Qwen3Next,
     qwen35.Qwen35,
     qwen35.Qwen35Moe,

@@ -49,6 +49,8 @@ MIXTURE_ROUTING = (
     FixedSetting("decoder_sparse_step", None, 1),
     FixedSetting("mlp_only_layers", None, []),
 )
+#: The setting that marks a Qwen3 as the language model of a Qwen3-VL.
+DEEPSTACK_LAYERS = "num_deepstack_layers"
 _BIASED = TensorSwitch("attention_bias", "blk.0.attn_q.bias", "blk.0.attn_qkv.bias")
 _LAST = (CAUSAL, Rope(), IgnoredWindow(), SILU, Pooling())
 
@@ -86,6 +88,10 @@ class Qwen3(Qwen2):
     )
     key_rules: KeyRules = (*DECODER, HeadSize(), *_LAST, _BIASED)
     quantizer_rules = QuantizerRules()
+
+    @classmethod
+    def accepts(cls, config: ModelConfig) -> bool:
+        return DEEPSTACK_LAYERS not in config
 
     def layer_rules(self, layer: Layer) -> Rules:
         yield layer.norm("input_layernorm", "attn_norm")

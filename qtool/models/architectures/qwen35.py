@@ -22,6 +22,7 @@ from qtool.models.rules.keys import ComputedKey, FixedSetting, IgnoredKeys, Key
 from qtool.models.rules.rope import Rope
 from qtool.models.rules.rope_sections import RopeSections
 from qtool.models.rules.steps import Add, Reshape
+from qtool.models.towers.qwen3vl import Qwen3VlTower
 
 _SHARED: Json = {
     "vocab_size": 248320,
@@ -95,7 +96,7 @@ def text_and_multimodal(model_type: str, prefix: str, defaults: Json) -> tuple[V
     whole_classes = (f"{prefix}ForConditionalGeneration", f"{prefix}Model")
     return (
         Variant(text_type, text_classes, defaults, _SPELLINGS),
-        Variant(model_type, whole_classes, defaults, _SPELLINGS, text_model_type=text_type),
+        Variant(model_type, whole_classes, defaults, _SPELLINGS, text_type, Qwen3VlTower),
     )
 
 

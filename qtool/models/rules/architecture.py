@@ -39,6 +39,8 @@ _TOWERS = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model|adapter|projection|embedder)"
     r"|multi_modal_projector|embed_(vision|audio))\..*"
 )
+#: What a multimodal config has outside `text_config` that may bear on the language model's file.
+_OUTER_SETTINGS = ("tie_word_embeddings", "vision_config", "image_token_id")
 _HEADLESS_CLASS = re.compile(r"(?<!Head)Model$")
 
 
@@ -62,7 +64,7 @@ class Variant:
         """The language model's settings under their standard names, with the defaults."""
         entries = config
         if self.text_model_type:
-            outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+            outer = {key: config[key] for key in _OUTER_SETTINGS if key in config}
             entries = ModelConfig(config).part("text_config") | outer
         spelled = {name: entries[own] for name, own in self.spellings.items() if own in entries}
         kind = {"model_type": self.text_model_type or self.model_type}

@@ -14,6 +14,7 @@ from qtool.models.rules.drafts import draft_count
 from qtool.models.rules.header import HeaderReader, HeaderWriter
 from qtool.models.rules.keys import Key, KeyRule, Setting
 from qtool.models.rules.steps import Exp, Negate, Permute, Reshape, Split, Step
+from qtool.models.rules.tensors import TensorRule
 
 LINEAR = "linear_attention"
 _INTERVAL, _RECURRENT = "full_attention_interval", "attention.recurrent_layers"
@@ -160,25 +161,21 @@ class DeltaNet:
 
         Projections of the same input may be fused in a GGUF file, which b9222 cannot load.
         """
-        values, heads, width = self.values, self.value_heads, self.width
+
+        def projection(part: str, target: str, rows: int, steps: tuple[Step, ...]) -> TensorRule:
+            return layer.weight(f"linear_attn.in_proj_{part}", target, (rows, self.width), *steps)
+
         after_keys = self._tiling(self.value_size, start=2 * self.keys)
         yield from layer.side_by_side(
             "attn_qkv_gate",
-            layer.weight(
-                "linear_attn.in_proj_qkv", "attn_qkv", (self.channels, width), *after_keys
-            ),
-            layer.weight(
-                "linear_attn.in_proj_z",
-                "attn_gate",
-                (values, width),
-                *self._tiling(self.value_size),
-            ),
+            projection("qkv", "attn_qkv", self.channels, after_keys),
+            projection("z", "attn_gate", self.values, self._tiling(self.value_size)),
             by_default=fuses,
         )
         yield from layer.side_by_side(
             "ssm_beta_alpha",
-            layer.weight("linear_attn.in_proj_b", "ssm_beta", (heads, width), *self._tiling(1)),
-            layer.weight("linear_attn.in_proj_a", "ssm_alpha", (heads, width), *self._tiling(1)),
+            projection("b", "ssm_beta", self.value_heads, self._tiling(1)),
+            projection("a", "ssm_alpha", self.value_heads, self._tiling(1)),
             by_default=fuses,
         )
         yield from self._recurrence_rules(layer, is_tiled=True)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
@@ -23,6 +23,9 @@ CLIP = "clip"
 TYPE_KEY, VISION_TYPE_KEY = "projector_type", "vision.projector_type"
 #: The parts of a tower's config. `IMAGE_PROCESSOR` is from `preprocessor_config.json`.
 TEXT, VISION, IMAGE_PROCESSOR = "text_config", "vision_config", "image_processor"
+
+#: A GGUF file's keys, as plain values.
+Values = Mapping[str, Any]
 
 _AUDIO = re.compile(r"a\.|mm\.a\.|clip\.(audio\.|has_audio_encoder)")
 _BUFFERS = re.compile(r"(position_ids|inv_freq)$")
@@ -55,6 +58,7 @@ class Tower(ABC):
     # What a restored folder needs besides the settings that the key rules read.
 
     #: `model_type` in `vision_config`, and transformers' two classes that prepare the input.
+    #: The type is empty for a tower of several families, whose configs then supply their own.
     model_type: ClassVar[str]
     processor_class: ClassVar[str]
     image_processor_class: ClassVar[str]
@@ -75,6 +79,11 @@ class Tower(ABC):
     @abstractmethod
     def tensor_rules(self) -> Iterator[TensorRule]:
         """Every tensor that the config implies."""
+
+    @classmethod
+    def fits(cls, model: Values, projector: Values) -> bool:
+        """Whether a projector of this type suits a model of the width that it is for."""
+        return True
 
     def complete(self, config: ModelConfig) -> ModelConfig:
         """Add what transformers derives from the settings that are given."""
@@ -142,7 +151,7 @@ class Tower(ABC):
         header.ignore("has_vision_encoder", "has_text_encoder", "has_llava_projector")
         header.ignore(TYPE_KEY, VISION_TYPE_KEY)
         header.known.update(filter(is_of_audio, [*keys, *tensors]))
-        config: Json = {VISION: {"model_type": cls.model_type}}
+        config: Json = {VISION: {"model_type": cls.model_type} if cls.model_type else {}}
         for rule in cls.key_rules:
             rule.read(header, config)
         tower = cls(config, tensors)

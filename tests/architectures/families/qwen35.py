@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter
+from tests.architectures.case import ABSENT, TINY, Case, Converter, changed
+from tests.architectures.families.qwen3vl import IMAGE_TOKENS, VISION, with_tower
 from tests.architectures.settings import ACTIVATIONS, TYING, old_rope, rope
 from tests.support.model_folders import edit_tensors
 
@@ -87,9 +88,11 @@ CASES = [
     Case(
         name="qwen35moe",
         architecture="qwen35moe",
-        model_class="Qwen3_5MoeForCausalLM",
-        config=QWEN35 | EXPERTS | WITH_DRAFT,
+        model_class="Qwen3_5MoeForConditionalGeneration",
+        config=with_tower(changed(QWEN35 | EXPERTS | WITH_DRAFT, {"intermediate_size": ABSENT})),
         tokenizer="qwen35",
+        special_tokens=tuple(IMAGE_TOKENS.values()),
+        vision=VISION,
         saving={"save_original_format": False},
         publish=add_draft_layer,
         converter=Converter(differs=INTERVAL),
