@@ -60,6 +60,14 @@ class Merge:
 
     def _merge(self, change: ModuleChange) -> None:
         module = change.module
+        if change.trained_values and not any(
+            self._names.find(f"{module}.{leaf}") for leaf in change.trained_values
+        ):
+            raise QtoolError(
+                "wrong_base",
+                f"the adapter's modules_to_save has '{module}', which the base lacks; if that is "
+                "the head of another task, save the base as that task's model and give it as --base",
+            )
         for leaf, values in (change.base_values | change.trained_values).items():
             name = self._find(f"{module}.{leaf}")
             self._arrays[name] = self._replacement(name, values)

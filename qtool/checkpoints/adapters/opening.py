@@ -59,6 +59,11 @@ def _merged(
     opened = base.opened + own.opened
     if base.damage or base.problems or own.problems:  # nothing can be read, and `check` says why
         return replace(base, problems=base.problems + own.problems, opened=opened)
+    if base.container == "gguf" and not base.single:
+        from qtool.checkpoints.adapters.gguf_base import as_folder_model  # which loads slowly
+
+        base = as_folder_model(base)
+        opened = base.opened + own.opened  # now with its projector
     _require_usable(base, config)
     if not own.tensors:
         raise QtoolError("damaged", "the adapter holds no tensors", own.label)
@@ -68,7 +73,7 @@ def _merged(
         tensors=base.tensors | merge.tensors,
         config=merge.config,
         findings=[*base.findings, *own.findings],
-        faults=merge.faults,
+        faults=[*base.faults, *merge.faults],
         opened=opened,
     )
     if merge.is_untied:
@@ -91,8 +96,8 @@ def _require_usable(base: Checkpoint, config: AdapterConfig) -> None:
     if base.lacks_base:
         raise QtoolError("usage", "--base names another adapter, and not a model", base.label)
     if base.single or not base.holds_named_arrays:
-        message = "--base takes a model's folder, or its safetensors or PyTorch file"
-        raise QtoolError("usage", f"{message}; `qtool dequantize` makes one", base.label)
+        message = "--base takes a model's folder, or its safetensors, PyTorch or GGUF file"
+        raise QtoolError("usage", message, base.label)
     if (producer := base.folded_by) and producer.lower() not in config.base_name.lower():
         message = (
             f"{producer} has moved factors between its tensors, so an adapter that was trained "

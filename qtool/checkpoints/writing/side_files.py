@@ -29,14 +29,16 @@ def side_files(
     Hidden files and other weights are never copied.
     """
     folder = source.folder
-    if folder is None or not (source.is_folder or source.config):
-        return {}, []
-    known = {source.index, *(file.path for file in source.opened)}
     replaced = source.merged_files.replacements if source.merged_files else {}
+    copies: dict[str, Location | bytes] = {
+        name: file for name, file in replaced.items() if file is not None and name not in outdated
+    }
+    if folder is None or not (source.is_folder or source.config):
+        return copies, []
+    known = {source.index, *(file.path for file in source.opened)}
     if not _is_adapter(source):  # with its config in the output, loaders would look for one
         outdated = outdated | {ADAPTER_CONFIG}
     target = _real(destination)
-    copies: dict[str, Location | bytes] = {}
     others = []
     for here, folders, names in walk(folder):
         folders[:] = sorted(
@@ -62,9 +64,6 @@ def side_files(
                 others.append(name)
             else:
                 copies[name] = path
-    for name, replacement in replaced.items():
-        if replacement is not None and name not in outdated:
-            copies[name] = replacement
     return copies, others
 
 

@@ -127,6 +127,35 @@ def test_a_quantized_base_is_decoded_and_rounded_once(tmp_path, base, lora, out,
     run("check", out)
 
 
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0"])
+def test_the_base_may_be_a_gguf_file(tmp_path, base, lora, out, kind):
+    """Llama's q_proj has another order of rows there, which the adapter does not know of."""
+    pytest.importorskip("gguf")
+    run("quantize", base, small := tmp_path / "base.gguf", "--type", kind)
+    (decoded := tmp_path / "decoded").mkdir()
+    run("dequantize", small, decoded, "--dtype", "float32")
+    run("convert", lora, out, "--base", small)
+    expected = merged_exactly(read_safetensors(decoded), FACTORS)
+    assert_within_one_rounding(read_safetensors(out), expected)
+    assert snapshot(out).keys() == snapshot(decoded).keys()
+    run("quantize", lora, tuned := tmp_path / "tuned.gguf", "--base", small, "--type", "Q8_0")
+    run("compare", lora, tuned, "--base", base, "--min-sqnr", 35)
+
+
+def test_a_gguf_base_that_may_have_folded_factors_is_refused(tmp_path, out):
+    pytest.importorskip("gguf")
+    config = config_of("gemma2", eos_token_id=260)
+    run("convert", write_model(tmp_path / "gemma", config), base := tmp_path / "base.gguf")
+    lora = write_adapter(tmp_path / "lora", lora_factors(shapes_of(config)))
+    assert "query_pre_attn_scalar" in refused("convert", lora, out, "--base", base)
+
+
+def test_a_new_head_is_refused_by_name(base, lora, out):
+    head = {"score.weight": np.ones((2, 64), np.float32)}
+    write_adapter(lora, FACTORS | head, modules_to_save=["score"], task_type="SEQ_CLS")
+    assert "modules_to_save has 'score'" in refused("convert", lora, out, "--base", base)
+
+
 @pytest.mark.parametrize(
     ("config", "scale"),
     [
