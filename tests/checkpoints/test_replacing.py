@@ -207,3 +207,13 @@ def test_an_error_that_only_closing_reports_keeps_the_old_file(out, monkeypatch)
     (out / "x.safetensors").write_bytes(b"old")
     assert "quota" in refused("convert", SOURCE, out / "x.safetensors")
     assert snapshot(out) == {"x.safetensors": b"old"}
+
+
+def test_macos_is_asked_to_flush_the_drives_cache(monkeypatch):
+    fcntl, asked = pytest.importorskip("fcntl"), []
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", lambda *arguments: asked.append(arguments))
+        atomic.sync(7)
+    assert asked == [(7, 51)]

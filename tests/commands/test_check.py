@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.checking import checked, found
 from tests.support.helpers import refused, run, write_safetensors
+from tests.support.small_checkpoints import safetensors_bytes
 from tests.support.terminal import on_screen
 
 WEIGHT = np.random.default_rng(3).normal(0, 0.05, (48, 256)).astype(np.float32)
@@ -206,3 +207,11 @@ def test_quiet_says_nothing_of_a_healthy_file(tmp_path):
     path = write_safetensors(tmp_path / "t.safetensors", int8())
     assert run("check", path).out.startswith("OK: no problems in 1 tensor")
     assert run("check", path, "--quiet").out == ""
+
+
+@pytest.mark.parametrize("extra", [b'"x": NaN', b'"dtype": "F32"'])
+def test_a_header_that_only_the_safetensors_library_refuses(tmp_path, extra):
+    header = b'{"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8], %b}}' % extra
+    (path := tmp_path / "a.safetensors").write_bytes(safetensors_bytes(header, b"\1" * 8))
+    run("inspect", path)
+    assert "the safetensors library" in run("check", path, status=1).out
