@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import llama_cpp
-from tests.support.adapters import assert_within_one_rounding
+from tests.support import llama_cpp, torch_models
+from tests.support.adapters import assert_within_one_rounding, lora_factors, write_adapter
 from tests.support.helpers import read_safetensors, run
 from tests.support.hub import download
 
@@ -153,6 +153,25 @@ def test_the_merge_is_pefts(tmp_path, torch, case):
         assert is_tied == merged.config.tie_word_embeddings
 
 
+def test_the_commands_that_run_a_model_run_the_merged_one(tmp_path, torch):
+    base, merged, text = (
+        torch_models.make(tmp_path / "base"),
+        tmp_path / "merged",
+        tmp_path / "text",
+    )
+    text.write_text(torch_models.PASSAGE, encoding="utf-8")
+    shapes = {name: array.shape for name, array in read_safetensors(base).items()}
+    lora = write_adapter(tmp_path / "lora", lora_factors(shapes))
+    run("convert", lora, merged, "--base", base)
+    options = "--text", text, "--tokens", 256
+    result = run("evaluate", lora, merged, base, "--base", base, *options, "--json").json
+    same, untuned = (candidate["kl"] for candidate in result["candidates"])
+    assert same < 1e-9 and untuned > 1e-4
+    run("calibrate", lora, tmp_path / "a.safetensors", "--base", base, *options)
+    run("calibrate", merged, tmp_path / "b.safetensors", *options)
+    run("compare", tmp_path / "a.safetensors", tmp_path / "b.safetensors", "--exact")
+
+
 def test_a_fine_tune_with_a_new_stop_token_chats_and_stops(tmp_path, torch):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     base, lora, stop = (
@@ -189,6 +208,5 @@ def test_a_fine_tune_with_a_new_stop_token_chats_and_stops(tmp_path, torch):
         "llama-completion", "-m", tmp_path / "tuned.gguf", *chat, *limits
     ).stdout
     answer = said.rpartition("assistant")[2]
-    assert "Paris" in answer and answer.removesuffix("\n").replace(
-        "[end of text]", ""
-    ).strip().endswith(stop)
+    assert "Paris" in answer
+    assert answer.replace("[end of text]", "").strip().endswith(stop)
