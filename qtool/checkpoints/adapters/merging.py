@@ -66,7 +66,7 @@ class Merge:
             raise QtoolError(
                 "wrong_base",
                 f"the adapter's modules_to_save has '{module}', which the base lacks; if that is "
-                "the head of another task, save the base as that task's model and give it as --base",
+                "the head of another task, give a base that was saved for that task",
             )
         for leaf, values in (change.base_values | change.trained_values).items():
             name = self._find(f"{module}.{leaf}")
