@@ -15,13 +15,19 @@ from qtool.description.reading import (
 from qtool.description.towers import tower_faults
 from qtool.errors import Finding, listing
 from qtool.models.audit import Audit, audit_checkpoint, audit_gguf, by_standard_name
+from qtool.models.kinds import layer_of
 from qtool.models.rules.architecture import Architecture
 
 
-def check_description(description: Description) -> list[Finding]:
-    """What the runtime would refuse is an error. What published models do too is not."""
+def check_description(description: Description, *, with_types: bool = True) -> list[Finding]:
+    """What the runtime would refuse is an error. What published models do too is not.
+
+    `with_types` is false for a model whose tensors have yet to be given their types.
+    """
     is_whole = is_whole_model(description)
     findings = check_tensors(description) if is_whole else []
+    if is_whole and with_types and isinstance(description, GgufDescription):
+        findings += gguf_rules.type_faults(description)
     is_sensible = all(finding.code != "settings" for finding in findings)
     if is_sensible and (is_whole or isinstance(description, GgufDescription)):
         with settings_faults(findings):
@@ -61,21 +67,32 @@ def _gguf_faults(file: GgufDescription) -> Iterator[Finding]:
         return
     model, _, header = file.reading
     yield from header.load_errors
-    if not header.load_errors:
-        yield from audit_gguf(model, file.tensors, header.known).findings()
+    if header.load_errors:
+        return
+    audit = audit_gguf(model, file.tensors, header.known)
+    left_over = [name for name in audit.left_over if not gguf_rules.EXTRA_HEAD.fullmatch(name)]
+    biases = list(filter(gguf_rules.OPTIONAL_BIAS.fullmatch, left_over))
+    audit.left_over = [name for name in left_over if name not in biases]
+    yield from audit.findings()
+    if biases:
+        message = f"no config of the architecture '{model.name}' implies {listing(biases)}"
+        yield Finding("tensors", "warning", f"{message}, so llama.cpp may not take it")
 
 
 def _folder_faults(folder: FolderDescription) -> Iterator[Finding]:
     if ungathered := folder_rules.ungathered_weights(folder):
         yield folder_rules.ungathered_fault(ungathered)
         return
-    if (model := folder.model) is None:
+    yield from folder_rules.wrapper_faults(folder)
+    if (model := folder.model or folder_rules.trunk_of_classifier(folder)) is None:
         yield from folder_rules.tensor_faults(folder)
         return
     audit = audit_checkpoint(model, by_standard_name(model, folder.tensors))
     _excuse_other_forms(audit, model, folder)
     left_over, audit.left_over = audit.left_over, []
     yield from audit.findings()
+    if model is not folder.model:  # what is outside a classifier's layers is its own head
+        left_over = [name for name in left_over if layer_of(name) is not None]
     if left_over:
         message = f"the model that config.json describes has no place for {listing(left_over)}"
         yield Finding("tensors", "warning", f"{message}, so a loader leaves that out")

@@ -1,5 +1,6 @@
 """What holds for a folder's tensors, whatever its architecture."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -7,11 +8,15 @@ from qtool.description.layers import absent_layers
 from qtool.description.reading import FolderDescription
 from qtool.errors import Finding, listing
 from qtool.models.config import values_of
+from qtool.models.identify import model_of_folder
 from qtool.models.kinds import layer_of, stack_of
+from qtool.models.rules.architecture import Architecture
 
 #: What models call their list of layers.
 _STACKS = ("layers", "layer", "h", "blocks", "block")
 _MOST_COUNTED = 4096
+_WRAPPER = re.compile(r"(_orig_mod|module|base_model\.model)\.")
+_CLASSIFIER = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 
 
 def ungathered_weights(folder: FolderDescription) -> list[str]:
@@ -29,6 +34,23 @@ def ungathered_fault(names: list[str]) -> Finding:
         "save the model again, or rebuild it with DeepSpeed's zero_to_fp32.py"
     )
     return Finding("tensors", "error", message)
+
+
+def wrapper_faults(folder: FolderDescription) -> Iterator[Finding]:
+    """A model that is saved while compiled or distributed has the wrapper's name in its own."""
+    matches = [_WRAPPER.match(name) for name in folder.tensors]
+    if all(matches) and (first := matches[0]):
+        message = f"every name starts with '{first[0]}', so transformers would find no weight"
+        yield Finding("tensors", "warning", f"{message}; writing GGUF drops that prefix")
+
+
+def trunk_of_classifier(folder: FolderDescription) -> Architecture | None:
+    """The model under a classifier's head, if qtool knows its architecture."""
+    classes = folder.config.get("architectures")
+    if not (isinstance(classes, list) and classes and _CLASSIFIER.search(str(classes[0]))):
+        return None
+    config = folder.config | {"architectures": None, "tie_word_embeddings": True}
+    return model_of_folder(config, folder.tensors)
 
 
 def tensor_faults(folder: FolderDescription) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """What llama.cpp's loader demands of a file, whatever its architecture."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,12 +34,21 @@ _TYPES = {
     "string": ("rope.scaling.type",),
 }
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
+#: What llama.cpp can put after a language model, to classify a text or to embed it.
+EXTRA_HEAD = re.compile(r"(cls(\.output|\.norm)?|dense_[23])\.(weight|bias)")
+#: It takes each of these by itself for most architectures, though no config has just some.
+OPTIONAL_BIAS = re.compile(r"(blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down))|output)\.bias")
+_NORM = re.compile(r"(blk\.\d+\.(attn|ffn)|output)_norm\.weight")
 _LONGEST_NAME, _MOST_AXES, _MOST_LAYERS = 63, 4, 512
 
 
 def key_faults(file: GgufDescription) -> Iterator[Finding]:
     for fault in _key_faults(file):
         yield Finding("settings", "error", f"{fault}, so llama.cpp cannot load the file")
+    for key, value in file.keys.items():
+        is_setting = key.startswith(f"{file.outline.architecture}.")
+        if is_setting and value.type == "float32" and value.plain is None:  # as JSON has a NaN
+            yield Finding("settings", "error", f"{key} is NaN")
     if "tokenizer.ggml.model" not in file.keys:
         message = "the key tokenizer.ggml.model is missing, so llama.cpp cannot load the file"
         yield Finding("tokenizer", "error", message)
@@ -90,6 +100,13 @@ def tensor_limit_faults(file: GgufDescription) -> Iterator[Finding]:
         yield _unloadable(f"{listing(long)}: a name has more than {_LONGEST_NAME} bytes")
     if deep := [name for name, tensor in file.tensors.items() if len(tensor.shape) > _MOST_AXES]:
         yield _unloadable(f"{listing(deep)}: a tensor has more than {_MOST_AXES} axes")
+
+
+def type_faults(file: GgufDescription) -> Iterator[Finding]:
+    norms = (tensor for name, tensor in file.tensors.items() if _NORM.fullmatch(name))
+    if narrow := [tensor.name for tensor in norms if tensor.type != "float32"]:
+        message = f"{listing(narrow)} is not F32, and llama.cpp aborts on any other norm"
+        yield Finding("tensors", "error", message)
 
 
 def tensor_faults(file: GgufDescription) -> Iterator[Finding]:

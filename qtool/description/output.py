@@ -55,7 +55,8 @@ def rewritten_faults(source: GgufDescription, output: GgufDescription) -> list[F
 
 
 def _alarms(description: Description) -> list[Finding]:
-    return [found for found in check_description(description) if found.severity != "note"]
+    findings = check_description(description, with_types=False)
+    return [found for found in findings if found.severity != "note"]
 
 
 def _hidden_codes(source: GgufDescription) -> set[str]:

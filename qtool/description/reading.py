@@ -150,15 +150,18 @@ def description_of(checkpoint: Checkpoint, with_projector: bool = False) -> Desc
 def is_excerpt(description: Description) -> bool:
     """Whether it has only a few tensors of its model, and so is not meant to run.
 
-    That takes more than one layer by itself: also an embedding or a head, or several layers and
-    something outside them, or all the layers.
+    A model that is meant to run has one of these: a whole layer and an embedding or a head;
+    several whole layers and something outside them; all its layers; or an embedding or a head,
+    and nearly enough tensors in each of several layers.
     """
     layers = {name: layer_of(name) for name in description.tensors}
     sizes = Counter(layer for layer in layers.values() if layer is not None)
     whole_layers = sum(size >= _TENSORS_OF_A_LAYER for size in sizes.values())
     outside = [description.tensors[name] for name, layer in layers.items() if layer is None]
+    has_table = any(len(tensor.shape) > 1 or not tensor.size for tensor in outside)
     if whole_layers < 2:
-        return not whole_layers or all(len(tensor.shape) < 2 and tensor.size for tensor in outside)
+        nearly_whole_layers = sum(size >= _TENSORS_OF_A_LAYER - 1 for size in sizes.values())
+        return not (has_table and (whole_layers or nearly_whole_layers > 1))
     return not outside and whole_layers < (description.outline.layers or 0)
 
 

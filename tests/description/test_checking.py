@@ -43,6 +43,11 @@ LLAMA_FILE = ANY_FILE | {
     "absent norm": ({"tensors": without("blk.0.ffn_norm")}, "tensors", "blk.0.ffn_norm.weight"),
     "left over": ({"tensors": with_tensors({"blk.0.extra.weight": MATRIX})}, "tensors", "extra"),
     "shape": ({"tensors": with_tensors({"blk.0.ffn_up.weight": MATRIX})}, "tensors", "[128, 64]"),
+    "narrow norm": (
+        {"tensors": with_tensors({"blk.0.ffn_norm.weight": np.ones(64, np.float16)})},
+        "tensors",
+        "not F32",
+    ),
     "heads": ({"keys": {"arch.attention.head_count_kv": 4}}, "tensors", "attn_k"),
     "rotated values": ({"keys": {"arch.rope.dimension_count": 8}}, "settings", "dimension_count"),
     "no epsilon": (
@@ -101,6 +106,7 @@ def test_draft_layers_and_empty_layers_may_be_absent(file):
     [
         (without("model.layers.1.mlp.up_proj"), "model.layers.1.mlp.up_proj.weight"),
         (without("lm_head"), "lm_head"),
+        (without("model.layers.0.self_attn", "model.layers.1.self_attn"), "q_proj"),
         (without("model.embed_tokens"), "embed_tokens"),
         (with_tensors({"model.layers.0.mlp.up_proj.weight": MATRIX}), "[128, 64]"),
         (lambda tensors: dict.fromkeys(tensors, np.zeros(0, np.float32)), "ZeRO-3"),
@@ -139,6 +145,41 @@ def test_embedders_and_classifiers_need_no_head(folder, saved_by):
     edit_json(folder / "config.json", architectures=[saved_by], tie_word_embeddings=False)
     edit_tensors(folder, without("lm_head"))
     assert check(folder).findings == []
+
+
+def test_a_classifiers_layers_are_checked(folder):
+    edit_json(folder / "config.json", architectures=["LlamaForSequenceClassification"])
+    edit_tensors(folder, with_tensors({"score.weight": MATRIX[:2]}))
+    edit_tensors(folder, without("lm_head", "model.layers.1.mlp.up_proj"))
+    result = check(folder)
+    assert alarms(result) == [("error", "tensors")] and "up_proj" in said(result)
+
+
+def test_what_llama_cpp_takes_beyond_a_language_model_is_no_error(tmp_path):
+    file = converted(chat_model(tmp_path / "model", "qwen3"))
+    reranker = with_tensors({"cls.output.weight": MATRIX[:1]})
+    assert check(rewritten(file, {"qwen3.pooling_type": 4}, reranker)).findings == []
+    biased = rewritten(file, tensors=with_tensors({"blk.1.attn_q.bias": np.ones(128, np.float32)}))
+    assert alarms(check(biased)) == [("warning", "tensors")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "alarm"),
+    [
+        ({"llama.rope.freq_base": float("nan")}, ("error", "settings")),
+        ({"tokenizer.ggml.eot_token_id": 999}, ("error", "stop_tokens")),
+        ({"tokenizer.ggml.bos_token_id": 999}, ("warning", "tokenizer")),
+        ({"tokenizer.ggml.pre": None}, ("warning", "tokenizer")),
+    ],
+)
+def test_a_file_that_llama_cpp_loads_and_runs_badly(file, keys, alarm):
+    assert alarms(check(rewritten(file, keys))) == [alarm]
+
+
+def test_a_wrappers_prefix_is_a_warning(folder):
+    edit_tensors(folder, lambda tensors: {f"_orig_mod.{name}": t for name, t in tensors.items()})
+    result = check(folder)
+    assert alarms(result) == [("warning", "tensors")] and "'_orig_mod.'" in said(result)
 
 
 def test_what_is_no_whole_model_is_not_held_to_its_rules(folder, file):

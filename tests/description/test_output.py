@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from qtool import QtoolError, files
-from tests.support.described_models import rewritten, with_tensors, without
-from tests.support.model_folders import edit_json, edit_tensors
+from tests.support.described_models import alarms, rewritten, with_tensors, without
+from tests.support.model_folders import byte_level_tokenizer, edit_json, edit_tensors
 
 #: Options that break a healthy model, with the code of the refusal and words of its message.
 BREAKING = [
@@ -69,3 +69,28 @@ def test_a_folders_fault_is_copied_into_a_folder_but_not_into_gguf(folder, tmp_p
     copied = dict(warnings(files.dequantize(folder, f"{tmp_path}/copy/")))
     assert copied.keys() == {"tensors", "chat_template"} and "lm_head" in copied["tensors"]
     assert warnings(files.convert(folder, tmp_path / "loose.safetensors")) == []
+
+
+@pytest.mark.parametrize("loss", ["merges", "merges.txt", "vocabulary"])
+def test_a_folders_broken_tokenizer_fails_check_and_is_not_converted(folder, tmp_path, loss):
+    model = byte_level_tokenizer()["model"]
+    if loss == "vocabulary":
+        model["vocab"] = dict(list(model["vocab"].items())[:200])
+    else:
+        del model["merges"]
+    edit_json(folder / "tokenizer.json", model=model)
+    if loss == "merges.txt":
+        (folder / "tokenizer.json").unlink()
+        edit_json(folder / "vocab.json", **model["vocab"])
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert alarms(files.check(folder)) == [("error", "tokenizer")]
+    with pytest.raises(QtoolError, match=r"merges.*--allow tokenizer"):
+        files.convert(folder, tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize("type", ["Q8_0", "F16"])
+def test_a_type_on_which_llama_cpp_would_abort_is_refused(file, tmp_path, type):
+    convolution = with_tensors({"blk.0.ssm_conv1d.weight": np.ones((64, 32), "f4")})
+    source = rewritten(file, tensors=convolution, architecture="novel")
+    with pytest.raises(QtoolError, match=r"ssm_conv1d.*only as F32"):
+        files.quantize(source, tmp_path / "out.gguf", rules={"*conv1d*": {"type": type}})

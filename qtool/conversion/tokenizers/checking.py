@@ -24,7 +24,7 @@ def check(description: TokenizerDescription, rows: int | None) -> list[Finding]:
     findings = list(description.faults)
     if description.kind == UNREADABLE:
         return findings
-    findings += _check_merges(description)
+    findings += check_merges(description)
     findings += _check_stops(description, rows)
     if rows is not None:
         findings += check_rows(description, rows)
@@ -60,8 +60,13 @@ def check_bytes(description: TokenizerDescription) -> Iterator[Finding]:
         yield Finding("tokenizer", "error", f"{message}, so llama.cpp fails on a rare character")
 
 
-def _check_merges(description: TokenizerDescription) -> Iterator[Finding]:
-    if description.merges is None or description.kind not in (BYTE_LEVEL, SENTENCEPIECE):
+def check_merges(description: TokenizerDescription) -> Iterator[Finding]:
+    if description.kind not in (BYTE_LEVEL, SENTENCEPIECE):
+        return
+    if description.merges is None:
+        if description.scores is None and not description.is_gguf:
+            message = "the tokenizer has no merges, so transformers cannot load it"
+            yield Finding("tokenizer", "error", message)
         return
     tokens, count = description.tokens, length_of(description.merges)
     lengths = np.fromiter(map(len, tokens), np.int32, len(tokens))

@@ -147,12 +147,14 @@ class _LongList:
 def read_vocab_json(folder: SideFiles) -> StoredVocabulary | None:
     """A BPE as older releases store it, in `vocab.json` and `merges.txt`."""
     numbers, merges = folder.json("vocab.json"), folder.text("merges.txt")
-    if not numbers or merges is None:
+    if not numbers:
         return None
-    vocabulary, lines = StoredVocabulary(), merges.split("\n")
+    vocabulary = StoredVocabulary()
     vocabulary.set_numbered([numbers])
-    listed = islice(lines, lines[0].startswith("#version"), None)
-    vocabulary.set_merges(in_batches(filter(None, listed)))
+    if merges is not None:
+        lines = merges.split("\n")
+        listed = islice(lines, lines[0].startswith("#version"), None)
+        vocabulary.set_merges(in_batches(filter(None, listed)))
     return vocabulary
 
 

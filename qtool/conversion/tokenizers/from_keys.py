@@ -200,6 +200,10 @@ class _KeyReader:
         roles = {role: number for role, number in defaults.items() if description.has(number)}
         roles |= {role: n for role, n in stated.items() if n is not None and description.has(n)}
         description.roles = roles
+        if stated["bos"] is not None and not description.has(stated["bos"]):
+            message = f"{names.ROLE_KEYS['bos']} is {stated['bos']}, beyond the vocabulary, so "
+            message += "llama.cpp takes another token for BOS"
+            description.faults.append(Finding("tokenizer", "warning", message))
         more = (self._get(key, "uint32") for key in names.STOP_KEYS[1:])
         stops = (stated["eos"], roles.get("eos"), *more)
         description.stops = tuple(dict.fromkeys(n for n in stops if n is not None))

@@ -12,7 +12,7 @@ import numpy as np
 
 import qtool.conversion.tokenizers.keys as names
 from qtool.conversion.tokenizers.by_name import GEMMA4_PARSED
-from qtool.conversion.tokenizers.checking import check_bytes, check_rows
+from qtool.conversion.tokenizers.checking import check_bytes, check_merges, check_rows
 from qtool.conversion.tokenizers.comparing import differences
 from qtool.conversion.tokenizers.comparing.chat import template_differences
 from qtool.conversion.tokenizers.comparing.merges import unreached_words
@@ -73,6 +73,7 @@ def tokenizer_keys(
     if findings and findings[0].severity == "error":
         raise QtoolError("mismatch", findings[0].message)
     writer = _KeyWriter(folder, rows, pre)
+    findings += [found for found in check_merges(folder.description) if found.severity == "error"]
     return writer.keys, findings + writer.findings
 
 

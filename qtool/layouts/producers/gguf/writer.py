@@ -1,5 +1,6 @@
 """Storing a model's tensors in GGUF, once they have GGUF's names."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -21,6 +22,9 @@ from qtool.schemes.types import TYPES
 WRITTEN_TYPES = tuple(name for name, qtype in TYPES.items() if qtype.block_type)
 #: The form of a stored tensor is the type of its blocks, or None if it is not in blocks.
 Forms = Mapping[str, BlockType | None]
+
+#: llama.cpp adds these, or multiplies by them value by value, and has no kernels for other types.
+_ONLY_F32 = re.compile(r"^token_types\.|^blk\..*(conv|_norm|ssm_[ad]$|\.bias$)")
 
 
 class GgufHeader(NamedTuple):
@@ -100,17 +104,17 @@ class GgufWriter(Writer):
         return keys | {key: value_of(value) for key, value in written.items() if key not in edited}
 
     def describe(self, tensors: list[Tensor], forms: Forms) -> LayoutDescription:
-        delicate = [
-            tensor.name
-            for tensor in tensors
-            if forms.get(tensor.name) and not self.target.tensors[tensor.name].quantized
-            if not mixes.is_quantized_by_llama(tensor.name, tensor.shape)
-        ]
-        if not delicate:
-            return LayoutDescription()
-        message = f"{listing(delicate)} is quantized, which llama-quantize never does; the model "
-        message += "may suffer or fail to run"
-        return LayoutDescription(findings=[Finding("delicate", "warning", message)])
+        sources = self.target.tensors
+        spared = [t for t in tensors if not mixes.is_quantized_by_llama(t.name, t.shape)]
+        narrowed = [t for t in spared if t.type not in ("float32", sources[t.name].type)]
+        findings = []
+        if broken := [tensor.name for tensor in narrowed if _ONLY_F32.search(tensor.name)]:
+            message = f"llama.cpp computes with {listing(broken)} only as F32, and would abort"
+            findings.append(Finding("tensors", "error", message))
+        if delicate := [t.name for t in narrowed if t.quantized and t.name not in broken]:
+            message = f"{listing(delicate)} is quantized, which llama-quantize never does; the "
+            findings.append(Finding("delicate", "warning", f"{message}model may suffer"))
+        return LayoutDescription(findings=findings)
 
 
 class ConvertedWriter(GgufWriter):
