@@ -98,6 +98,9 @@ class Case:
     context: int | None = None
     #: Patterns for the messages of warnings that commands rightly give, each with the reason.
     warnings: Mapping[str, str] = field(default_factory=dict)
+    #: A pattern for the weights that transformers rightly finds missing or left over in a restored
+    #: folder, such as those of a draft layer.
+    unloaded: str | None = None
     converter: Converter = Converter()
     vision: Vision | None = None
     embedder: Embedder | None = None

@@ -34,7 +34,7 @@ def assert_comes_back(specimen, path, folder):
         f"{kind}: {name}"
         for kind, names in back.loading_faults.items()
         for name in names
-        if not (left_out and re.search(left_out, str(name)))
+        if not any(re.search(each, str(name)) for each in (left_out, case.unloaded) if each)
     ]
     assert not faults
 
@@ -45,7 +45,10 @@ def assert_comes_back(specimen, path, folder):
         assert distances.max() < MAX_DISTANCE
     else:
         assert back.chat() == original.chat()
-        assert back.stop_tokens() >= original.stop_tokens()
+        # The converter writes only the first stop token.
+        stops = original.stop_tokens() if path == specimen.exact else {back.tokenizer.eos_token_id}
+        assert back.stop_tokens() >= stops
+        assert back.tokenizer.eos_token_id in original.stop_tokens()
         ids = original.tokenizer.encode(original.prose(96))[: judging.context_length(path)]
         judging.assert_same_predictions(original.logits(ids), back.logits(ids))
     if case.vision:

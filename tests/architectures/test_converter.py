@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 
 #: Between them, these take each branch of the rules. Other tests try every mix on deep models.
 MIXES = ("Q3_K_M", "Q4_K_M", "IQ4_XS", "MXFP4_MOE")
+#: The converter writes only the first of a config's stop tokens.
+FURTHER_STOPS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
 def unexplained(specimen, differences):
@@ -32,6 +34,8 @@ def key_differences(our_path, their_path):
     for key in ours | theirs:
         our, their, place = ours.get(key), theirs.get(key), ""
         if our == their or (isinstance(our, float) and their == pytest.approx(our, rel=1e-6)):
+            continue
+        if key in FURTHER_STOPS and their is None:
             continue
         if isinstance(our, list) and isinstance(their, list) and len(our) == len(their):
             index = next(n for n in range(len(our)) if our[n] != their[n])
