@@ -24,9 +24,10 @@ def to_folder(
     """
     if (reading := model_of_gguf(keys, tensors)) is None:
         name = keys[ARCHITECTURE_KEY].plain if ARCHITECTURE_KEY in keys else ""
+        which = "this kind of model in the" if str(name) in ARCHITECTURES else "the"
         message = (
-            f"qtool does not know the architecture {name!r:.60}, so the folder would have GGUF's "
-            f"names and no config, which transformers cannot load; it knows "
+            f"qtool does not know {which} architecture {name!r:.60}, so the folder would have "
+            f"GGUF's names and no config, which transformers cannot load; it knows "
             f"{', '.join(ARCHITECTURES)}; a single file as DST keeps GGUF's names"
         )
         return Restored({}, dict(tensors), {}, {}, [Finding("gguf_names", "error", message)])

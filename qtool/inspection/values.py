@@ -13,6 +13,7 @@ from qtool.inspection import codes
 from qtool.inspection.scan import Scan, numbers
 from qtool.kernels.operands import Data
 from qtool.layouts import OWN
+from qtool.models.rules.rope import FREQUENCY_TABLE
 from qtool.schemes.scaled import codes_of
 from qtool.schemes.tensor import Tensor
 
@@ -88,7 +89,8 @@ def findings(tensor: Tensor, health: Health) -> Iterator[Finding]:
     elif health.infinities:
         yield Finding("infinite", "warning", f"{these(health.infinities)} infinite")
     largest = max(health.low, health.high, key=abs)
-    if tensor.real and abs(largest) >= _FLOAT16_OVERFLOW:
+    # A GGUF file switches off a part of its rope with a huge divisor, which stays float32.
+    if tensor.real and abs(largest) >= _FLOAT16_OVERFLOW and tensor.name != FREQUENCY_TABLE:
         message = f"it holds {largest:.6g}, and float16 ends at 65504; use bfloat16 or float32"
         yield Finding("float16_overflow", "warning", message)
     if not (largest or health.nans or health.infinities) and _is_weight(tensor):

@@ -9,6 +9,7 @@ from qtool.models.architectures import ARCHITECTURES
 from qtool.models.quantizer_rules import OTHER_ARCHITECTURES, QuantizerRules
 from qtool.models.rules.architecture import Architecture, GgufReading, Variant
 from qtool.models.rules.config import ModelConfig
+from qtool.models.rules.header import HeaderReader
 from qtool.models.sentence_transformers import sentence_pipeline
 from qtool.models.side_files import SideFiles
 from qtool.schemes.tensor import Tensor
@@ -69,6 +70,8 @@ def model_of_gguf(
     """
     name = keys[ARCHITECTURE_KEY].plain if ARCHITECTURE_KEY in keys else None
     if not isinstance(name, str) or name not in ARCHITECTURES:
+        return None
+    if not ARCHITECTURES[name].covers(HeaderReader(name, keys, tensors, fallbacks={})):
         return None
     try:
         return ARCHITECTURES[name].from_gguf(keys, tensors, stored)

@@ -73,12 +73,12 @@ _AS_HYBRID = Variant(
         "ssm_state_size": "mamba_d_state",
         "conv_kernel": "mamba_d_conv",
         "use_conv_bias": "mamba_conv_bias",
-        "use_bias": "mamba_proj_bias",
     },
 )
 
 _HAS_ROPE = "rope.scaling.finetuned"
 _SHARED_WIDTH = "expert_shared_feed_forward_length"
+_SHARED_INPUT = "shared_mlp.input_linear.weight"
 #: The names under which checkpoints are published, and those that transformers gives them.
 _PUBLISHED_NAMES = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
@@ -113,7 +113,8 @@ class _OptionalRope(KeyRule):
     _ROPE = Rope(reads_table=True)
 
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
-        header.put(_HAS_ROPE, _has_rope(config))
+        if _has_hybrid_class(config):
+            header.put(_HAS_ROPE, _has_rope(config))
         if _has_rope(config):
             self._ROPE.write(config, header)
         else:
@@ -121,11 +122,7 @@ class _OptionalRope(KeyRule):
 
     def read(self, header: HeaderReader, config: Json) -> None:
         config["position_embedding_type"] = "rope" if header.get(_HAS_ROPE, True) else "nope"
-        head_size = ModelConfig(config).head_dim
-        if header.get("rope.dimension_count", head_size) == head_size:
-            self._ROPE.read(header, config)
-        else:  # llama.cpp's converter writes such files for Bamba.
-            header.refuse("the rope turns only a part of each head, which Granite's cannot")
+        self._ROPE.read(header, config)
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         if _has_rope(config):
@@ -138,9 +135,10 @@ class _OptionalExperts(KeyRule):
     """Without experts, the shared network is an ordinary one, of `feed_forward_length`."""
 
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
-        header.put("expert_count", config.experts)
-        header.put("expert_used_count", config.experts and config.count("num_experts_per_tok"))
-        header.put(_SHARED_WIDTH, config.count("shared_intermediate_size"))
+        if _has_hybrid_class(config):
+            header.put("expert_count", config.experts)
+            header.put("expert_used_count", config.experts and config.count("num_experts_per_tok"))
+            header.put(_SHARED_WIDTH, config.count("shared_intermediate_size"))
 
     def read(self, header: HeaderReader, config: Json) -> None:
         experts, shared = header.get("expert_count", 0), header.get(_SHARED_WIDTH)
@@ -154,39 +152,31 @@ class _OptionalExperts(KeyRule):
             yield Setting("num_experts_per_tok", config.count("num_experts_per_tok"))
 
 
+class _SimplestClass(KeyRule):
+    """With no Mamba layers, only experts or the lack of a rope need the hybrid's class."""
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        if config["num_local_experts"] or config["position_embedding_type"] != "rope":
+            config["layer_types"] = [OLDER_LAYER_TYPES[FULL]] * ModelConfig(config).layers
+            config["mamba_num_heads"] = 1  # It must divide the width, though no layer uses it.
+            return
+        del config["num_local_experts"], config["num_experts_per_tok"]
+        del config["shared_intermediate_size"], config["position_embedding_type"]
+
+
+def _has_hybrid_class(config: ModelConfig) -> bool:
+    return bool(config.get("model_type") == _AS_HYBRID.model_type)
+
+
 def _has_rope(config: ModelConfig) -> bool:
-    return bool(config.get("position_embedding_type") == "rope")
+    return not _has_hybrid_class(config) or config.get("position_embedding_type") == "rope"
 
 
-def _complete_hybrid(config: ModelConfig) -> ModelConfig:
+def _layer_types(config: ModelConfig) -> list[str]:
+    if not _has_hybrid_class(config):
+        return [FULL] * config.layers
     kinds = config.get("layers_block_type", config.get("layer_types", [MAMBA] * config.layers))
-    kinds = checked_layer_types(config | {"layer_types": kinds}, MAMBA, FULL)
-    config |= {"layer_types": kinds, "sliding_window": None, "mlp_bias": None}
-    if MAMBA in kinds and config.get("mamba_head_dim", "auto") == "auto":
-        inner = config.count("mamba_expand") * config.width
-        config |= {"mamba_head_dim": inner // config.count("mamba_num_heads")}
-    if not config.experts:
-        config |= {"intermediate_size": config.count("shared_intermediate_size")}
-    return config
-
-
-def _is_like_llama(config: ModelConfig) -> bool:
-    """Granite 4.0 Micro has the hybrid's class, but no Mamba layers or experts, and a rope."""
-    if config.get("model_type") == _AS_DENSE.model_type:
-        return True
-    config = _complete_hybrid(config)
-    return MAMBA not in config.layer_types and not config.experts and _has_rope(config)
-
-
-def _fused_feed_forward(layer: Layer, inner: int, suffix: str = "") -> Rules:
-    """The hybrid's `shared_mlp`, which has its gate rows and its up rows in one matrix."""
-    width, targets = (
-        layer.model.config.width,
-        (f"ffn_gate{suffix}.weight", f"ffn_up{suffix}.weight"),
-    )
-    fused = {"shared_mlp.input_linear.weight": (2 * inner, width)}
-    yield layer.rule(fused, targets, Split((inner, inner)))
-    yield layer.weight("shared_mlp.output_linear", f"ffn_down{suffix}", (width, inner))
+    return checked_layer_types(config | {"layer_types": kinds}, MAMBA, FULL)
 
 
 _COMMON = (
@@ -196,77 +186,47 @@ _COMMON = (
     _Multiplier("attention.scale", "attention_multiplier", lambda config: config.head_dim**-0.5),
     _Multiplier("embedding_scale", "embedding_multiplier"),
     _Multiplier("residual_scale", "residual_multiplier"),
+    _OptionalRope(),
+    _OptionalExperts(),
     SILU,
+    TensorSwitch("attention_bias", "blk.*.attn_q.bias", "blk.*.attn_qkv.bias"),
 )
 
 
 class Granite(Decoder):
+    """Also the models of the hybrid's class that have no Mamba layer, such as Granite 4.0 Micro."""
+
     name = "granite"
     variants = (_AS_DENSE, _AS_HYBRID)
     key_rules: KeyRules = (
         *DECODER,
         *_COMMON,
         _Multiplier("logit_scale", "logits_scaling", is_required=True),
+        _SimplestClass(),
         CAUSAL,
-        Rope(reads_table=True),
-        ComputedKey(_HAS_ROPE, lambda config: True, written=False),
-        ComputedKey("expert_count", lambda config: 0, written=False),
         # The converter writes these for the hybrid's class, even if no layer has a use for them.
-        IgnoredKeys("expert_used_count", _SHARED_WIDTH, "ssm.conv_kernel", "ssm.state_size"),
-        IgnoredKeys("ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
-        TensorSwitch("attention_bias", "blk.0.attn_q.bias", "blk.0.attn_qkv.bias"),
+        IgnoredKeys("ssm.conv_kernel", "ssm.state_size", "ssm.group_count"),
+        IgnoredKeys("ssm.inner_size", "ssm.time_step_rank"),
         TensorSwitch("mlp_bias", "blk.0.ffn_up.bias"),
         Pooling(),
-    )
-
-    @classmethod
-    def accepts(cls, config: ModelConfig) -> bool:
-        return _is_like_llama(config)
-
-    def complete(self, config: ModelConfig) -> ModelConfig:
-        if config.get("model_type") == _AS_HYBRID.model_type:
-            return super().complete(_complete_hybrid(config))
-        ignored = ("layer_types", "sliding_window", "num_local_experts")
-        return super().complete(config | dict.fromkeys(ignored))
-
-    def layer_rules(self, layer: Layer) -> Rules:
-        config = self.config
-        bias, inner = config.get("attention_bias"), config.count("intermediate_size")
-        yield layer.norm("input_layernorm", "attn_norm")
-        yield from layer.attention(interleaves=True, bias=bias, output_bias=bias)
-        yield layer.norm("post_attention_layernorm", "ffn_norm")
-        is_hybrid_class = config.get("model_type") == _AS_HYBRID.model_type
-        if is_hybrid_class or self.stores(layer.source("shared_mlp.input_linear.weight")):
-            yield from _fused_feed_forward(layer, inner)
-        else:
-            yield from layer.feed_forward(inner, bias=config.get("mlp_bias"))
-
-
-class GraniteHybrid(Decoder):
-    name = "granitehybrid"
-    variants = (_AS_HYBRID,)
-    key_rules: KeyRules = (
-        *SIZES,
-        RecurrentLayers(MAMBA, restored_names=OLDER_LAYER_TYPES),
-        RMS_EPSILON,
-        *_COMMON,
-        _Multiplier("logit_scale", "logits_scaling"),
-        _OptionalRope(),
-        _OptionalExperts(),
-        *MAMBA2,
-        FixedSetting("mamba_expand", 2),
-        ComputedKey("ssm.inner_size", lambda config: 2 * config.width, written=False),
-        ONLY_CAUSAL,
-        TensorSwitch("attention_bias", "blk.*.attn_q.bias", "blk.*.attn_qkv.bias"),
     )
     synonyms = _PUBLISHED_NAMES
 
     @classmethod
     def accepts(cls, config: ModelConfig) -> bool:
-        return not _is_like_llama(config)
+        return MAMBA not in _layer_types(config)
+
+    @classmethod
+    def variant_for(cls, config: ModelConfig) -> Variant:
+        return _AS_HYBRID if "layer_types" in config else _AS_DENSE
 
     def complete(self, config: ModelConfig) -> ModelConfig:
-        return super().complete(_complete_hybrid(config))
+        config |= {"layer_types": _layer_types(config)}
+        if not _has_hybrid_class(config):
+            config |= {"num_local_experts": None}
+        elif not config.experts:
+            config |= {"intermediate_size": config.count("shared_intermediate_size")}
+        return super().complete(config)
 
     def saved_name(self, name: str) -> str:
         for published, standard in _PUBLISHED_NAMES.items():
@@ -275,6 +235,7 @@ class GraniteHybrid(Decoder):
 
     def layer_rules(self, layer: Layer) -> Rules:
         config, bias = self.config, self.config.get("attention_bias")
+        inner = config.count("intermediate_size")
         yield layer.norm("input_layernorm", "attn_norm")
         if config.layer_types[layer.number] == MAMBA:
             yield from mamba2_rules(layer, "mamba")
@@ -282,16 +243,56 @@ class GraniteHybrid(Decoder):
             yield from layer.attention(interleaves=True, bias=bias, output_bias=bias)
         yield layer.norm("post_attention_layernorm", "ffn_norm")
         if config.experts:
-            yield from self._expert_rules(layer)
-        shared = config.count("shared_intermediate_size")
-        yield from _fused_feed_forward(layer, shared, "_shexp" if config.experts else "")
+            yield from self._expert_rules(layer, inner)
+            yield from self._shared_rules(layer, config.count("shared_intermediate_size"), "_shexp")
+        elif _has_hybrid_class(config) or self.stores(layer.source(_SHARED_INPUT)):
+            yield from self._shared_rules(layer, inner)
+        else:
+            yield from layer.feed_forward(inner, bias=config.get("mlp_bias"))
 
-    def _expert_rules(self, layer: Layer) -> Rules:
+    def _expert_rules(self, layer: Layer, inner: int) -> Rules:
         """transformers loads Granite's experts only if they are stacked."""
-        config, module = self.config, "block_sparse_moe.experts"
-        count, width, inner = config.experts, config.width, config.count("intermediate_size")
+        count, width, module = self.config.experts, self.config.width, "block_sparse_moe.experts"
         yield layer.router("block_sparse_moe.router")
         fused = {f"{module}.gate_up_proj": (count, 2 * inner, width)}
         targets = ("ffn_gate_exps.weight", "ffn_up_exps.weight")
         yield layer.rule(fused, targets, Split((inner, inner), axis=1))
         yield layer.tensor(f"{module}.down_proj", "ffn_down_exps.weight", (count, width, inner))
+
+    def _shared_rules(self, layer: Layer, inner: int, suffix: str = "") -> Rules:
+        """The hybrid's `shared_mlp`, which has its gate rows and its up rows in one matrix."""
+        width, targets = self.config.width, (f"ffn_gate{suffix}.weight", f"ffn_up{suffix}.weight")
+        yield layer.rule({_SHARED_INPUT: (2 * inner, width)}, targets, Split((inner, inner)))
+        yield layer.weight("shared_mlp.output_linear", f"ffn_down{suffix}", (width, inner))
+
+
+class GraniteHybrid(Granite):
+    name = "granitehybrid"
+    variants = (_AS_HYBRID,)
+    key_rules: KeyRules = (
+        *SIZES,
+        RecurrentLayers(MAMBA, restored_names=OLDER_LAYER_TYPES),
+        RMS_EPSILON,
+        *_COMMON,
+        _Multiplier("logit_scale", "logits_scaling"),
+        *MAMBA2,
+        FixedSetting("mamba_proj_bias", False, None),
+        FixedSetting("mamba_expand", 2),
+        ComputedKey("ssm.inner_size", lambda config: 2 * config.width, written=False),
+        ONLY_CAUSAL,
+    )
+
+    @classmethod
+    def accepts(cls, config: ModelConfig) -> bool:
+        return MAMBA in _layer_types(config)
+
+    @classmethod
+    def covers(cls, header: HeaderReader) -> bool:
+        """Bamba is written as `granitehybrid` too. It has none of the multipliers."""
+        return any(key in header for key in ("attention.scale", "embedding_scale", "logit_scale"))
+
+    def complete(self, config: ModelConfig) -> ModelConfig:
+        if config.get("mamba_head_dim", "auto") == "auto":
+            inner = config.count("mamba_expand") * config.width
+            config |= {"mamba_head_dim": inner // config.count("mamba_num_heads")}
+        return super().complete(config)

@@ -50,7 +50,6 @@ from qtool.models.rules.recurrent import (
     mamba2_rules,
     shared_count,
 )
-from qtool.models.rules.tensors import TensorRule
 
 _DENSE, _MIXTURE = "mlp", "moe"
 #: The type of layer for each letter of `hybrid_override_pattern`.
@@ -158,6 +157,7 @@ def _key_rules(feed_forward: _FeedForwardLayers) -> KeyRules:
         HeadSize(),
         _Epsilon("attention.layer_norm_epsilon", "layer_norm_epsilon", float),
         *MAMBA2,
+        FixedSetting("use_bias", False, None),
         ComputedKey("vocab_size", lambda config: config.vocabulary),
         # There is no rope, but the converter writes these keys as for Granite.
         IgnoredKeys("rope.dimension_count", "rope.freq_base", "rope.scaling.finetuned"),
@@ -183,11 +183,19 @@ class NemotronH(DraftingDecoder):
     )
     embedding_module = "model.embeddings"
     final_norm = ("norm_f", "output_norm")
+    gguf_needs_head = True
     most_drafts = 0
 
     @classmethod
     def accepts(cls, config: ModelConfig) -> bool:
         return _MIXTURE not in _layer_types(config)
+
+    @classmethod
+    def covers(cls, header: HeaderReader) -> bool:
+        """Models that were pruned layer by layer have sizes that `NemotronHConfig` cannot state."""
+        by_layer = map(header.get, ("feed_forward_length", "expert_used_count"))
+        sizes = [{*map(str, each)} - {"0"} for each in by_layer if isinstance(each, list)]
+        return all(len(distinct) <= 1 for distinct in sizes)
 
     @classmethod
     def standard_name(cls, name: str) -> str:
@@ -206,11 +214,8 @@ class NemotronH(DraftingDecoder):
         return config | {"layer_types": kinds, "num_hidden_layers": len(kinds)}
 
     def head_rules(self) -> Rules:
-        """A tied head is written as a copy, since transformers could not load it otherwise."""
-        if self.has_own_head:
-            yield from super().head_rules()
-        elif not self.in_gguf or self.gguf_stores(HEAD):
-            yield TensorRule(self.embedding_rule().sources, (HEAD,))
+        """llama.cpp can run a file without a head, but that cannot come back as a folder."""
+        return iter(()) if self.in_gguf and not self.gguf_stores(HEAD) else super().head_rules()
 
     def layer_rules(self, layer: Layer) -> Rules:
         config, kind = self.config, self.config.layer_types[layer.number]

@@ -129,6 +129,11 @@ class Architecture(ABC):
         return True
 
     @classmethod
+    def covers(cls, header: HeaderReader) -> bool:
+        """Whether the rules describe a GGUF file of this name. Other models may share the name."""
+        return True
+
+    @classmethod
     def variant_for(cls, config: ModelConfig) -> Variant:
         """The variant as which a GGUF file with these settings is restored."""
         return cls.variants[0]

@@ -69,6 +69,11 @@ class RecurrentLayers(KeyRule):
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
         heads = [config.kv_heads if kind in (FULL, SLIDING) else 0 for kind in config.layer_types]
         header.put(KEY_VALUE_HEADS, heads)
+        if self.kind not in config.layer_types or not any(heads):
+            header.refuse(
+                f"llama.cpp runs this architecture only with layers of both attention and "
+                f"{self.kind}, but config.json has just one of the two"
+            )
 
     def read(self, header: HeaderReader, config: Json) -> None:
         heads = counts_by_layer(header, KEY_VALUE_HEADS, config.get("num_attention_heads"))
@@ -137,7 +142,6 @@ MAMBA2 = (
     Key("ssm.time_step_rank", "mamba_num_heads"),
     _MambaHeadSize(),
     _UnlimitedTimeStep(),
-    FixedSetting("use_bias", None, False),
 )
 
 

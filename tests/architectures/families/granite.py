@@ -28,7 +28,6 @@ HYBRID = GRANITE | {
 }
 NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
 ONLY_ATTENTION = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
-UNUSED = "no layer has a use for it"
 
 CASES = [
     Case(
@@ -52,9 +51,7 @@ CASES = [
         config=HYBRID | NO_EXPERTS | ONLY_ATTENTION | {"intermediate_size": 96},
         verbatim=True,
         tokenizer="granite",
-        converter=Converter(
-            differs=dict.fromkeys(("*.ssm.*", "*.expert_shared_*", "*.finetuned"), UNUSED)
-        ),
+        converter=Converter(differs={"*.ssm.*": "no layer has a use for it"}),
     ),
     Case(
         name="granite4-hybrid",

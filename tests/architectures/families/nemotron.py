@@ -1,6 +1,7 @@
 """Nemotron-H, and Nemotron 3's mixture of experts."""
 
-from tests.architectures.case import ABSENT, TINY, Case, changed
+from tests.architectures.case import ABSENT, TINY, Case, Converter, changed
+from tests.support.model_folders import edit_json
 
 NEMOTRON = changed(TINY, {"rms_norm_eps": ABSENT}) | {
     "num_hidden_layers": 3,
@@ -22,6 +23,16 @@ EXPERTS = {
     "moe_latent_size": 32,
     "routed_scaling_factor": 2.5,
 }
+DIFFERS = {
+    "*.layer_norm_rms_epsilon": "the converter may leave it out, but b9222 needs it",
+    "*.rope.*": "there is no rope",
+}
+
+
+def hide_from_transformers(folder):
+    """Or its defaults for experts make the converter take a dense model for a mixture."""
+    edit_json(folder / "config.json", model_type="unknown")
+
 
 CASES = [
     Case(
@@ -30,6 +41,7 @@ CASES = [
         model_class="NemotronHForCausalLM",
         config=NEMOTRON | {"hybrid_override_pattern": "M*-"},
         verbatim=True,
+        converter=Converter(prepare=hide_from_transformers, differs=DIFFERS),
         tokenizer="nemotron",
         draws={
             "layers": [
@@ -47,6 +59,7 @@ CASES = [
         architecture="nemotron_h_moe",
         model_class="NemotronHForCausalLM",
         config=NEMOTRON | EXPERTS | {"hybrid_override_pattern": "M*E"},
+        converter=Converter(differs=DIFFERS),
         tokenizer="nemotron",
         draws={
             "latent": [{"moe_latent_size": ABSENT}],
