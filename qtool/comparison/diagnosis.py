@@ -9,7 +9,7 @@ from qtool.comparison.causes import evidence
 from qtool.comparison.causes.faults import CLIP, CROSSED, FACTOR, ZEROS
 from qtool.comparison.causes.hypothesis import FaultSums, Hypothesis
 from qtool.comparison.causes.search import Case, search
-from qtool.comparison.measure import Measurement
+from qtool.comparison.measure import MeasuredPair
 from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair
 from qtool.comparison.parts.damage import Damage, find_damage
@@ -24,7 +24,7 @@ _ROWS, _COLUMNS = 0, 1
 @dataclass
 class _Suspect:
     case: Case
-    measurement: Measurement | None
+    measurement: MeasuredPair | None
     outcome: Outcome
     damage: Damage | None = None
 
@@ -40,7 +40,7 @@ class _Suspect:
 
 
 def diagnose(
-    pairs: Sequence[tuple[Pair, Measurement | None, Outcome]], method: Method, execute: Execute
+    pairs: Sequence[tuple[Pair, MeasuredPair | None, Outcome]], method: Method, execute: Execute
 ) -> None:
     """Give a `cause` to each outcome that has one. A pair of two shapes has no measurement."""
     suspects = []

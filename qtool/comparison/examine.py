@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qtool.arrays.pipeline import Execute
-from qtool.comparison.measure import Measurement
+from qtool.comparison.measure import MeasuredPair
 from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair
 from qtool.comparison.sums import COMPLEX
@@ -27,7 +27,7 @@ def workload(method: Method, pair: Pair) -> int:
 
 def _examined(pairs: Sequence[Pair], method: Method, execute: Execute) -> list[Outcome]:
     measurements = [
-        Measurement(a, b, method) if a and b and a.shape == b.shape else None for _, a, b in pairs
+        MeasuredPair(a, b, method) if a and b and a.shape == b.shape else None for _, a, b in pairs
     ]
     execute(task for each in measurements if each for task in each.tasks())
     outcomes, suspects = [], []

@@ -39,7 +39,7 @@ class _Part(NamedTuple):
     farthest: tuple[int, Shape] | None = None
 
 
-class Measurement:
+class MeasuredPair:
     """Two tensors of one shape. Once `tasks` have run, `outcome` has their metrics."""
 
     def __init__(self, a: Tensor, b: Tensor, method: Method) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from qtool.arrays import Box
 from qtool.arrays.pipeline import Execute
-from qtool.comparison.measure import Measurement
+from qtool.comparison.measure import MeasuredPair
 from qtool.comparison.outcome import Method, Outcome
 from qtool.comparison.pairing import Pair
 from qtool.comparison.parts.moves import nearest_rows
@@ -108,7 +108,7 @@ def _searched(searches: Sequence[_Search], execute: Execute) -> Iterator[list[_M
         if method is None:
             yield [_Match(pair.name, name, None) for pair, (name, _) in found]
             continue
-        trials = [Measurement(donor, pair.b, method) for pair, (_, donor) in found if pair.b]
+        trials = [MeasuredPair(donor, pair.b, method) for pair, (_, donor) in found if pair.b]
         execute(task._replace(nbytes=0) for trial in trials for task in trial.tasks())
         both = zip(found, trials, strict=True)
         yield [_Match(pair.name, name, trial.outcome.sums) for (pair, (name, _)), trial in both]

@@ -1,8 +1,10 @@
 """Undoing what converters do to names and rows, so that a model pairs with its original."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.dense_layers import with_dense_layers
 from qtool.checkpoints.reading.projectors import projector_of
 from qtool.errors import Finding
 from qtool.formats.base import Contents
@@ -18,10 +20,13 @@ class CommonNames(NamedTuple):
 
 
 def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
+    are_unrelated = a.tensors.keys().isdisjoint(b.tensors)
+    if all(each.is_folder or (each.container == "gguf" and not each.single) for each in (a, b)):
+        a, b = (replace(each, tensors=with_dense_layers(each)) for each in (a, b))
     names = CommonNames(a.tensors, b.tensors, [])
     gguf_a, gguf_b = _file_of(a, "gguf"), _file_of(b, "gguf")
     gguf = gguf_a or gguf_b
-    if gguf and not (gguf_a and gguf_b) and a.tensors.keys().isdisjoint(b.tensors):
+    if gguf and not (gguf_a and gguf_b) and are_unrelated:
         from qtool.conversion.converted import GgufFile
         from qtool.conversion.pairing import pair_with_gguf
 

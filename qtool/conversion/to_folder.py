@@ -4,14 +4,16 @@ from collections.abc import Mapping
 
 from qtool.conversion.converted import GgufFile, Restored
 from qtool.conversion.projectors import add_tower
+from qtool.conversion.sentence_files import add_sentence_files
 from qtool.conversion.tensors import restore_rules
 from qtool.conversion.tokenizers import tokenizer_files
-from qtool.errors import Finding
+from qtool.errors import Finding, listing
 from qtool.formats.gguf.values import Keys
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import audit_gguf
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_gguf
 from qtool.models.rules.architecture import Architecture
+from qtool.models.rules.tensors import zeros
 from qtool.schemes.tensor import Tensor
 
 
@@ -38,6 +40,7 @@ def to_folder(
     restored.files, token_numbers, findings = tokenizer_files(keys)
     restored.config = config | token_numbers
     restored.findings += findings
+    add_sentence_files(restored, model)
     if projector:
         add_tower(restored, keys, projector)
     return restored
@@ -51,4 +54,8 @@ def restore_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Resto
         tensor.name = model.saved_name(name)
         restored.tensors.setdefault(tensor.name, tensor)
         restored.source_names.setdefault(tensor.name, source_names[name])
+    if fillers := {model.saved_name(name): shape for name, shape in model.fillers().items()}:
+        restored.tensors |= {name: zeros(name, shape) for name, shape in fillers.items()}
+        message = f"{listing(fillers)} is not in a GGUF file, and is written as zeros"
+        restored.findings.append(Finding("filled", "note", message))
     return restored

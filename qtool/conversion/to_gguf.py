@@ -13,9 +13,10 @@ from qtool.conversion.edits import split_type
 from qtool.conversion.projectors import WITHOUT_VISION, to_projector
 from qtool.conversion.sampling import sampling_keys
 from qtool.conversion.tensors import forward_rules
-from qtool.conversion.tokenizers import PRE, tokenizer_keys
+from qtool.conversion.tokenizers import PRE, describe_keys, tokenizer_keys
+from qtool.conversion.tokenizers.pipeline import LOWERCASE
 from qtool.errors import Finding, QtoolError, listing
-from qtool.formats.gguf.values import value_of
+from qtool.formats.gguf.values import Keys, value_of
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import Audit, audit_checkpoint, by_standard_name
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder
@@ -23,6 +24,7 @@ from qtool.models.identify_tower import image_processor_settings, tower_of_folde
 from qtool.models.roles import Role, role_of
 from qtool.models.rules.architecture import Architecture
 from qtool.models.sentence_transformers import sentence_pipeline
+from qtool.models.side_files import SideFiles
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.tensor import Tensor
 
@@ -49,13 +51,9 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
     converted = convert_tensors(model, tensors)
     findings = converted.findings
     findings += audit.findings() + model.obstacles() + _left_out(audit)
-    if (pipeline := sentence_pipeline(files)) and pipeline.dense_layers:
-        layers = listing(layer.folder for layer in pipeline.dense_layers)
-        message = f"the dense layer in {layers} has no place in the architecture '{model.name}'"
-        findings.append(Finding("tensors", "error", message))
     pre_tokenizer = split_type(edits.get(PRE, ""))[1]
     tokenizer, faults = tokenizer_keys(files, config, model.config.vocabulary, pre_tokenizer)
-    findings += faults
+    findings += faults + _lost_lower_case(files, tokenizer)
     converted.keys = (
         {ARCHITECTURE_KEY: value_of(model.name), "general.type": value_of("model")}
         | sampling_keys(files, findings)
@@ -146,7 +144,21 @@ def _left_out(audit: Audit) -> list[Finding]:
     if draft := audit.spare.get("draft"):
         message = f"left out draft layers that not every llama.cpp would load: {listing(draft)}"
         findings.append(Finding("dropped", "note", message))
+    if head := audit.spare.get("head"):
+        message = f"left out what plays no part in an embedding: {listing(head)}"
+        findings.append(Finding("dropped", "note", message))
     return findings
+
+
+def _lost_lower_case(files: SideFiles, tokenizer: Keys) -> list[Finding]:
+    """sentence-transformers can lower the text's case before the tokenizer sees it."""
+    pipeline = sentence_pipeline(files)
+    if not pipeline or not pipeline.lower_case:
+        return []
+    if (described := describe_keys(tokenizer)) and LOWERCASE in described.rules.normalizers:
+        return []
+    message = "sentence_bert_config.json has do_lower_case, which llama.cpp cannot do for this"
+    return [Finding("tokenizer", "error", f"{message} tokenizer")]
 
 
 def _counts(model: Architecture, tensors: dict[str, Tensor]) -> tuple[int, int, int]:

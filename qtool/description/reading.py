@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.dense_layers import with_dense_layers
 from qtool.checkpoints.reading.projectors import projector_of
 from qtool.conversion import tokenizers
 from qtool.conversion.tokenizers import TokenizerDescription
@@ -134,7 +135,7 @@ Description = FolderDescription | GgufDescription
 
 def description_of(checkpoint: Checkpoint, with_projector: bool = False) -> Description:
     """For a checkpoint that `may_be_a_model`."""
-    tensors = dict(checkpoint.tensors)
+    tensors = dict(with_dense_layers(checkpoint))
     if checkpoint.container == "gguf" and len(checkpoint.files) == 1:
         file = GgufDescription(checkpoint.files[0].facts.keys(), tensors, checkpoint.label)
         if with_projector:

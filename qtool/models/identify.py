@@ -27,10 +27,14 @@ def model_of_folder(
     for architecture, variant in _candidates(config):
         settings = variant.text_config(config)
         if architecture.accepts(settings):
-            pipeline = sentence_pipeline(files) if files else None
-            pooling = "+".join(pipeline.pooling) if pipeline else None
-            return architecture(settings | {"pooling": pooling}, stored, in_gguf)
+            return architecture(settings | _embedder_settings(files), stored, in_gguf)
     return None
+
+
+def _embedder_settings(files: SideFiles | None) -> Json:
+    if files is None or (pipeline := sentence_pipeline(files)) is None:
+        return {"pooling": None, "dense_layers": None}
+    return {"pooling": "+".join(pipeline.pooling), "dense_layers": list(pipeline.dense_layers)}
 
 
 def variant_of_folder(config: Json, architecture: type[Architecture]) -> Variant | None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
+from qtool.models.rules.config import ModelConfig
 from qtool.models.side_files import SideFiles
 
 #: Older releases have a flag for each pooling mode. Their vectors are joined in this order.
-_POOLING_FLAGS = {
+POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -24,10 +25,21 @@ _POOLING_FLAGS = {
 class DenseLayer(NamedTuple):
     """A linear layer after the pooling. Its folder holds `linear.weight` and `linear.bias`."""
 
-    position: int  # in `modules.json`; GGUF calls the layer `dense_POSITION`
+    position: int  # in `modules.json`
     folder: str
     activation: str  # the name of a class in torch.nn, such as Identity or Tanh
+    inputs: int
+    outputs: int
     after_normalizing: bool = False
+
+    @property
+    def module(self) -> str:
+        """What GGUF calls the layer."""
+        return f"dense_{self.position}"
+
+    @property
+    def weight(self) -> str:
+        return f"{self.module}.weight"
 
 
 class SentencePipeline(NamedTuple):
@@ -51,8 +63,16 @@ def sentence_pipeline(files: SideFiles) -> SentencePipeline | None:
         if kind == "Pooling" and position == 1:
             pooling = _pooling_modes(_config_in(files, folder), place)
         elif kind == "Dense" and pooling:
-            activation = _activation(_config_in(files, folder), place)
-            dense_layers.append(DenseLayer(position, folder, activation, normalizes))
+            config = _config_in(files, folder)
+            layer = DenseLayer(
+                position=position,
+                folder=folder,
+                activation=_activation(config, place),
+                inputs=ModelConfig(config).count("in_features"),
+                outputs=ModelConfig(config).count("out_features"),
+                after_normalizing=normalizes,
+            )
+            dense_layers.append(layer)
             normalizes = False
         elif kind == "Normalize" and pooling:
             normalizes = True
@@ -97,10 +117,10 @@ def _config_in(files: SideFiles, folder: str) -> Json:
 
 
 def _pooling_modes(config: Json, place: str) -> tuple[str, ...]:
-    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
+    flagged = [mode for flag, mode in POOLING_FLAGS.items() if config.get(flag)]
     stated: Any = config.get("pooling_mode") or flagged or "mean"
     modes = tuple(stated) if isinstance(stated, list) else (stated,)
-    if unknown := [mode for mode in modes if mode not in _POOLING_FLAGS.values()]:
+    if unknown := [mode for mode in modes if mode not in POOLING_FLAGS.values()]:
         raise QtoolError("unsupported", f"the pooling mode {unknown[0]!r:.60} is unknown", place)
     return modes
 

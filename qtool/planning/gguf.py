@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.dense_layers import with_dense_layers
 from qtool.checkpoints.writing.destination import Destination
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import KeyEdits
@@ -36,7 +37,7 @@ def as_gguf(
     from qtool.conversion.to_gguf import to_gguf  # which takes long to import
 
     with blame(source.label):
-        folder = ModelFolder(source.config, source.tensors, source.side_files)
+        folder = ModelFolder(source.config, with_dense_layers(source), source.side_files)
         converted, *towers = to_gguf(folder, edits.assigned, vision=not flags.no_vision)
     header = GgufHeader(edits.applied(converted.keys), edits.edited, mix)
     model = _converted(ConvertedWriter, source, destination, converted, header)

@@ -13,7 +13,7 @@ from qtool.formats.graphs import Names
 from qtool.formats.tflite.model import GraphTensor, Subgraph
 from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.producers.tflite import COMPILED, codes_at_ends
-from qtool.layouts.shared.traces import Step, Trace
+from qtool.layouts.shared.traces import Trace, TracedOperator
 from qtool.runtimes.graphs import Computed, GraphJob, Kept, Port, Program, copy, refusal
 from qtool.schemes.tensor import Activation
 
@@ -37,7 +37,7 @@ def program(model: Contents, activations: Mapping[str, Activation]) -> Program:
         return [names[index] for index in indices if index in names]
 
     steps = [
-        Step(number, operator.op, "", named(operator.inputs), named(operator.outputs))
+        TracedOperator(number, operator.op, "", named(operator.inputs), named(operator.outputs))
         for number, operator in enumerate(graph.operators)
     ]
     codes = codes_at_ends(graph)

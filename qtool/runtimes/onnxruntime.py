@@ -20,7 +20,7 @@ from qtool.formats.onnx.data import ELEMENTS
 from qtool.formats.onnx.wire import more_outputs
 from qtool.layouts.producers.onnx.activations import UNDECLARED
 from qtool.layouts.producers.onnx.flow import Flow
-from qtool.layouts.shared.traces import Step, Trace
+from qtool.layouts.shared.traces import Trace, TracedOperator
 from qtool.runtimes.graphs import Computed, GraphJob, Kept, Port, Program, copy, refusal
 from qtool.schemes.tensor import Activation
 
@@ -49,7 +49,7 @@ def program(model: Contents, activations: Mapping[str, Activation]) -> Program:
         own = (parameter(use.scale), parameter(use.zero_point), use.axis, use.group) if use else ()
         kept[name] = Kept(value, *own)
     steps = [
-        Step(
+        TracedOperator(
             node.number or 0, node.op, node.name, flow.named(node.inputs), flow.named(node.outputs)
         )
         for node in flow.nodes

@@ -10,10 +10,8 @@ import pytest
 from qtool import files
 from tests.architectures.building import build
 from tests.support import judging, llama_cpp
+from tests.support.judging import MAX_DISTANCE, SENTENCES, findings_in, sentence_embeddings
 
-SENTENCES = ("Short.", judging.PROSE[:200].strip())
-#: The largest distance between two embeddings of length one that are the same but for rounding.
-MAX_DISTANCE = 3e-3
 _GGUF_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
@@ -29,23 +27,6 @@ def only(condition):
 
 def projector_of(path):
     return path.with_name(f"mmproj-{path.name}")
-
-
-def sentence_embeddings(folder):
-    import torch
-    from sentence_transformers import SentenceTransformer
-
-    model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
-    return model.encode(list(SENTENCES), batch_size=1, normalize_embeddings=True)
-
-
-def findings_in(result):
-    """The findings and notes anywhere in a command's result."""
-    if isinstance(result, dict) and "severity" in result:
-        yield result
-    elif isinstance(result, dict | list):
-        for part in result.values() if isinstance(result, dict) else result:
-            yield from findings_in(part)
 
 
 class Specimen:

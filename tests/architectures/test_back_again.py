@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from qtool import files
-from tests.architectures.specimen import MAX_DISTANCE, only, sentence_embeddings
+from tests.architectures.specimen import only
 from tests.support import judging
+from tests.support.judging import MAX_DISTANCE, sentence_embeddings
 from tests.support.tokenizers import AWKWARD
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]

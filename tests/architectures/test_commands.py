@@ -3,8 +3,9 @@
 import pytest
 
 from qtool import files
-from tests.architectures.specimen import SENTENCES, only
+from tests.architectures.specimen import only
 from tests.support import llama_cpp
+from tests.support.judging import SENTENCES
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

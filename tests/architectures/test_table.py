@@ -39,7 +39,8 @@ def write_implied_model(case, folder):
         for rule in model.rules
         for name, shape in rule.sources.items()
     }
-    write_safetensors(folder / "model.safetensors", tensors)
+    fillers = {model.saved_name(n): np.zeros(s, np.float32) for n, s in model.fillers().items()}
+    write_safetensors(folder / "model.safetensors", tensors | fillers)
     if case.embedder:
         save_modules(case.embedder, folder, model.config.width)
     return tensors

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.architectures.specimen import MAX_DISTANCE, SENTENCES, findings_in, sentence_embeddings
 from tests.support import judging, llama_cpp
 from tests.support.helpers import ROOT, read_safetensors, run
+from tests.support.judging import MAX_DISTANCE, SENTENCES, findings_in, sentence_embeddings
 from tests.support.model_folders import File, edit_tensors
 from tests.support.tokenizers import AWKWARD
 

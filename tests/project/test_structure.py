@@ -27,8 +27,8 @@ def may_import(importer, imported):
         return importer == "tests.project.test_benchmarks"
     if package != "tests" or parts[0] == "support":
         return True
-    # A script such as a fuzzer lies beside the test that runs a short form of it.
-    is_beside = imported.startswith(importer.rpartition(".")[0] + ".")
+    # What only one folder of tests needs, such as a fuzzer or a table of cases, lies in it.
+    is_beside = parts[0] == importer.split(".")[1]
     return is_beside and not any(part.startswith(("test_", "conftest")) for part in parts)
 
 

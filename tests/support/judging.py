@@ -12,6 +12,9 @@ from tests.support.tokenizers import AWKWARD
 
 MAX_KL = 1e-4
 PROSE = " ".join((topics["types"] + topics["specialnames"]).split())
+SENTENCES = ("Short.", PROSE[:200].strip())
+#: The largest distance between two embeddings of length one that are the same but for rounding.
+MAX_DISTANCE = 3e-3
 INDENTED = "def the(a, b):\n    if a:\n        return  b\t# 1234\n\nend"
 CONVERSATION = (
     {"role": "user", "content": "What is the time?"},
@@ -87,6 +90,23 @@ class Reference:
                     ids = part.get("eos_token_id")
                     stated += ids if isinstance(ids, list) else [ids]
         return set(stated) - {None}
+
+
+def sentence_embeddings(folder):
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+    return model.encode(list(SENTENCES), batch_size=1, normalize_embeddings=True)
+
+
+def findings_in(result):
+    """The findings and notes anywhere in a command's result."""
+    if isinstance(result, dict) and "severity" in result:
+        yield result
+    elif isinstance(result, dict | list):
+        for part in result.values() if isinstance(result, dict) else result:
+            yield from findings_in(part)
 
 
 def context_length(path):

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.dense_layers import dense_files
 from qtool.checkpoints.reading.listing import ADAPTER_CONFIG, ADAPTER_FILES, INDEX_SUFFIX
 from qtool.storage.location import Location, relative, walk
 
@@ -26,7 +27,7 @@ def side_files(
 ) -> tuple[dict[str, Location | bytes], list[str]]:
     """What else the model needs, by relative name, and what is left behind that might be missed.
 
-    Hidden files and other weights are never copied.
+    Hidden files and other weights are never copied. An embedder's dense layers are, as they are.
     """
     folder = source.folder
     replaced = source.merged_files.replacements if source.merged_files else {}
@@ -40,6 +41,11 @@ def side_files(
         outdated = outdated | {ADAPTER_CONFIG}
     target = _real(destination)
     others = []
+    dense_layers = {path for _, path in dense_files(source)}
+
+    def is_other_weights(path: Location) -> bool:
+        return _is_weights(path.name) and path not in known and path not in dense_layers
+
     for here, folders, names in walk(folder):
         folders[:] = sorted(
             name
@@ -49,7 +55,11 @@ def side_files(
             and _real(here / name) != target
         )
         paths = [here / name for name in sorted(names) if not name.startswith(".")]
-        if here != folder and any(_is_weights(p.name) and p not in known for p in paths):
+        if (
+            here != folder
+            and not dense_layers.intersection(paths)
+            and any(map(is_other_weights, paths))
+        ):
             # Another export of the model, whose own side files are no use here.
             others.append(f"{relative(here, folder)}/")
             folders.clear()
@@ -60,7 +70,7 @@ def side_files(
             wanted = source.is_folder or any(fnmatch(path.name, glob) for glob in _MODEL_FILES)
             if not wanted or path in known or name in outdated or name in replaced:
                 continue
-            if _is_weights(path.name) or not path.is_file():
+            if is_other_weights(path) or not path.is_file():
                 others.append(name)
             else:
                 copies[name] = path

@@ -21,7 +21,7 @@ _PACKINGS = {
 _FAMILIES = {"gptq": "gptq", "awq": "awq", "awq_marlin": "awq"}
 
 
-class Setting(NamedTuple):
+class BitsAndGroups(NamedTuple):
     bits: int | None
     group_size: int | None
 
@@ -73,18 +73,18 @@ class Widths:
     """The width and group size that a config gives, with its exceptions for some layers."""
 
     def __init__(self, inventory: Inventory, config: Declared) -> None:
-        base = Setting(
+        base = BitsAndGroups(
             config.count("bits") or config.count("w_bit"),
             config.group_size() or config.group_size("q_group_size"),
         )
-        self._named: dict[str, Setting] = {}
+        self._named: dict[str, BitsAndGroups] = {}
         self._others = {base: None}
         for key in ("dynamic", "extra_config"):
             overrides = config.section(key)
             for target in overrides.values:
                 if not target.startswith("-:"):
                     override = overrides.section(target)
-                    self._named[target] = setting = Setting(
+                    self._named[target] = setting = BitsAndGroups(
                         override.count("bits") or base.bits,
                         override.group_size() or base.group_size,
                     )

@@ -11,7 +11,7 @@ HEADER_KEY = "qtool.trace"
 VERSION = 1
 
 
-class Step(NamedTuple):
+class TracedOperator(NamedTuple):
     """An operator, with the names that its inputs and outputs have in the trace."""
 
     number: int  # its position in the model's file
@@ -27,13 +27,13 @@ class Trace(NamedTuple):
     runtime: str  # with its version
     inputs: Sequence[str]
     outputs: Sequence[str]
-    steps: Sequence[Step]  # in the order of execution
+    steps: Sequence[TracedOperator]  # in the order of execution
     #: For codes with a name of their own, the float value that they stand for.
     originals: Mapping[str, str]
 
-    def makers(self) -> dict[str, Step]:
+    def makers(self) -> dict[str, TracedOperator]:
         """The first operator that has each tensor for an output, in the order of execution."""
-        makers: dict[str, Step] = {}
+        makers: dict[str, TracedOperator] = {}
         for step in self.steps:
             makers |= {name: step for name in step.outputs if name not in makers}
         return {name: step for name, step in makers.items() if name not in self.inputs}
@@ -53,7 +53,8 @@ def trace_in(metadata: Mapping[str, str]) -> Trace | None:
         raise QtoolError("newer_version", f"{message}; upgrade qtool")
     try:
         steps = [
-            Step(int(s["number"]), str(s["op"]), str(s["node"]), *_ends(s)) for s in entry["steps"]
+            TracedOperator(int(s["number"]), str(s["op"]), str(s["node"]), *_ends(s))
+            for s in entry["steps"]
         ]
         originals = {name: str(value) for name, value in dict(entry["originals"]).items()}
         return Trace(str(entry["runtime"]), *_ends(entry), steps, originals)

@@ -1,13 +1,16 @@
 """The architectures that qtool knows. Each family is one module, listed here."""
 
 from qtool.models.architectures import (
+    bert,
     gemma,
+    gemma_embedding,
     gpt2,
     gpt_neox,
     granite,
     lfm2,
     lfm3,
     llama,
+    modern_bert,
     nemotron_h,
     olmo,
     phi3,
@@ -29,10 +32,13 @@ _TABLE: tuple[type[Architecture], ...] = (
     qwen35.Qwen35,
     qwen35.Qwen35Moe,
     gemma.Gemma2,
+    gemma_embedding.GemmaEmbedding,  # before Gemma 3, which accepts every config
     gemma.Gemma3,
     phi3.Phi3,
     gpt2.Gpt2,
     gpt_neox.GptNeoX,
+    bert.Bert,
+    modern_bert.ModernBert,
     granite.Granite,
     granite.GraniteHybrid,
     lfm2.Lfm2,

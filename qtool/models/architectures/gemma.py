@@ -1,13 +1,14 @@
 """Gemma 2 and Gemma 3."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from qtool.errors import Finding
 from qtool.jsontext import Json
-from qtool.models.rules.architecture import Rules, Variant
+from qtool.models.rules.architecture import KeyRules, Rules, Variant
 from qtool.models.rules.attention import HeadSize, PeriodicWindow
 from qtool.models.rules.config import FULL, SLIDING, ModelConfig, periodic_layer_types
 from qtool.models.rules.decoder import CAUSAL, DECODER, GELUS, Decoder, Layer, Pooling
@@ -105,7 +106,7 @@ class _Gemma(Decoder):
 class Gemma2(_Gemma):
     name = "gemma2"
     variants = (Variant("gemma2", ("Gemma2ForCausalLM",), _GEMMA2),)
-    _LAYERS_OF_27B = 46
+    layers_of_27b = 46
     key_rules = (
         *DECODER,
         HeadSize(),
@@ -115,7 +116,7 @@ class Gemma2(_Gemma):
         PeriodicWindow(period=2, window=4096),
         _UnavoidableCap("attn_logit_softcapping", 50.0),
         _UnavoidableCap("final_logit_softcapping", 30.0),
-        FoldedSetting("query_pre_attn_scalar", partial(_assumed_query_scalar, _LAYERS_OF_27B)),
+        FoldedSetting("query_pre_attn_scalar", partial(_assumed_query_scalar, layers_of_27b)),
         FixedSetting("use_bidirectional_attention", None, False),
         _GELU,
         _BIASED,
@@ -128,7 +129,7 @@ class Gemma2(_Gemma):
         return super().complete(config)
 
     def layer_rules(self, layer: Layer) -> Rules:
-        steps = _query_steps(self._LAYERS_OF_27B, self.config)
+        steps = _query_steps(self.layers_of_27b, self.config)
         yield layer.norm("input_layernorm", "attn_norm")
         yield from layer.attention(bias=self.config.get("attention_bias"), query_steps=steps)
         yield from self._norms(layer)
@@ -148,8 +149,8 @@ class Gemma2(_Gemma):
 
 class Gemma3(_Gemma):
     name = "gemma3"
-    variants = (
-        Variant("gemma3_text", ("Gemma3ForCausalLM",), GEMMA3_DEFAULTS),
+    variants: ClassVar[Sequence[Variant]] = (
+        Variant("gemma3_text", ("Gemma3ForCausalLM", "Gemma3TextModel"), GEMMA3_DEFAULTS),
         Variant(
             "gemma3",
             ("Gemma3ForConditionalGeneration",),
@@ -159,8 +160,8 @@ class Gemma3(_Gemma):
         ),
     )
     synonyms = {"vision_tower.vision_model": "vision_tower"}
-    _LAYERS_OF_27B = 62
-    key_rules = (
+    layers_of_27b = 62
+    key_rules: KeyRules = (
         *DECODER,
         HeadSize(),
         CAUSAL,
@@ -168,7 +169,7 @@ class Gemma3(_Gemma):
         PeriodicWindow(period=6),
         SlidingRope(),
         Key("final_logit_softcapping", "final_logit_softcapping", float, default=None),
-        FoldedSetting("query_pre_attn_scalar", partial(_assumed_query_scalar, _LAYERS_OF_27B)),
+        FoldedSetting("query_pre_attn_scalar", partial(_assumed_query_scalar, layers_of_27b)),
         FixedSetting("attn_logit_softcapping", None),
         FixedSetting("use_bidirectional_attention", None, False),
         _GELU,
@@ -189,7 +190,7 @@ class Gemma3(_Gemma):
 
     def layer_rules(self, layer: Layer) -> Rules:
         config = self.config
-        steps = _query_steps(self._LAYERS_OF_27B, config)
+        steps = _query_steps(self.layers_of_27b, config)
         yield layer.norm("input_layernorm", "attn_norm")
         yield from layer.attention(bias=config.get("attention_bias"))
         yield from self._norms(layer)

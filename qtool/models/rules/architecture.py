@@ -26,7 +26,7 @@ KeyRules = Sequence[KeyRule]
 Rules = Iterator[TensorRule | ZeroTensor]
 
 #: Why a checkpoint may hold a tensor that the model's GGUF file does without.
-Spare = Literal["buffer", "tower", "draft"]
+Spare = Literal["buffer", "tower", "draft", "head"]
 
 #: What `torch.compile`, `DistributedDataParallel` and FSDP put into names.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
@@ -174,6 +174,10 @@ class Architecture(ABC):
     def obstacles(self) -> list[Finding]:
         """Why no GGUF file can hold the checkpoint's tensors, though the config allows them."""
         return []
+
+    def fillers(self) -> dict[str, Shape]:
+        """Tensors that no GGUF file holds, but that the restored class in transformers expects."""
+        return {}
 
     # What follows from those.
 

@@ -82,6 +82,11 @@ class PeriodicWindow(KeyRule):
     #: What llama.cpp assumes without the keys.
     period: int
     window: int | None = None
+    #: Whether full attention is in the first layer of each period instead.
+    full_first: bool = False
+
+    def _layer_types(self, layers: int, period: int) -> list[str]:
+        return periodic_layer_types(layers, period, full_first=self.full_first)
 
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
         types, layers = config.layer_types, config.layers
@@ -89,7 +94,7 @@ class PeriodicWindow(KeyRule):
             return
         header.put(WINDOW, config.count("sliding_window", config.context))
         periods = (self.period, *range(1, layers + 2))
-        period = next((n for n in periods if periodic_layer_types(layers, n) == types), None)
+        period = next((n for n in periods if self._layer_types(layers, n) == types), None)
         if period is None:
             header.refuse(
                 "layer_types in config.json has full attention at uneven intervals, which "
@@ -109,7 +114,7 @@ class PeriodicWindow(KeyRule):
             config["layer_types"] = [SLIDING if slides else "full_attention" for slides in pattern]
         else:
             period = ModelConfig({"pattern": pattern or layers + 1}).count("pattern")
-            config["layer_types"] = periodic_layer_types(layers, period)
+            config["layer_types"] = self._layer_types(layers, period)
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         return window_settings(config, context)

@@ -118,6 +118,9 @@ class ModelConfig:
         return self.count("sliding_window") if has_window else None
 
 
-def periodic_layer_types(layers: int, period: int, others: str = SLIDING) -> list[str]:
-    """Full attention in the last layer of each period, and `others` in the rest."""
-    return [others if (layer + 1) % period else FULL for layer in range(layers)]
+def periodic_layer_types(
+    layers: int, period: int, others: str = SLIDING, *, full_first: bool = False
+) -> list[str]:
+    """Full attention in the last layer of each period, or the first, and `others` in the rest."""
+    full = 0 if full_first else period - 1
+    return [FULL if layer % period == full else others for layer in range(layers)]

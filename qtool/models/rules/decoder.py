@@ -44,7 +44,11 @@ class Pooling(KeyRule):
             header.refuse(f"llama.cpp has no pooling like this model's ({mode!s:.60})")
 
     def read(self, header: HeaderReader, config: Json) -> None:
-        if number := header.get("pooling_type"):
+        if classifier := [name for name in header.tensors if name.startswith("cls.")]:
+            header.known.update(classifier)
+            header.ignore("classifier.output_labels", "classifier.pooling_type", "pooling_type")
+            header.refuse("it has a classifier, as rerankers do, and qtool knows only embedders")
+        elif number := header.get("pooling_type"):
             config["pooling"] = next((m for m, n in _POOLINGS.items() if n == number), None)
             if not config["pooling"]:
                 header.refuse(f"{header.full_name('pooling_type')} {number!r:.20} is not known")

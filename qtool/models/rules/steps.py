@@ -21,6 +21,7 @@ from qtool.arrays import (
     Generated,
     Mapped,
     Stacked,
+    broadcast,
     crop,
     reshape,
     transpose,
@@ -32,7 +33,7 @@ from qtool.errors import QtoolError, counted
 from qtool.formats.base import require_count
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.ggml import Blocks
-from qtool.schemes.scaled import Scaled
+from qtool.schemes.scaled import Scaled, constant
 
 Arrays = list[Array]
 
@@ -235,6 +236,25 @@ class Join(Step):
 
     def backward(self, arrays: Arrays) -> Arrays:
         return Split(self.lengths, self.axis).forward(arrays)
+
+
+@dataclass(frozen=True)
+class DropRows(_EachArray):
+    """Leave out the first rows, which the model never reads. They come back as zeros."""
+
+    count: int
+
+    def apply(self, array: Array, inverse: bool) -> Array:
+        if not array.shape:
+            raise _misfit(array, "lose rows")
+        if not inverse:
+            return _slice(array, 0, min(self.count, array.shape[0]), array.shape[0])
+        zeros = broadcast(constant(0), (self.count, *array.shape[1:]))
+        return _combined(partial(Concatenated, axis=0), [zeros, array])
+
+    @property
+    def changes_values(self) -> bool:
+        return True
 
 
 class PerPart(Step):

@@ -28,7 +28,7 @@ ENCODER = (
 
 
 @dataclass(frozen=True)
-class Activation(KeyRule):
+class TowerActivation(KeyRule):
     """The activation of the encoder's feed-forward networks. llama.cpp has three."""
 
     setting: str = f"{VISION}.hidden_act"

@@ -18,8 +18,8 @@ from qtool.models.rules.tower_keys import (
     IMAGE_SIZE,
     PATCH_SIZE,
     TEXT_WIDTH,
-    Activation,
     PixelScaling,
+    TowerActivation,
 )
 
 _TOKENS = "mm_tokens_per_image"
@@ -77,7 +77,7 @@ class Gemma3Tower(Tower):
         *ENCODER,
         PixelScaling(),
         Key(EPSILON_KEY, f"{VISION}.layer_norm_eps", float),
-        Activation(),
+        TowerActivation(),
         _Pooling(),
         FixedSetting(f"{VISION}.model_type", "siglip_vision_model", None),
     )

@@ -20,9 +20,9 @@ from qtool.models.rules.tower_keys import (
     EPSILON_KEY,
     PATCH_SIZE,
     TEXT_WIDTH,
-    Activation,
     FixedRope,
     PixelScaling,
+    TowerActivation,
 )
 
 DEEPSTACK, USUAL_DEEPSTACK = f"{VISION}.deepstack_visual_indexes", [8, 16, 24]
@@ -153,7 +153,7 @@ class Qwen3VlTower(Tower):
         Key("vision.block_count", _DEPTH),
         Key("vision.attention.head_count", f"{VISION}.num_heads"),
         PixelScaling(),
-        Activation(),
+        TowerActivation(),
         _Merging(f"{VISION}.spatial_merge_size", _MERGED),
         _FixedEpsilon(),
         _DeepStack(),

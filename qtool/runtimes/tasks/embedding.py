@@ -93,7 +93,9 @@ class Embedder(TaskModel):
     def outputs(self, batch: TokenBatch) -> torch.Tensor:
         """The embeddings, `[paragraphs, width]`, whether or not the model normalizes them."""
         with self.streamed.running(batch.size):
-            output = self.streamed.network(input_ids=batch.tokens, attention_mask=batch.mask.long())
+            output = self.streamed.network(
+                input_ids=batch.tokens, attention_mask=batch.mask.long(), use_cache=False
+            )
             states = output.last_hidden_state.float()
             vectors = torch.cat([_pooled(states, batch.mask, m) for m in self._pipeline.pooling], 1)
             for layer, weights in zip(self._pipeline.dense_layers, self._dense, strict=True):

@@ -16,7 +16,7 @@ from qtool.conversion.tokenizers.description import (
 )
 from qtool.errors import counted
 
-_PLACEHOLDER = re.compile(r"\[PAD\d+\]|<dummy\d+>")
+_PLACEHOLDER = re.compile(r"▁?\[PAD\d+\]|<dummy\d+>")
 
 
 def token_differences(sides: Sides) -> Iterator[TokenizerDifference]:
