@@ -32,6 +32,7 @@ differs in kind. Give every scalar a value that is not its default, and make win
 | `test_converter`    | Tensors and keys are the converter's, and types are llama-quantize's.    |
 | `test_commands`     | `check`, `compare`, `calibrate`, `evaluate` and a budget work quietly.   |
 | `test_back_again`   | qtool's file and the converter's come back as the same model.            |
+| `test_releases`     | The configs in a family's `RELEASES` are accepted. Needs no torch.        |
 | `test_drawn`        | Each setting in `draws` gives a right file or a refusal.                 |
 
 The tests know qtool only through `qtool.files`. `specimen.py` makes each model and its files,

@@ -109,6 +109,18 @@ class Case:
     draws: Mapping[str, Sequence[Mapping]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Release:
+    """A published model, by the settings of its config.json that are not the class's defaults."""
+
+    name: str
+    architecture: str
+    model_type: str
+    #: How many values its language model has in transformers, with a tied head counted once.
+    values: int
+    config: Mapping
+
+
 def changed(config, changes):
     """A config with changes to its text model's settings."""
     if "text_config" in config:

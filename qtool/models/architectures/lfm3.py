@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qtool.errors import Finding
 from qtool.jsontext import Json
 from qtool.models.architectures.lfm2 import (
     CONVOLUTION,
@@ -128,7 +129,20 @@ class Lfm3(LfmDecoder):
             "rope_parameters": config.get("rope_parameters", _LFM3_ROPES),
             "norm_eps": config.get("rms_norm_eps", config.get("norm_eps")),
         }
-        return super().complete(config)
+        return self._with_first_releases_rope(super().complete(config))
+
+    def _with_first_releases_rope(self, config: ModelConfig) -> ModelConfig:
+        """The first releases have code of their own, and call the proportional rope default."""
+        ropes, full = config.part("rope_parameters"), config.part(f"rope_parameters.{FULL}")
+        is_partial = full.get("partial_rotary_factor") not in (None, 1)
+        if "auto_map" not in config or full.get("rope_type") != "default" or not is_partial:
+            return config
+        message = (
+            "the rope follows partial_rotary_factor, as the published model does; transformers' "
+            "own LFM3 does so only if rope_type in config.json is 'proportional'"
+        )
+        self.findings.append(Finding("settings", "note", message))
+        return config | {"rope_parameters": ropes | {FULL: full | {"rope_type": "proportional"}}}
 
     def saved_name(self, name: str) -> str:
         return name.replace(".self_attn.g_proj.", ".self_attn.gate_proj.")

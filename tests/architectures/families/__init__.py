@@ -1,10 +1,11 @@
-"""One module for each family of models. Their lists named `CASES` are gathered here."""
+"""One module for each family of models. Their `CASES` and `RELEASES` are gathered here."""
 
 import importlib
 import pkgutil
 
-CASES = [
-    case
+_FAMILIES = [
+    importlib.import_module(f"{__name__}.{module.name}")
     for module in pkgutil.iter_modules(__path__)
-    for case in importlib.import_module(f"{__name__}.{module.name}").CASES
 ]
+CASES = [case for family in _FAMILIES for case in family.CASES]
+RELEASES = [release for family in _FAMILIES for release in getattr(family, "RELEASES", ())]

@@ -1,6 +1,6 @@
 """Granite 3 and 4: dense, dense in the hybrid's class, and with Mamba-2 layers and experts."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Release
 from tests.architectures.settings import BIASES, HEAD_SIZES, ROPES, TYING
 
 GRANITE = TINY | {
@@ -74,6 +74,66 @@ CASES = [
                 {"mamba_expand": 3, "mamba_d_head": 24},
                 {"time_step_limit": [0.0, 0.5]},
             ],
+        },
+    ),
+]
+
+FORTY_LAYERS = {
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "attention_multiplier": 0.015625,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "tie_word_embeddings": True,
+}
+GRANITE4 = FORTY_LAYERS | {"vocab_size": 100352, "mamba_d_state": 128}
+
+RELEASES = [
+    Release(
+        "granite-3.3-2b",
+        "granite",
+        "granite",
+        2_533_539_840,
+        FORTY_LAYERS
+        | {
+            "vocab_size": 49159,
+            "hidden_size": 2048,
+            "intermediate_size": 8192,
+            "logits_scaling": 8.0,
+        },
+    ),
+    Release(
+        "granite-4.0-micro",
+        "granite",
+        "granitemoehybrid",
+        3_402_836_480,
+        GRANITE4
+        | NO_EXPERTS
+        | {
+            "hidden_size": 2560,
+            "shared_intermediate_size": 8192,
+            "num_attention_heads": 40,
+            "layer_types": ["attention"] * 40,
+            "position_embedding_type": "rope",
+        },
+    ),
+    Release(
+        "granite-4.0-h-tiny",
+        "granitehybrid",
+        "granitemoehybrid",
+        6_939_037_248,
+        GRANITE4
+        | {
+            "hidden_size": 1536,
+            "intermediate_size": 512,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 4,
+            "num_local_experts": 64,
+            "num_experts_per_tok": 6,
+            "mamba_n_heads": 48,
+            "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+            "position_embedding_type": "nope",
         },
     ),
 ]

@@ -1,6 +1,6 @@
 """LFM2, its mixture of experts, and LFM3."""
 
-from tests.architectures.case import ABSENT, TINY, Case, changed
+from tests.architectures.case import ABSENT, TINY, Case, Release, changed
 from tests.architectures.settings import HEAD_SIZES, ROPES, TYING
 from tests.support.llama_cpp import NEWER
 
@@ -74,5 +74,41 @@ CASES = [
             "epsilon": [{"rms_norm_eps": 0.02}],
             "tying": TYING[1:2],
         },
+    ),
+]
+
+#: As it was first published, with code of its own and a rope that is proportional in all but name.
+FIRST_LFM3 = {"auto_map": {"AutoConfig": "configuration_lfm3.Lfm3Config"}} | ropes(
+    rope_type="default", rope_theta=1e6, partial_rotary_factor=0.5
+)
+
+RELEASES = [
+    Release(
+        "LFM2-1.2B",
+        "lfm2",
+        "lfm2",
+        1_170_340_608,
+        {
+            "hidden_size": 2048,
+            "block_ff_dim": 12288,
+            "num_hidden_layers": 16,
+            "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        },
+    ),
+    Release(
+        "LFM2-8B-A1B",
+        "lfm2moe",
+        "lfm2_moe",
+        8_339_930_560,
+        {
+            "num_hidden_layers": 24,
+            "layer_types": [
+                "full_attention" if number in (2, 6, 10, 14, 18, 21) else "conv"
+                for number in range(24)
+            ],
+        },
+    ),
+    Release(
+        "LFM3-1.7B", "lfm3", "lfm3", 1_728_801_536, FIRST_LFM3 | {"max_position_embeddings": 262144}
     ),
 ]

@@ -1,6 +1,6 @@
 """Nemotron-H, and Nemotron 3's mixture of experts."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter, changed
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Release, changed
 from tests.support.model_folders import edit_json
 
 NEMOTRON = changed(TINY, {"rms_norm_eps": ABSENT}) | {
@@ -66,6 +66,40 @@ CASES = [
             "routing": [{"norm_topk_prob": False}, {"n_group": 2, "topk_group": 1}],
             "biases": [{"mlp_bias": True}],
             "drafts": [{"num_nextn_predict_layers": 1}],
+        },
+    ),
+]
+
+RELEASES = [
+    Release(
+        "Nemotron-Nano-9B-v2",
+        "nemotron_h",
+        "nemotron_h",
+        8_888_227_328,
+        {
+            "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+            "hidden_size": 4480,
+            "intermediate_size": 15680,
+            "num_attention_heads": 40,
+            "mamba_head_dim": 80,
+            "time_step_limit": [0.0, float("inf")],
+        },
+    ),
+    Release(
+        "Nemotron-3-Nano-30B-A3B",
+        "nemotron_h_moe",
+        "nemotron_h",
+        31_577_940_288,
+        {
+            "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+            "hidden_size": 2688,
+            "num_key_value_heads": 2,
+            "mamba_num_heads": 64,
+            "n_routed_experts": 128,
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 1856,
+            "moe_shared_expert_intermediate_size": 3712,
+            "routed_scaling_factor": 2.5,
         },
     ),
 ]

@@ -1,6 +1,6 @@
 """SmolLM3."""
 
-from tests.architectures.case import TINY, Case
+from tests.architectures.case import TINY, Case, Release
 from tests.architectures.settings import BIASES, HEAD_SIZES, ROPES, TYING
 
 CASES = [
@@ -21,5 +21,15 @@ CASES = [
                 {"sliding_window": 24, "use_sliding_window": True},
             ],
         },
+    ),
+]
+
+RELEASES = [
+    Release(
+        "SmolLM3-3B",
+        "smollm3",
+        "smollm3",
+        3_075_098_624,
+        {"max_position_embeddings": 65536, "no_rope_layers": [1, 1, 1, 0] * 9, "rope_theta": 5e6},
     ),
 ]
