@@ -20,7 +20,9 @@ from qtool.models.side_files import SideFiles
 
 #: Ten times the largest published vocabulary.
 MAX_TOKENS = 4_000_000
-_WINDOW = 1 << 19
+#: Small enough that most of what is parsed is freed before the garbage collector visits it.
+_WINDOW = 1 << 15
+_LONGEST_ITEM = 1 << 19
 _LONG_LIST = re.compile(rb'"(vocab|merges)"\s*:\s*([\[{])\s*(.)', re.DOTALL)
 #: By the first character of a list's items, everything up to the last comma between two of them.
 _WHOLE_ENTRIES = re.compile(rb"(.*\d)\s*,", re.DOTALL)
@@ -94,8 +96,8 @@ def read_tokenizer_json(folder: SideFiles) -> tuple[Json, StoredVocabulary] | No
     windows = (data[start : start + _WINDOW] for start in range(0, len(data), _WINDOW))
     vocabulary, rest, start = StoredVocabulary(), b"", 0
     try:
-        decoded = codecs.iterdecode(windows, json.detect_encoding(data))
-        data = b"".join(map(str.encode, decoded))
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = b"".join(map(str.encode, codecs.iterdecode(windows, encoding)))
         while found := _LONG_LIST.search(data, start):
             items = _LongList(data, found)
             if found[1] == b"merges":
@@ -128,7 +130,7 @@ class _LongList:
         while True:
             cut = self._whole and self._whole.match(self._data, self.end, limit)
             # With no comma in sight, this is the list's last item.
-            window = self._data[self.end : cut.end(1) if cut else self.end + _WINDOW]
+            window = self._data[self.end : cut.end(1) if cut else self.end + _LONGEST_ITEM]
             text = self._opening + codecs.getincrementaldecoder("utf-8")().decode(window)
             try:
                 items, length = json.JSONDecoder().raw_decode(text + closing if cut else text)

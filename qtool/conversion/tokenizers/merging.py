@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qtool.conversion.tokenizers.packing import in_batches, unpack_texts
+from qtool.conversion.tokenizers.lookup import merged_tokens, search
+from qtool.conversion.tokenizers.packing import unpack_texts
 from qtool.formats.gguf.values import Value
 
 #: A longer token is taken to be out of reach. Published ones have up to 256 characters.
@@ -38,22 +39,13 @@ class _MergeTable:
 
     def __init__(self, tokens: list[str], merges: Value) -> None:
         self.absent = absent = len(tokens)
-        numbers = dict(zip(tokens, range(absent), strict=True))
-        found = [np.empty((0, 3), np.int32)]
-        for batch in in_batches(unpack_texts(merges)):
-            texts = []
-            for merge in batch:
-                left, _, right = merge.partition(" ")
-                texts += (left, right, left + right)
-            listed = [numbers.get(text, absent) for text in texts]
-            found.append(np.array(listed, np.int32).reshape(-1, 3))
-        lefts, rights, self.results = np.concatenate(found).T
+        lefts, rights, self.results = merged_tokens(tokens, merges)
         usable = np.flatnonzero(np.maximum(lefts, rights) < absent)
         keys, first = np.unique(self._keys(lefts, rights)[usable], return_index=True)
         self._sorted_keys = np.append(keys, np.iinfo(np.int64).max)
         self._ranks = np.append(usable[first], _NO_MERGE).astype(np.int32)
         self.characters = np.full(0x110000, absent, np.int32)
-        for text, number in numbers.items():
+        for number, text in enumerate(tokens):
             if len(text) == 1:
                 self.characters[ord(text)] = number
 
@@ -62,7 +54,7 @@ class _MergeTable:
 
     def ranks(self, lefts: Numbers, rights: Numbers) -> Numbers:
         keys = self._keys(lefts, rights)
-        at = np.searchsorted(self._sorted_keys, keys)
+        at = search(self._sorted_keys, keys)
         return np.where(self._sorted_keys[at] == keys, self._ranks[at], np.int32(_NO_MERGE))
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from qtool.formats.gguf.values import ARRAY, KINDS, LONGEST_ARRAY, STRING, Value
 #: The type of the value, the type of its items, and their number.
 _HEAD = struct.Struct("<IIQ")
 _LENGTH = struct.Struct("<Q")
-_BATCH = 16384
+LENGTH_BYTES = _LENGTH.size
+_BATCH = 8192
 
 
 def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -26,22 +27,41 @@ def pack_texts(batches: Iterable[Sequence[str]]) -> Value:
     parts, count = [], 0
     first: list[str] = []
     for batch in batches:
-        encoded = list(map(str.encode, batch))
-        lengths = map(_LENGTH.pack, map(len, encoded))
-        parts.append(b"".join(chain.from_iterable(zip(lengths, encoded, strict=True))))
+        parts.append(_counted(batch))
         first += batch[: LONGEST_ARRAY - len(first)]
         count += len(batch)
     data = b"".join([_HEAD.pack(ARRAY, STRING, count), *parts])
     return Value(data, first if count <= LONGEST_ARRAY else {"length": count})
 
 
+def _counted(texts: Sequence[str]) -> bytes:
+    """Each text after its length. The texts are encoded together, with room for the lengths."""
+    room = "\0" * LENGTH_BYTES
+    data = np.frombuffer(bytearray(room.join(["", *texts]), "utf-8"), np.uint8)
+    zeros = np.flatnonzero(data == 0)
+    if len(zeros) != len(room) * len(texts):  # a text has a zero byte of its own
+        return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, texts))
+    lengths = np.diff(zeros[:: len(room)], append=len(data)) - len(room)
+    data[zeros] = lengths.astype("<u8").view(np.uint8)
+    return data.tobytes()
+
+
+def text_ends(value: Value) -> Iterator[list[int]]:
+    """Where the texts end in `value.data`, in batches that start with the end of the one before.
+
+    Each text starts `LENGTH_BYTES` after the end before it.
+    """
+    data, end, read_length = value.data, _HEAD.size, _LENGTH.unpack_from
+    for left in range(length_of(value), 0, -_BATCH):
+        steps = range(min(left, _BATCH))
+        yield [end] + [end := end + LENGTH_BYTES + read_length(data, end)[0] for _ in steps]
+
+
 def unpack_texts(value: Value) -> Iterator[str]:
     """Bytes that are not UTF-8 become U+FFFD."""
-    data, start, read_length = value.data, _HEAD.size, _LENGTH.unpack_from
-    for _ in range(length_of(value)):
-        end = start + 8 + read_length(data, start)[0]
-        yield data[start + 8 : end].decode("utf-8", "replace")
-        start = end
+    data = value.data
+    for ends in text_ends(value):
+        yield from [data[a + LENGTH_BYTES : b].decode(errors="replace") for a, b in pairwise(ends)]
 
 
 def last_text(value: Value) -> str:
