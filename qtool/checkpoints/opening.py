@@ -25,7 +25,14 @@ def open_checkpoint(source: PathName, reading: Reading, base: PathName | None = 
         except QtoolError:
             checkpoint.close()
             raise
-    return open_weights(path, label, reading, name)
+    checkpoint = open_weights(path, label, reading, name)
+    if checkpoint.is_folder and path.is_dir() and (path / listing.ADAPTER_CONFIG).is_file():
+        message = (
+            f"{label} has {listing.ADAPTER_CONFIG} but no {listing.ADAPTER_FILES[0]}, so no "
+            "adapter is merged; download that file, or delete the config if it is left over"
+        )
+        checkpoint.faults.append(Finding("tensors", "error", message))
+    return checkpoint
 
 
 def takes_base(source: PathName) -> bool:

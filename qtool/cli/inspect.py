@@ -178,7 +178,10 @@ def _print_summary(out: Printer, result: "Result") -> None:
         facts.append(f"{unread:,} cannot be decoded")
     elif not layouts:
         facts.append("nothing quantized")
-    total, storage = Styled(counted(summary.tensors, "tensor"), "bold"), "; ".join(facts)
+    total, storage = (
+        Styled(counted(summary.tensors, "tensor"), "bold"),
+        "; ".join(filter(None, facts)),
+    )
     if out.is_terminal:
         out.line(total, size)
         out.line(Styled(storage, "dim"))

@@ -95,6 +95,14 @@ def test_the_base_is_the_weights_beside_the_adapter(tmp_path, base, lora, out):
     assert not (tmp_path / "alone" / "adapter_config.json").exists()
 
 
+def test_an_adapter_whose_weights_are_missing_is_not_passed_over(base, lora, out):
+    shutil.copy(lora / "adapter_config.json", base)
+    assert "no adapter_model.safetensors" in refused("convert", base, out)
+    run("check", base, status=1)
+    run("convert", base, out, "--allow", "tensors")
+    assert not (out / "adapter_config.json").exists()
+
+
 def test_with_no_base_it_can_only_be_looked_at(lora, out):
     write_safetensors(lora / "earlier-output.safetensors", WEIGHTS)
     assert len(run("inspect", lora, "--json").json["tensors"]) == len(FACTORS)
