@@ -178,10 +178,8 @@ def _print_summary(out: Printer, result: "Result") -> None:
         facts.append(f"{unread:,} cannot be decoded")
     elif not layouts:
         facts.append("nothing quantized")
-    total, storage = (
-        Styled(counted(summary.tensors, "tensor"), "bold"),
-        "; ".join(filter(None, facts)),
-    )
+    total = Styled(counted(summary.tensors, "tensor"), "bold")
+    storage = "; ".join(filter(None, facts))
     if out.is_terminal:
         out.line(total, size)
         out.line(Styled(storage, "dim"))

@@ -160,3 +160,12 @@ def test_code_in_the_folder_is_never_run(llama, text, tmp_path):
 def test_a_folder_without_a_tokenizer(llama, text, tmp_path):
     (edited(llama, tmp_path / "model") / "tokenizer.json").unlink()
     assert "no tokenizer" in refused("evaluate", tmp_path / "model", llama, "--text", text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_encoding_of_a_tokenizers_files_changes_nothing(llama, text, tmp_path, encoding):
+    saved = shutil.copytree(llama, tmp_path / "saved")
+    for path in saved.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), encoding)
+    results = [qtool.files.evaluate(each, llama, text=text, **FEW) for each in (llama, saved)]
+    assert results[0].summary.perplexity == results[1].summary.perplexity
