@@ -1,9 +1,10 @@
 """The differences between two checkpoints' descriptions, graded by what their weights show."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.comparison.pairing import Pair, pair_up
+from qtool.comparison.ties import lost_heads
 from qtool.description import may_be_a_model
 from qtool.description.comparing import differences
 from qtool.description.reading import description_of
@@ -12,7 +13,7 @@ from qtool.notes import ALLOWABLE, Notes
 
 
 def description_findings(
-    a: Checkpoint, b: Checkpoint, pairs: Iterable[Pair] | None = None
+    a: Checkpoint, b: Checkpoint, pairs: Sequence[Pair] | None = None
 ) -> list[Finding]:
     """How B's description differs from that of the reference A, before `--allow` is applied.
 
@@ -21,6 +22,7 @@ def description_findings(
     if not (may_be_a_model(a) and may_be_a_model(b)):
         return []
     found = differences(*(description_of(side, with_projector=True) for side in (a, b)))
+    found += lost_heads(pairs or ())
     if any(map(_is_excusable, found)):
         from qtool.comparison.relatives import is_relative
 

@@ -40,6 +40,7 @@ def test_a_right_conversion_is_quiet_both_ways(tmp_path, kind):
         ({"llama.rope.scaling.factor": 4.0}, "settings", ["linear"]),
         ({"tokenizer.ggml.pre": "dbrx"}, "tokenizer", ["gpt-2", "dbrx"]),
         ({"tokenizer.ggml.eos_token_id": 70}, "stop_tokens", ["70", "<|end|>"]),
+        ({"general.name": "Phi3 Distilled"}, "tokenizer", ["general.name"]),
         ({"tokenizer.chat_template": None}, "chat_template", []),
         ({"prism.hadamard.version": 1}, "settings", ["prism.hadamard.version"]),
     ],
@@ -64,6 +65,20 @@ def test_a_key_that_qtool_does_not_know_is_a_warning(folder, file):
     assert alarms(result := compare(folder, odd)) == [("warning", "settings")]
     assert "llama.attention.novelty" in said(result)
     assert compare(odd, odd).findings == []
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0, []), (0.002, [("error", "settings")])])
+def test_a_head_may_be_dropped_only_if_it_is_a_copy(tmp_path, noise, expected):
+    file = converted(tied := chat_model(tmp_path / "model", tie_word_embeddings=True))
+
+    def add_head(tensors):
+        table = tensors["model.embed_tokens.weight"]
+        head = table + np.random.default_rng(0).normal(0, noise, table.shape)
+        return tensors | {"lm_head.weight": head.astype(table.dtype)}
+
+    edit_tensors(trained := copied(tied), add_head)
+    for other in (file, tied):
+        assert alarms(compare(trained, other)) == expected
 
 
 def test_chosen_tensors_are_compared_alone(folder, file):

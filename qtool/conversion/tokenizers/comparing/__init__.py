@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qtool.conversion.tokenizers.checking import check_bytes
 from qtool.conversion.tokenizers.comparing import chat, merges, text, vocabulary
 from qtool.conversion.tokenizers.comparing.sides import Sides, TokenizerDifference
 from qtool.conversion.tokenizers.description import UNREADABLE, TokenizerDescription
@@ -10,10 +11,18 @@ from qtool.errors import Finding
 
 def compare(a: TokenizerDescription, b: TokenizerDescription) -> list[Finding]:
     """A difference that changes the output is an error. A habit of llama.cpp is a warning."""
-    return [
+    findings = [
         Finding(found.code, "warning" if found.is_mild else "error", found.message)
         for found in differences(Sides(a, b))
     ]
+    if all(found.severity != "error" for found in findings) and not _stopping_faults(a):
+        findings += [f._replace(message=f"in B, {f.message}") for f in _stopping_faults(b)]
+    return findings
+
+
+def _stopping_faults(side: TokenizerDescription) -> list[Finding]:
+    """What keeps its runtime from using it at all, however alike the two are otherwise."""
+    return [found for found in (*side.faults, *check_bytes(side)) if found.severity == "error"]
 
 
 def differences(sides: Sides, *, with_splitting: bool = True) -> Iterator[TokenizerDifference]:
