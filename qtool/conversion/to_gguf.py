@@ -51,6 +51,9 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
     converted = convert_tensors(model, tensors)
     findings = converted.findings
     findings += audit.findings() + model.obstacles() + _left_out(audit)
+    if model.needs_newer_llama_cpp:
+        message = f"the architecture '{model.name}' needs a llama.cpp that is newer than b9222"
+        findings.append(Finding("newer_llama_cpp", "note", message))
     pre_tokenizer = split_type(edits.get(PRE, ""))[1]
     tokenizer, faults = tokenizer_keys(files, config, model.config.vocabulary, pre_tokenizer)
     findings += faults + _lost_lower_case(files, tokenizer)

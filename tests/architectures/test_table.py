@@ -9,6 +9,7 @@ from qtool.models.identify import model_of_folder
 from tests.architectures.building import save_modules, with_vocabulary
 from tests.architectures.families import CASES
 from tests.support.helpers import write_safetensors
+from tests.support.llama_cpp import B9222
 from tests.support.model_folders import edit_json
 from tests.support.tokenizers import save_tokenizer
 
@@ -19,6 +20,11 @@ def test_every_architecture_has_a_case():
 
 def test_every_architecture_has_settings_to_draw():
     assert {case.architecture for case in CASES if case.draws} == set(ARCHITECTURES)
+
+
+def test_an_architecture_says_if_only_the_newer_llama_cpp_runs_it():
+    run_in_both = {case.architecture for case in CASES if B9222 in case.builds}
+    assert run_in_both == {name for name, a in ARCHITECTURES.items() if not a.needs_newer_llama_cpp}
 
 
 def test_cases_have_names_of_their_own():

@@ -1,12 +1,13 @@
-"""Writes the generated part of docs/reference.md: python -m tests.project.reference"""
+"""Writes the generated parts of the manual: python -m tests.project.reference"""
 
 import click
 
 from qtool.cli.app import COMMANDS, app
+from qtool.models.architectures import ARCHITECTURES
+from qtool.models.rules.drafts import DraftingDecoder
 from tests.support.helpers import ROOT
 
-PAGE = ROOT / "docs" / "reference.md"
-MARK = "<!-- The rest is generated from --help by: python -m tests.project.reference -->\n"
+MARK = "<!-- The rest is generated from the code by: python -m tests.project.reference -->\n"
 
 
 def commands():
@@ -16,10 +17,39 @@ def commands():
         yield name, command, click.Context(command, root, name)
 
 
-def page():
-    sections = [f"\n## {name}\n\n```text\n{ctx.get_help()}\n```\n" for name, _, ctx in commands()]
-    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "".join(sections)
+def help_texts():
+    return "".join(
+        f"\n## {name}\n\n```text\n{ctx.get_help()}\n```\n" for name, _, ctx in commands()
+    )
+
+
+def architecture_table():
+    lines = [
+        "",
+        "| `general.architecture` | `model_type` in `config.json` | Remarks |",
+        "|---|---|---|",
+    ]
+    for name, architecture in sorted(ARCHITECTURES.items()):
+        remarks = {
+            "vision tower": any(variant.tower for variant in architecture.variants),
+            "draft layers": issubclass(architecture, DraftingDecoder),
+            "needs the newer llama.cpp": architecture.needs_newer_llama_cpp,
+        }
+        types = ", ".join(dict.fromkeys(f"`{each.model_type}`" for each in architecture.variants))
+        said = ", ".join(remark for remark, applies in remarks.items() if applies)
+        lines.append(f"| `{name}` | {types} | {said} |")
+    return "\n".join(lines) + "\n"
+
+
+GENERATED = {"reference.md": help_texts, "models.md": architecture_table}
+
+
+def page(name):
+    """A page of the manual as it should be."""
+    written = (ROOT / "docs" / name).read_text("utf-8").partition(MARK)[0]
+    return written + MARK + GENERATED[name]()
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for name in GENERATED:
+        (ROOT / "docs" / name).write_text(page(name), "utf-8")

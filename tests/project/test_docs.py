@@ -86,8 +86,10 @@ def test_examples_in_help(name, checkout):
             run(command, *arguments)
 
 
-def test_the_reference_is_current():
-    assert words(reference.PAGE.read_text("utf-8")) == words(reference.page()), reference.__doc__
+@pytest.mark.parametrize("name", reference.GENERATED)
+def test_generated_pages_are_current(name):
+    written = (ROOT / "docs" / name).read_text("utf-8")
+    assert words(written) == words(reference.page(name)), reference.__doc__
 
 
 @pages_with("](")

@@ -101,6 +101,7 @@ class _TabledRope(Rope):
 
 class Lfm3(LfmDecoder):
     name = "lfm3"
+    needs_newer_llama_cpp = True
     variants = (
         Variant("lfm3", ("Lfm3ForCausalLM",), _LFM3),
         Variant("lfm3_vl", ("Lfm3VlForConditionalGeneration",), _LFM3, text_model_type="lfm3"),

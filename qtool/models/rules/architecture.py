@@ -92,6 +92,8 @@ class Architecture(ABC):
     name: ClassVar[str]
     variants: ClassVar[Sequence[Variant]]
     key_rules: KeyRules
+    #: Whether llama.cpp learnt the architecture only after b9222.
+    needs_newer_llama_cpp: ClassVar[bool] = False
     #: What llama-quantize does for this architecture alone.
     quantizer_rules: ClassVar[QuantizerRules] = QuantizerRules()
 
