@@ -128,6 +128,18 @@ def plan_feedback(moments: Data) -> Feedback | None:
     return feedback if active().plan_feedback(moments, feedback) else None
 
 
+def add_product(left: Data, right: Data, out: Data) -> None:
+    """`out += left @ right` for float32 matrices, of which `out` is C-contiguous.
+
+    Each sum runs from its first term to its last, so unlike a BLAS this gives the same bytes on
+    every CPU, and for any number of rows.
+    """
+    is_float32 = left.dtype == right.dtype == out.dtype == np.float32
+    if not is_float32 or left.shape[1] != len(right) or out.shape != (len(left), right.shape[1]):
+        raise ValueError(f"cannot add the product of {left.shape} and {right.shape} to {out.shape}")
+    active().add_product(left, right, out)
+
+
 def round_groups(
     values: Data,
     levels: Levels,

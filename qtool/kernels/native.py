@@ -8,6 +8,7 @@ import numpy as np
 from qtool.kernels import reference
 from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import ScaleSearch
+from qtool.kernels.codebooks import CodebookFit, CodebookSearch
 from qtool.kernels.dtypes import CARRIERS, NF4, integer_bits, integer_range
 from qtool.kernels.floats import FORMATS, TABULATED, ScaleFormat, code_values, nf4_thresholds
 from qtool.kernels.ggml import BLOCKS, BlockType
@@ -144,6 +145,17 @@ def search(blocks: Piece, settings: ScaleSearch, scale: Data, zero_point: Data) 
 
 def fit_groups(values: Data, weights: Data, search: GroupSearch, fit: GroupFit) -> None:
     _run("fit_groups", search, *fit.unit.shape, _contiguous(values), _contiguous(weights), *fit)
+
+
+def fit_codebook(
+    values: Data, weights: Data, search: CodebookSearch, shares: Data | None, fit: CodebookFit
+) -> None:
+    shares = None if shares is None else _contiguous(shares, np.float32)
+    _run("fit_codebook", search, *fit.unit.shape, _contiguous(values), weights, shares, *fit)
+
+
+def add_product(left: Data, right: Data, out: Data) -> None:
+    _run("add_product", len(left), *right.shape, _contiguous(left), _contiguous(right), out)
 
 
 def plan_feedback(moments: Data, feedback: Feedback) -> bool:

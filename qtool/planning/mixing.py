@@ -1,10 +1,12 @@
 """The types that one of llama-quantize's mixes gives to the tensors of a GGUF model."""
 
 from collections import Counter
+from collections.abc import Mapping
 
-from qtool.errors import Finding, counted, listing
+from qtool.errors import Finding, QtoolError, counted, listing
 from qtool.formats.gguf.values import plain_values
 from qtool.layouts.producers.gguf import mixes
+from qtool.layouts.producers.gguf.mixer import Mixer
 from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
 from qtool.models.architectures import ARCHITECTURES
 from qtool.planning.model import PreparedModel
@@ -21,7 +23,7 @@ def mixed_types(
     mix, tensors = mixes.mix_named(name or "Q8_0"), model.tensors
     values, findings = plain_values(model.keys), []
     shapes = {tensor.name: tensor.shape for tensor in tensors.values()}
-    wanted = mixes.Mixer(mix, shapes, values, calibrated).types()
+    wanted = Mixer(mix, shapes, values, calibrated).types()
     wanted = {tensor: type for tensor, type in wanted.items() if tensors[tensor].real}
     if pure:
         wanted = dict.fromkeys(wanted, mix.type)
@@ -51,3 +53,15 @@ def mixed_types(
     if name:  # encoding blocks again as the same type could only lose
         types = {tensor: type for tensor, type in types.items() if type != tensors[tensor].type}
     return types, findings
+
+
+def refuse_uncalibrated(types: Mapping[str, str | None]) -> None:
+    """Given each tensor's type in a run without statistics, refuse those that need some."""
+    needy = {name: type for name, type in types.items() if mixes.needs_statistics(name, type)}
+    if needy:
+        names = ", ".join(sorted(set(map(str, needy.values()))))
+        raise QtoolError(
+            "usage",
+            f"{names} would ruin the model without statistics ({listing(needy)}); give "
+            "--calibration a file from `qtool calibrate`, or an imatrix",
+        )

@@ -68,6 +68,10 @@ def wanted_settings(
             if settings.shape:
                 _warn_if_reordered(tensor, settings.shape, notes)
             wanted[model.prefix + tensor.name] = settings
+    if output.destination.is_gguf and not calibrated:
+        from qtool.planning.mixing import refuse_uncalibrated
+
+        refuse_uncalibrated({name: settings.type for name, settings in wanted.items()})
     return wanted
 
 

@@ -10,6 +10,7 @@ from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.extras import optional_package
 from qtool.kernels.block_structs import BLOCK_STRUCTS, block_part
+from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 from qtool.kernels.dtypes import CARRIERS, FLOAT4
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.operands import Data, Overflow, Piece, Shape
@@ -39,7 +40,7 @@ class Blocks(Array):
         return (*[1] * (len(self.shape) - 1), self.block.values)
 
     def unpacked(self) -> Scaled | None:
-        """The same values as codes with a scale for each group, if qtool writes the type."""
+        """The same values as codes with a scale for each group, if each has a code of its own."""
         if (struct := BLOCK_STRUCTS.get(self.type)) is None:
             return None
         return Scaled(
@@ -61,39 +62,47 @@ class Blocks(Array):
     ) -> tuple[Data, int]:
         blocks, wanted = _covering(self.data, self.block.nbytes, box, self.block.values)
         aligned = not wanted.start and not wanted.stop % self.block.values
-        if aligned and (fused := self._by_kernel(blocks, dtype, overflow, out)):
-            return fused
-        values = self._as_float32(blocks)[..., wanted]
+        if aligned:
+            fused = kernels.decode_ggml(
+                blocks, self.block, grid_of(self.type), dtype, overflow, out
+            )
+            if fused:
+                return fused
+        values = decoded_blocks(blocks, self.block)[..., wanted]
         return kernels.decode(Piece(values, "float32"), dtype, overflow, out)
 
-    def _by_kernel(
-        self, blocks: Data, dtype: str, overflow: Overflow, out: Data | None
-    ) -> tuple[Data, int] | None:
-        return kernels.decode_ggml(blocks, self.block, grid_of(self.type), dtype, overflow, out)
 
-    def _as_float32(self, blocks: Data) -> Data:
-        if native := self._by_kernel(blocks, "float32", "inf", None):
-            return native[0]
-        name, length, size = self.block
-        flat = np.ascontiguousarray(blocks).reshape(-1, size)
-        values = np.empty((len(flat), length), np.float32)
-        step = _STRIP // length
-        with np.errstate(all="ignore"):
-            for at in range(0, len(flat), step):
-                strip = flat[at : at + step]
-                decoded = _small(strip, name) if name in _SMALL else _by_package(strip, name)
-                values[at : at + step] = decoded.reshape(-1, length)
-        return values.reshape(*blocks.shape[:-1], -1)
+def decoded_blocks(blocks: Data, block: BlockType) -> Data:
+    """The float32 values of rows of blocks."""
+    name, length, size = block
+    if native := kernels.decode_ggml(blocks, block, grid_of(name)):
+        return native[0]
+    flat = np.ascontiguousarray(blocks).reshape(-1, size)
+    values = np.empty((len(flat), length), np.float32)
+    step = _STRIP // length
+    with np.errstate(all="ignore"):
+        for at in range(0, len(flat), step):
+            strip = flat[at : at + step]
+            decoded = _small(strip, name) if name in _SMALL else _by_package(strip, name)
+            values[at : at + step] = decoded.reshape(-1, length)
+    return values.reshape(*blocks.shape[:-1], -1)
+
+
+@cache
+def points_of(type: str) -> Data:
+    """The int8 codebook of one of IQ1 to IQ3, flat, from the `gguf` package."""
+    decoder = getattr(optional_package("gguf", purpose=f"the type {type}").quants, type)
+    decoder.init_grid()
+    points: Data = decoder.grid.astype(np.int8).ravel()
+    return points
 
 
 @cache
 def grid_of(type: str) -> Data:
-    """The points that a type's codes index, as `decode_ggml` takes them, from the package."""
-    if not type.startswith(("IQ1", "IQ2", "IQ3")):
+    """The points that a type's codes index, as `decode_ggml` takes them."""
+    if type not in CODEBOOK_STRUCTS:
         return np.empty(0, np.int8)
-    decoder = getattr(optional_package("gguf").quants, type)
-    decoder.init_grid()
-    points: Data = decoder.grid.astype(np.int8).ravel()
+    points = points_of(type)
     return np.concatenate([8 * points + 1, 8 * points - 1]) if type[2] == "1" else points
 
 

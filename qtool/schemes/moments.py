@@ -1,46 +1,56 @@
 """What calibration measured of a weight matrix, and from that what its rounding errors cost.
 
 An error `e` in one row of the matrix changes that row's output by `e H e` in mean square, where
-`H`, the Hessian, holds the second moments of the matrix's inputs. Correlations between inputs are
-kept only within spans of `SPAN` neighbouring columns, so `H` is block-diagonal.
+`H`, the Hessian, holds the second moments of the matrix's inputs. All of `H` would be too large to
+store. So correlations are kept in full only within spans of `SPAN` neighbouring columns, and
+between spans only along the strongest directions.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import product
 
 import numpy as np
 
-from qtool import kernels
 from qtool.arrays import Array, Box, whole
 from qtool.errors import QtoolError
 from qtool.kernels.groups import SPAN as SPAN
-from qtool.kernels.groups import Feedback
 from qtool.kernels.operands import Data, Shape
 
-#: The measured correlations are multiplied by this. In full they overfit the calibration text.
-SHRINKAGE = 0.9
-#: This share of the mean of the Hessian's diagonal is added to each of its entries.
-DAMPING = 0.2
+#: Without feedback, this share of the mean of the Hessian's diagonal is added to each entry.
+_DAMPING = 0.2
 #: In that mean, no entry counts for more than this many times the median. Otherwise a few huge
 #: inputs would raise the damping until all the other inputs looked alike.
 _MOST_MEDIANS = 30
+#: Very wide rows use only their first directions, so that these take no more values than this.
+_MOST_DIRECTION_VALUES = 1 << 21
+#: Feedback along a transposed matrix's whole rows needs all of it in memory at once.
+_LARGEST_TRANSPOSED = 1 << 22
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Moments:
     """Statistics of a matrix `[outputs, inputs]`, or of a stack of them, as lazy real arrays.
 
-    The Hessian is `H[i, j] = correlation[i, j] * sqrt(diagonal[i] * diagonal[j])`.
-    For a stack, each array has the stack's leading axes too, or none if the matrices share it.
-    A matrix whose diagonal is all 0 has no statistics, and is quantized as if uncalibrated.
+    The Hessian is `H[i, j] = correlation[i, j] * sqrt(diagonal[i] * diagonal[j])`, plus the part
+    of the `heavy` tokens. For a stack, each array has the stack's leading axes too, or none if the
+    matrices share it. A matrix whose diagonal is all 0 has no statistics, and is quantized as if
+    uncalibrated.
     """
 
     diagonal: Array  # [inputs]: the mean square of each input
-    correlation: Array | None = None  # [spans, SPAN, SPAN], symmetric; the last span is padded
+    #: [spans, SPAN, SPAN], symmetric, with the last span padded; or [1, inputs, inputs].
+    correlation: Array | None = None
     sensitivity: Array | None = None  # [outputs]: the mean square of the loss's gradient
     transposed: bool = False  # whether the tensor is stored as [inputs, outputs]
+    #: [inputs, rank], the strongest first. `directions @ directions.T` correlates different spans.
+    directions: Array | None = None
+    #: [tokens, inputs]: weighted inputs of the tokens that matter most. H has `heavy.T @ heavy`.
+    heavy: Array | None = None
+    #: [spans, SPAN, SPAN]: the correlations of the outputs' gradients, within spans of rows.
+    row_correlation: Array | None = None
+    #: How many tokens were measured. The fewer, the less their correlations are trusted.
+    tokens: int = 16384
 
     @property
     def input_axis(self) -> int:
@@ -49,6 +59,35 @@ class Moments:
     @property
     def output_axis(self) -> int:
         return -1 if self.transposed else -2
+
+    @property
+    def inputs(self) -> int:
+        return self.diagonal.shape[-1]
+
+    @property
+    def has_all_correlations(self) -> bool:
+        return self.correlation is not None and self.correlation.shape[-1] > SPAN
+
+    @property
+    def joins_spans(self) -> bool:
+        """Whether errors are fed back over the whole row, and not only within each span."""
+        if self.has_all_correlations:
+            return True
+        outputs = self.sensitivity.shape[-1] if self.sensitivity else 1
+        is_too_large = self.transposed and self.inputs * outputs > _LARGEST_TRANSPOSED
+        return bool(self.correlation and (self.directions or self.heavy)) and not is_too_large
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether errors are fed back between the rows of a span, too."""
+        return bool(self.row_correlation and self.sensitivity) and self.joins_spans
+
+    def feedback_unit(self, rank: int) -> Shape:
+        """In a tensor of so many axes, the shape of the values that pass errors to each other."""
+        unit = [1] * rank
+        unit[self.input_axis] = self.inputs if self.joins_spans else SPAN
+        unit[self.output_axis] = SPAN if self.joins_rows else 1
+        return tuple(unit)
 
     def upright(self, data: Data) -> Data:
         """A view of stored matrices as `[outputs, inputs]`. Applied again, it gives them back."""
@@ -59,10 +98,14 @@ class Moments:
         outputs = inputs = -1  # nothing fits a tensor that is not a matrix
         if len(shape) >= 2:
             outputs, inputs = shape[self.output_axis], shape[self.input_axis]
+        is_whole = self.correlation and self.correlation.shape[-1] != SPAN
         expected = (
             (self.diagonal, (inputs,)),
-            (self.correlation, (-(-inputs // SPAN), SPAN, SPAN)),
+            (self.correlation, (1, inputs, inputs) if is_whole else _span_shape(inputs)),
             (self.sensitivity, (outputs,)),
+            (self.directions, (inputs, *(self.directions or self.diagonal).shape[-1:])),
+            (self.heavy, (*(self.heavy or self.diagonal).shape[-2:-1], inputs)),
+            (self.row_correlation, _span_shape(outputs)),
         )
         for array, for_one_matrix in expected:
             if array and array.shape not in (for_one_matrix, (*shape[:-2], *for_one_matrix)):
@@ -70,9 +113,13 @@ class Moments:
                 raise QtoolError("shape", message)
 
 
+def _span_shape(length: int) -> Shape:
+    return -(-length // SPAN), SPAN, SPAN
+
+
 @dataclass(frozen=True, slots=True)
 class MatrixMoments:
-    """The moments of a single matrix, read and checked, in the forms that fitting uses."""
+    """The moments of a single matrix, read and checked."""
 
     moments: Moments
     index: Shape  # the matrix's place in its stack; empty if the tensor is one matrix
@@ -87,47 +134,72 @@ class MatrixMoments:
         return values
 
     def diagonal(self) -> Data:
-        return self._read(self.moments.diagonal, whole(self.moments.diagonal.shape[-1:]))
+        """Without the part of the heavy tokens."""
+        return self._read(self.moments.diagonal, whole((self.moments.inputs,)))
+
+    def mean_squares(self) -> Data:
+        """The Hessian's diagonal, with that part."""
+        squares: Data = self.diagonal() + np.square(self.heavy()).sum(0)
+        return squares
 
     def sensitivity(self, rows: slice) -> Data:
         if self.moments.sensitivity is None:
             return np.ones(rows.stop - rows.start, np.float32)
         return self._read(self.moments.sensitivity, (rows,))
 
-    def correlation(self, span: int) -> Data:
+    def heavy(self) -> Data:
+        if (heavy := self.moments.heavy) is None or not heavy.size:
+            return np.zeros((0, self.moments.inputs), np.float32)
+        return self._read(heavy, whole(heavy.shape[-2:]))
+
+    def directions(self) -> Data:
+        directions, inputs = self.moments.directions, self.moments.inputs
+        if directions is None or not directions.size or self.moments.has_all_correlations:
+            return np.zeros((inputs, 0), np.float32)
+        rank = min(directions.shape[-1], max(_MOST_DIRECTION_VALUES // inputs, 1))
+        return self._read(directions, whole((inputs, rank)))
+
+    def correlation(self, span: slice) -> Data:
         """The correlations between the inputs of one span, with ones on the diagonal."""
         assert self.moments.correlation
-        size = min(SPAN, self.moments.diagonal.shape[-1] - span * SPAN)
-        box = slice(span, span + 1), slice(0, SPAN), slice(0, SPAN)
-        values: Data = self._read(self.moments.correlation, box)[0, :size, :size].copy()
+        if self.moments.has_all_correlations:
+            return self.whole_correlation(span)[:, span]
+        return self._span_of(self.moments.correlation, span)
+
+    def whole_correlation(self, span: slice) -> Data:
+        """The correlations between the inputs of one span and all inputs, if those are known."""
+        assert self.moments.correlation
+        box = slice(0, 1), span, slice(0, self.moments.inputs)
+        values: Data = self._read(self.moments.correlation, box)[0].copy()
+        np.fill_diagonal(values[:, span], 1)
+        return values
+
+    def row_correlation(self, span: slice) -> Data:
+        assert self.moments.row_correlation
+        return self._span_of(self.moments.row_correlation, span)
+
+    def _span_of(self, array: Array, span: slice) -> Data:
+        number, size = span.start // SPAN, span.stop - span.start
+        box = slice(number, number + 1), slice(0, size), slice(0, size)
+        values: Data = self._read(array, box)[0].copy()
         np.fill_diagonal(values, 1)
         return values
 
     def column_weights(self) -> Data | None:
         """The damped diagonal, scaled to lie above 0 and up to 1. None if nothing was measured."""
-        diagonal = self.diagonal()
-        if not diagonal.any():
+        if not self.diagonal().any():
             return None
-        weights = diagonal / diagonal.max()
-        capped = np.minimum(weights, _MOST_MEDIANS * np.median(weights[weights > 0]))
-        damping = np.float32(max(DAMPING * capped.mean(dtype=np.float64), 1e-12))
+        squares = self.mean_squares()
+        weights = squares / squares.max()
+        damping = np.float32(max(_DAMPING * robust_mean(weights), 1e-12))
         damped: Data = (weights + damping) / (1 + damping)
         return damped
 
-    def feedback(self, span: int) -> Feedback | None:
-        """One span's Hessian, factored for rounding. None if it is unknown or nearly singular."""
-        return _factored(self, span) if self.moments.correlation else None
 
-
-@lru_cache(128)  # at most 16 MB; every piece of a matrix needs the same factors
-def _factored(matrix: MatrixMoments, span: int) -> Feedback | None:
-    if (weights := matrix.column_weights()) is None:
-        return None
-    columns, diagonal = slice(span * SPAN, (span + 1) * SPAN), matrix.diagonal()
-    roots = np.sqrt(diagonal[columns] / diagonal.max() * np.float32(SHRINKAGE))
-    hessian = matrix.correlation(span) * np.outer(roots, roots)
-    np.fill_diagonal(hessian, weights[columns])
-    return kernels.plan_feedback(hessian)
+def robust_mean(squares: Data) -> float:
+    """The mean of mean squares, some of them above 0, in which a few huge ones count for little."""
+    most = _MOST_MEDIANS * np.median(squares[squares > 0])
+    return float(np.minimum(squares, most).mean(dtype=np.float64))
 
 
 def stack_box(index: Shape) -> Box:
@@ -147,10 +219,11 @@ def matrices(moments: Moments, box: Box) -> Iterator[tuple[Shape, MatrixMoments]
     return ((within, MatrixMoments(moments, index)) for within, index in matrix_indices(box))
 
 
-def spans(columns: slice) -> Iterator[tuple[int, slice]]:
-    """For each span of these columns: its number in the matrix, and its place in the columns.
+def spans(lines: slice) -> list[slice]:
+    """The spans of some rows or columns, which must start where a span does."""
+    return [slice(at, min(at + SPAN, lines.stop)) for at in range(lines.start, lines.stop, SPAN)]
 
-    The columns must start where a span does.
-    """
-    for start in range(0, columns.stop - columns.start, SPAN):
-        yield (columns.start + start) // SPAN, slice(start, start + SPAN)
+
+def shifted(span: slice, start: int) -> slice:
+    """Where a span lies in data that begins at `start`."""
+    return slice(span.start - start, span.stop - start)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from qtool.errors import QtoolError, suggest
 from qtool.kernels.block_structs import BLOCK_STRUCTS
+from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 from qtool.kernels.dtypes import E8M0, FLOAT4, FLOAT8, NF4, OUTPUT_FLOATS, integer_bits
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.operands import Rounding
@@ -43,11 +44,9 @@ def _integer(name: str) -> QType:
     return QType(name, name, blocks, asymmetric=name.startswith("u"))
 
 
-def _ggml(name: str) -> QType:
+def _ggml(name: str, element: str) -> QType:
     block = BLOCKS[name]
-    return QType(
-        name, BLOCK_STRUCTS[name].element, block.values, has_zero_point=False, block_type=block
-    )
+    return QType(name, element, block.values, has_zero_point=False, block_type=block)
 
 
 TYPES = {
@@ -67,7 +66,9 @@ TYPES = {
         QType("mxfp4", FLOAT4, 32, has_zero_point=False, scale_format=E8M0),
         QType("mxfp8", "float8_e4m3fn", 32, has_zero_point=False, scale_format=E8M0),
         QType("nvfp4", FLOAT4, 16, has_zero_point=False, scale_format="float8_e4m3fn"),
-        *map(_ggml, BLOCK_STRUCTS),
+        *(_ggml(name, struct.element) for name, struct in BLOCK_STRUCTS.items()),
+        # The values of these have no codes of their own, so the element only tells their precision.
+        *(_ggml(name, "int3" if name.startswith("IQ3") else "int2") for name in CODEBOOK_STRUCTS),
     )
 }
 

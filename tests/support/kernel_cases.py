@@ -11,6 +11,7 @@ from qtool import kernels
 from qtool.arrays import InMemory, whole
 from qtool.kernels import Binary, Blocking, Piece, Scaling, linear
 from qtool.kernels.block_structs import BLOCK_STRUCTS
+from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 from qtool.kernels.dtypes import (
     CARRIERS,
     FLOAT4,
@@ -23,6 +24,7 @@ from qtool.kernels.dtypes import (
 from qtool.kernels.ggml import BLOCKS, BlockType
 from qtool.kernels.grid import blocks_touched
 from qtool.schemes.fitting.candidates import block_search, group_search, levels_of
+from qtool.schemes.fitting.codebook_blocks import codebook_search
 from qtool.schemes.ggml import Blocks
 
 SOURCES = [name for name, carrier in CARRIERS.items() if carrier.kind != "c"]
@@ -241,6 +243,31 @@ def fit_groups(rng):
     return partial(kernels.fit_groups, awkward_rows(rng, columns), misplaced(rng, weights), search)
 
 
+def fit_codebook(rng):
+    search = codebook_search(pick(rng, [*CODEBOOK_STRUCTS])).search
+    search = search._replace(tries=search.tries[[0, -1]])  # two show all that more would
+    has_shares = rng.random() < 0.5
+    columns = 256 * (1 if has_shares else pick(rng, [1, 2]))
+    weights = (rng.random(columns) ** pick(rng, [0, 1, 8]) + 1e-6).astype(np.float32)
+    values = np.clip(awkward_rows(rng, columns), -1e6, 1e6)  # larger ones are refused
+    shares = (rng.standard_normal((256, 256)) / 30).astype(np.float32) if has_shares else None
+    sizes = np.full(columns, 0.003, np.float32)
+    return partial(kernels.fit_codebook, misplaced(rng, values), weights, sizes, search, shares)
+
+
+def add_product(rng):
+    rows, depth, columns = (pick(rng, [0, 1, 3, 16, 21, 21, 270]) for _ in range(3))
+    shapes = (rows, depth), (depth, columns), (rows, columns)
+    left, right, start = (rng.standard_normal(shape).astype(np.float32) for shape in shapes)
+
+    def call(left, right):
+        out = start.copy()
+        kernels.add_product(left, right, out)
+        return out
+
+    return partial(call, misplaced(rng, left), misplaced(rng, right))
+
+
 def second_moments(rng, size):
     """Those of correlated inputs of unequal sizes, or now and then of too few of them."""
     inputs = rng.standard_normal((pick(rng, [1, 3, 3, 3]) * size // 2 + 1, size)) + pick(
@@ -352,6 +379,8 @@ KERNELS = [
     round_scale,
     search,
     fit_groups,
+    fit_codebook,
+    add_product,
     plan_feedback,
     round_groups,
     pack_rows,

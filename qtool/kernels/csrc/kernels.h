@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bits.h"
+#include "codebooks.h"
 #include "decode.h"
 #include "encode.h"
 #include "feedback.h"
@@ -12,6 +13,7 @@
 #include "groups.h"
 #include "linear.h"
 #include "palette.h"
+#include "products.h"
 #include "ranges.h"
 #include "scales.h"
 #include "search.h"
@@ -40,6 +42,8 @@ static void run_kernel(Call *call) {
         {"fit_groups", fit_groups},
         {"round_groups", round_groups},
         {"plan_feedback", plan_feedback},
+        {"add_product", add_product},
+        {"fit_codebook", fit_codebook},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);
 }

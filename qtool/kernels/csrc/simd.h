@@ -7,7 +7,7 @@
  *   split_words(two, low, high)            the halves of every lane
  *   any                                    whether a mask has a true lane
  *   lesser(a, b), greater(a, b)            a if a < b (or a > b), else b
- *   greater_ints, _words, _doubles         the same for other lanes
+ *   greater_ints, _words, _doubles         the same for other lanes, as is lesser_ints
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
  *   highest                                the greatest lane
  *   one_of_eight(table, index)             table[index % 8], for each lane

@@ -45,6 +45,7 @@ INLINE void store_f16(void *to, Floats value) {
 
 INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Ints lesser_ints(Ints a, Ints b) { return (Ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE Words greater_words(Words a, Words b) {
     return (Words)_mm256_max_epu16((__m256i)a, (__m256i)b);

@@ -43,6 +43,7 @@ INLINE void store_f16(void *to, Floats value) {
 /* FMIN and FMAX treat NaN and the two zeros differently from x86. */
 INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
+INLINE Ints lesser_ints(Ints a, Ints b) { return (Ints)vminq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return (Ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE Words greater_words(Words a, Words b) {
     return (Words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b);

@@ -49,6 +49,7 @@ INLINE Words greater_words(Words a, Words b) {
 }
 INLINE Floats lesser(Floats a, Floats b) { return pick(a < b, a, b); }
 INLINE Floats greater(Floats a, Floats b) { return pick(a > b, a, b); }
+INLINE Ints lesser_ints(Ints a, Ints b) { return pick_ints(a < b, a, b); }
 INLINE Ints greater_ints(Ints a, Ints b) { return pick_ints(a > b, a, b); }
 
 INLINE Doubles greater_doubles(Doubles a, Doubles b) {

@@ -24,6 +24,14 @@ def _accumulated(start: Data, factors: Data, terms: Data) -> Data:
 
 
 @np.errstate(all="ignore")
+def add_product(left: Data, right: Data, out: Data) -> None:
+    for start in range(0, len(out), _ROWS):
+        rows = slice(start, start + _ROWS)
+        for factors, terms in zip(left[rows].T, right, strict=True):
+            out[rows] += factors[:, None] * terms
+
+
+@np.errstate(all="ignore")
 def plan_feedback(moments: Data, feedback: Feedback) -> bool:
     size = len(moments)
     left, waiting = moments.diagonal().copy(), np.arange(size)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from qtool.errors import QtoolError, blame, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS
+from qtool.layouts.producers.gguf.mixes import needs_statistics
 from qtool.models.roles import is_expert
 from qtool.planning.budget.costs import Trial
 from qtool.planning.builder import Declined, PlanBuilder
+from qtool.planning.mixing import refuse_uncalibrated
 from qtool.planning.model import PreparedModel
 from qtool.planning.requests import Wanted
 from qtool.schemes.moments import Moments
@@ -116,6 +118,10 @@ class OptionFinder:
     def _option_of_type(self, tensor: Tensor, given: Settings, type: str) -> StorageOption | None:
         block = TYPES[type].block_type if type in TYPES else None
         if block and (not tensor.shape or tensor.shape[-1] % block.values):
+            return None
+        if needs_statistics(tensor.name, type) and not self._moments:
+            if not self._offers_floats:
+                refuse_uncalibrated({tensor.name: type})
             return None
         return self._option(tensor, self._with_type(given, type))
 

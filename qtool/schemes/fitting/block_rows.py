@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from qtool.kernels.operands import Data
+from qtool.schemes.fitting.feedback import Rounds, Span
 from qtool.schemes.fitting.tally import Loss
-from qtool.schemes.moments import MatrixMoments
 
 #: How hard to search for scales. "cover" takes the one that just covers a group's values, "plain"
 #: searches under guessed weights, and "calibrated" searches more widely under measured ones.
@@ -17,16 +17,17 @@ class RowsToEncode(NamedTuple):
 
     type: str  # GGML's name, such as Q4_K
     values: Data  # finite float32 [rows, columns]
-    columns: slice  # where those lie in the matrix; with `moments`, they start where a span does
     peak: float  # no value has a larger magnitude
     weights: Data  # float32 [columns], up to 1: what a squared error costs in each
     effort: Effort
-    moments: MatrixMoments | None  # given if rounding errors are to be fed back to other columns
+    span: Span | None  # given if the values are one span, within which errors are to be fed back
 
 
 class EncodedRows(NamedTuple):
     blocks: Data  # uint8 [rows, bytes]
-    losses: list[Loss]  # of parts that together are all the values
+    loss: Loss | None = None  # if the encoder learns it anyway
 
 
-BlockEncoder = Callable[[RowsToEncode], EncodedRows]
+class BlockEncoder(NamedTuple):
+    encode: Callable[[RowsToEncode], EncodedRows]
+    rounds: Rounds

@@ -5,6 +5,7 @@ cuts a tensor into pieces, refuses values that are not finite, and finds the col
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,18 +13,25 @@ from qtool import kernels
 from qtool.arrays import Array, Box, pieces
 from qtool.arrays.boxes import extent, relative, replace_axis, widened_to
 from qtool.kernels.block_structs import BLOCK_STRUCTS
+from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Data, Piece, Shape
-from qtool.schemes.fitting import scalar_blocks
-from qtool.schemes.fitting.block_rows import BlockEncoder, Effort, RowsToEncode
+from qtool.schemes.fitting import codebook_blocks, scalar_blocks
+from qtool.schemes.fitting.block_rows import BlockEncoder, Effort, EncodedRows, RowsToEncode
+from qtool.schemes.fitting.feedback import Span, round_in_turn
+from qtool.schemes.fitting.fitter import encoding_unit
 from qtool.schemes.fitting.guessing import guessed_weights
 from qtool.schemes.fitting.refusals import infinity_error, nan_error
-from qtool.schemes.fitting.tally import Tally
-from qtool.schemes.moments import SPAN, MatrixMoments, matrix_indices
+from qtool.schemes.fitting.tally import Loss, Tally
+from qtool.schemes.ggml import decoded_blocks
+from qtool.schemes.moments import MatrixMoments, matrix_indices, shifted
 from qtool.schemes.recipe import Recipe
 
 #: The encoder of each GGML type that qtool writes. Each of these has a row in `TYPES` too.
-ENCODERS: dict[str, BlockEncoder] = dict.fromkeys(BLOCK_STRUCTS, scalar_blocks.encode)
+ENCODERS = {
+    **dict.fromkeys(BLOCK_STRUCTS, BlockEncoder(scalar_blocks.encode, rounds="values")),
+    **dict.fromkeys(CODEBOOK_STRUCTS, BlockEncoder(codebook_blocks.encode, rounds="vectors")),
+}
 
 
 class EncodedBlocks(Array):
@@ -33,9 +41,12 @@ class EncodedBlocks(Array):
 
     def __init__(self, source: Array, recipe: Recipe, tally: Tally | None) -> None:
         self.block = block = BLOCKS[recipe.qtype.name]
+        if recipe.moments and recipe.moments.transposed:
+            # Blocks run along the last axis, so the moments of a transposed matrix are of no use.
+            recipe = replace(recipe, moments=None)
         self.source, self.recipe, self.tally = source, recipe, tally
         #: The shape of the values that must be encoded together.
-        self.unit = (*recipe.block_shape[:-1], SPAN if recipe.feeds_back else block.values)
+        self.unit = encoding_unit(source.shape, recipe.block_shape, recipe)
         *rows, length = source.shape
         super().__init__((*rows, length // block.values * block.nbytes), "uint8")
 
@@ -61,43 +72,60 @@ class EncodedBlocks(Array):
 
     def read(self, box: Box) -> Data:
         wanted = self._values_of(box)
-        values, columns, encoded_box = (
-            self.source.values(wanted),
-            wanted[-1],
-            self._bytes_of(wanted),
-        )
+        values, encoded_box = self.source.values(wanted), self._bytes_of(wanted)
         peak = _finite_peak(values)
         if values.ndim == 1:
-            stack = [self._encoded(values[None], columns, (), peak)]
+            stack = [self._encoded(values[None], (slice(0, 1), wanted[0]), (), peak)]
         else:
             stack = [
-                self._encoded(values[within], columns, index, peak)
+                self._encoded(values[within], (wanted[-2], wanted[-1]), index, peak)
                 for within, index in matrix_indices(wanted)
             ]
         blocks = stack[0] if len(stack) == 1 else np.stack(stack)
         return blocks.reshape(extent(encoded_box))[relative(box, encoded_box)]
 
-    def _encoded(self, values: Data, columns: slice, index: Shape, peak: float) -> Data:
-        """The blocks of some rows of the matrix that lies at `index` in the source's stack."""
-        recipe, moments = self.recipe, self.recipe.moments
-        # Blocks run along the last axis, so the moments of a transposed matrix are of no use.
-        matrix = MatrixMoments(moments, index) if moments and not moments.transposed else None
+    def _encoded(self, values: Data, place: tuple[slice, slice], index: Shape, peak: float) -> Data:
+        """The blocks of the values at a place in the matrix at `index` of the source's stack."""
+        recipe = self.recipe
+        matrix = recipe.moments and MatrixMoments(recipe.moments, index)
         measured = matrix.column_weights() if matrix else None
         weights = guessed_weights(self.source, index) if measured is None else measured
         effort: Effort = "plain" if measured is None else "calibrated"
         rows = RowsToEncode(
             type=self.block.name,
             values=values,
-            columns=columns,
             peak=peak,
-            weights=weights[columns],
+            weights=weights[place[1]],
             effort=effort if recipe.method == "mse" else "cover",
-            moments=matrix if recipe.feeds_back else None,
+            span=None,
         )
-        blocks, losses = ENCODERS[rows.type](rows)
+        if matrix and measured is not None and recipe.feeds_back:
+            blocks, loss = self._encoded_with_feedback(rows, place, matrix)
+        else:
+            blocks, loss = ENCODERS[rows.type].encode(rows)
         if self.tally:
-            self.tally.parts.extend(losses)
+            self.tally.parts.append(loss or _loss(values, decoded_blocks(blocks, self.block)))
         return blocks
+
+    def _encoded_with_feedback(
+        self, rows: RowsToEncode, place: tuple[slice, slice], matrix: MatrixMoments
+    ) -> EncodedRows:
+        encoder = ENCODERS[rows.type]
+        blocks = np.empty(extent(self._bytes_of(place)), np.uint8)
+
+        def round_span(which: Data | slice, span: Span, targets: Data) -> Data:
+            own, _ = encoder.encode(rows._replace(values=targets, weights=span.weights, span=span))
+            (columns,) = self._bytes_of((shifted(span.columns, place[1].start),))
+            blocks[which, columns] = own
+            return decoded_blocks(own, self.block)
+
+        decoded = round_in_turn(rows.values, place, matrix, encoder.rounds, round_span)
+        return EncodedRows(blocks, _loss(rows.values, decoded) if self.tally else None)
+
+
+def _loss(values: Data, decoded: Data) -> Loss:
+    sums = kernels.error_sums(Piece(values, "float32"), Piece(decoded, "float32"))
+    return Loss(sums.aa, sums.dd)
 
 
 def _finite_peak(values: Data) -> float:

@@ -13,10 +13,12 @@ import numpy as np
 from qtool import kernels
 from qtool.arrays import Box, extent, grid_shape
 from qtool.kernels.dtypes import CARRIERS
-from qtool.kernels.operands import Codes, Data, Scaling
+from qtool.kernels.groups import GroupSearch, Levels
+from qtool.kernels.operands import Codes, Data, Piece, Scaling
 from qtool.schemes.fitting.candidates import group_search, levels_of
+from qtool.schemes.fitting.feedback import Span, round_in_turn
 from qtool.schemes.fitting.minmax import FittedScales
-from qtool.schemes.moments import matrices, spans
+from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, shifted, spans
 from qtool.schemes.recipe import Recipe
 
 
@@ -30,6 +32,14 @@ def can_fit(recipe: Recipe) -> bool:
     assert recipe.moments
     is_in_one_row = prod(recipe.block_shape) == recipe.block_shape[recipe.moments.input_axis]
     return recipe.has_levels and is_in_one_row
+
+
+def fits_in_turn(recipe: Recipe) -> bool:
+    """Whether `fit` chooses each span's scales once it knows what earlier spans left to it."""
+    moments = recipe.moments
+    if not (moments and moments.joins_spans and recipe.feeds_back and can_fit(recipe)):
+        return False
+    return SPAN % prod(recipe.block_shape) == 0
 
 
 def weights_in(box: Box, recipe: Recipe) -> Data:
@@ -74,24 +84,87 @@ def fit(
             if plain.zero_point is not None:
                 zero_point[index] = plain.zero_point[index]
             continue
-        rows, weights = moments.upright(values[index]), weights[box[moments.input_axis]]
-        if padding := -len(weights) % length:  # a row's last group may be short
-            rows, weights = np.pad(rows, ((0, 0), (0, padding))), np.pad(weights, (0, padding))
-        found = kernels.fit_groups(rows, weights, search)
-        scale[index] = moments.upright(np.where(found.scale == 0, np.float32(1), found.scale))
-        zero_point[index] = moments.upright(found.offset)
+        rows, place = moments.upright(values[index]), _place(box, moments)
+        if fits_in_turn(recipe) and rows.shape[1] == moments.inputs:
+            found = _fitted_in_turn(rows, place, matrix, search, recipe)
+        else:
+            found = _fitted(rows, weights[place[1]], search)
+        scale[index], zero_point[index] = map(moments.upright, found)
     return FittedScales(scale, zero_point if recipe.fits_zero_point else None)
 
 
-def round_with_feedback(values: Data, box: Box, scaling: Scaling, recipe: Recipe) -> Codes:
-    """The codes of finite values, each of which makes up for the errors before it in its span.
+def _place(box: Box, moments: Moments) -> tuple[slice, slice]:
+    return box[moments.output_axis], box[moments.input_axis]
 
-    The box must hold whole spans.
+
+def _fitted(rows: Data, weights: Data, search: GroupSearch) -> tuple[Data, Data]:
+    """The scales and zero points of `[outputs, inputs]`."""
+    if padding := -len(weights) % search.length:  # a row's last group may be short
+        rows, weights = np.pad(rows, ((0, 0), (0, padding))), np.pad(weights, (0, padding))
+    found = kernels.fit_groups(rows, weights, search)
+    return np.where(found.scale == 0, np.float32(1), found.scale), found.offset
+
+
+def _fitted_in_turn(
+    rows: Data,
+    place: tuple[slice, slice],
+    matrix: MatrixMoments,
+    search: GroupSearch,
+    recipe: Recipe,
+) -> tuple[Data, Data]:
+    """The codes are dropped. Given these scales, `round_with_feedback` finds the same again."""
+    length = search.length
+    scale, zero_point = np.empty((2, len(rows), -(-rows.shape[1] // length)), np.float32)
+
+    def round_span(which: Data | slice, span: Span, targets: Data) -> Data:
+        groups = slice(span.columns.start // length, -(-span.columns.stop // length))
+        own_scale, own_zero_point = _fitted(targets, span.weights, search)
+        scale[which, groups], zero_point[which, groups] = own_scale, own_zero_point
+        return _rounded(
+            targets,
+            search.levels,  # which are counted from any fixed zero point
+            group_of=np.arange(targets.shape[1]) // length,
+            scale=own_scale * np.float32(search.unit),
+            zero_point=own_zero_point if recipe.fits_zero_point else None,
+            span=span,
+        )[1]
+
+    round_in_turn(rows, place, matrix, "values", round_span)
+    return scale, zero_point
+
+
+def _rounded(
+    targets: Data,
+    levels: Levels,
+    *,
+    group_of: Data,
+    scale: Data,
+    zero_point: Data | None,
+    span: Span | None,
+) -> tuple[Data, Data]:
+    """The index of each value's level, and the real value that this stands for."""
+    indices, _, _ = kernels.round_groups(
+        targets, levels, group_of, scale, zero_point, feedback=span and span.for_values
+    )
+    if levels.table is None:
+        decoded = indices + np.float32(levels.low)
+    else:
+        decoded = levels.table.take(indices)
+    if zero_point is not None:
+        decoded -= zero_point.astype(np.float32).take(group_of, 1)
+    with np.errstate(over="ignore"):
+        return indices, decoded * scale.take(group_of, 1)
+
+
+def round_with_feedback(values: Data, box: Box, scaling: Scaling, recipe: Recipe) -> Codes:
+    """The codes of finite values, each of which makes up for the errors of those before it.
+
+    The box must hold whole units of `Moments.feedback_unit`.
     """
     moments, element = recipe.moments, recipe.qtype.element
     assert moments
     levels, level_codes = levels_of(element)
-    blocking = scaling.blocking
+    blocking, place = scaling.blocking, _place(box, moments)
     # For each axis, the block that each of the box's indices lies in.
     block_of = [
         (np.arange(length) + offset) // size
@@ -99,6 +172,7 @@ def round_with_feedback(values: Data, box: Box, scaling: Scaling, recipe: Recipe
             values.shape, blocking.block_shape, blocking.offset, strict=True
         )
     ]
+    level_indices, decoded = np.empty(values.shape, np.uint8), np.empty(values.shape, np.float32)
 
     def by_row(parameter: Data, index: tuple[int, ...]) -> Data:
         """One matrix's parameters as `[outputs, groups]`, repeated where a block spans rows."""
@@ -106,25 +180,39 @@ def round_with_feedback(values: Data, box: Box, scaling: Scaling, recipe: Recipe
         rows: Data = moments.upright(parameter[in_grid])[block_of[moments.output_axis]]
         return rows
 
-    level_indices, signal, noise = np.empty(values.shape, np.uint8), 0.0, 0.0
-    for index, matrix in matrices(moments, box):
+    def round_matrix(index: tuple[int, ...], matrix: MatrixMoments) -> Data:
         scale = by_row(scaling.scale, index)
         zero_point = None if scaling.zero_point is None else by_row(scaling.zero_point, index)
         rows, out = moments.upright(values[index]), moments.upright(level_indices[index])
-        for span, within in spans(box[moments.input_axis]):
+
+        def round_columns(which: Data | slice, at: slice, targets: Data, span: Span | None) -> Data:
+            within = shifted(at, place[1].start)
             group_of = block_of[moments.input_axis][within]
-            groups = np.s_[:, group_of[0] : group_of[-1] + 1]
-            out[:, within], span_signal, span_noise = kernels.round_groups(
-                rows[:, within],
+            groups = which, slice(group_of[0], group_of[-1] + 1)
+            out[which, within], real = _rounded(
+                targets,
                 levels,
                 group_of=group_of - group_of[0],
                 scale=scale[groups],
                 zero_point=None if zero_point is None else zero_point[groups],
-                feedback=matrix.feedback(span),
+                span=span,
             )
-            signal, noise = signal + span_signal, noise + span_noise
+            return real
+
+        def round_span(which: Data | slice, span: Span, targets: Data) -> Data:
+            return round_columns(which, span.columns, targets, span)
+
+        if matrix.diagonal().any():
+            return round_in_turn(rows, place, matrix, "values", round_span)
+        parts = [(at, rows[:, shifted(at, place[1].start)]) for at in spans(place[1])]
+        return np.hstack([round_columns(slice(None), at, part, None) for at, part in parts])
+
+    for index, matrix in matrices(moments, box):
+        moments.upright(decoded[index])[...] = round_matrix(index, matrix)
     if levels.table is None:
         codes = level_indices + level_codes[0]
     else:
         codes = level_codes.take(level_indices)
-    return Codes(codes.view(CARRIERS[element]), nans=0, signal=signal, noise=noise)
+    sums = kernels.error_sums(Piece(values, "float32"), Piece(decoded, "float32"))
+    noise = np.inf if sums.mismatched else sums.dd
+    return Codes(codes.view(CARRIERS[element]), nans=0, signal=sums.aa, noise=noise)

@@ -2,10 +2,12 @@
 
 The prediction is half the sum, over the matrix's rows, of `sensitivity * e H e`, where `e` is the
 row's error and `H` the Hessian of `moments`. Without a sensitivity each row counts as 1, without
-correlations `H` is diagonal, and without any statistics it is the identity.
+correlations `H` is diagonal, and without any statistics it is the identity. Where the gradients'
+correlations are known, pairs of rows count too.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -14,15 +16,16 @@ import numpy as np
 
 from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
+from qtool.schemes.fitting.blocks import ENCODERS
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, spans, stack_box
+from qtool.schemes.fitting.feedback import plan_of, row_factors, row_hessian
+from qtool.schemes.fitting.hessians import Hessian
+from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, shifted, spans, stack_box
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import clip_blocks
 
 #: How many matrices of a stack a sample is drawn from.
 _SAMPLED_MATRICES = 4
-#: Pieces are this tall, so that each span's correlations are read only a few times.
-_ROWS_TOGETHER = 1024
 
 
 class _Sample(NamedTuple):
@@ -54,17 +57,27 @@ def predicted_kl(
     if rows is not None:
         for sample in _samples(reference.shape, moments, rows):
             errors = sample.rows_of(candidate) - sample.rows_of(reference)
-            costs = _row_costs(errors, sample.matrix, slice(0, errors.shape[1]))
+            costs = _row_costs(errors, sample.matrix)
             total += float(costs @ sample.sensitivities)
         return total / 2
     unit = [1] * len(reference.shape)
-    unit[moments.input_axis], unit[moments.output_axis] = SPAN, _ROWS_TOGETHER
+    unit[moments.input_axis], unit[moments.output_axis] = moments.inputs, SPAN
     for box in pieces(reference.shape, clip_blocks(tuple(unit), reference.shape)):
-        errors = candidate.values(box) - reference.values(box)
+        errors, outputs = candidate.values(box) - reference.values(box), box[moments.output_axis]
         for index, matrix in matrices(moments, box):
-            costs = _row_costs(moments.upright(errors[index]), matrix, box[moments.input_axis])
-            total += float(costs @ matrix.sensitivity(box[moments.output_axis]))
+            weighted = _weighted_rows(moments.upright(errors[index]), matrix, outputs)
+            total += float(_row_costs(weighted, matrix).sum())
     return total / 2
+
+
+def _weighted_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
+    """Rows whose plain costs add up to what these rows cost together."""
+    weighted: Data = errors * np.sqrt(matrix.sensitivity(outputs))[:, None]
+    for span in spans(outputs) if matrix.moments.joins_rows else ():
+        with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+            root = np.linalg.cholesky(row_hessian(matrix, span)).astype(np.float32)
+            weighted[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
+    return weighted
 
 
 def estimated_kls(source: Array, recipes: Sequence[Recipe], rows: int = 64) -> list[float]:
@@ -76,15 +89,29 @@ def estimated_kls(source: Array, recipes: Sequence[Recipe], rows: int = 64) -> l
     moments = measured or Moments(InMemory(np.ones(source.shape[-1], np.float32)))
     moments.check(source.shape)
     totals = np.zeros(len(recipes))
+    rounds = {ENCODERS[r.qtype.name].rounds if r.qtype.block_type else "values" for r in recipes}
     for sample in _samples(source.shape, moments, rows):
         values = sample.rows_of(source)
         stored = InMemory(moments.upright(values))
         sample_moments = measured and _unstacked(sample.matrix)
+        # While it is held, this one plan serves all the recipes.
+        plan = sample_moments and plan_of(MatrixMoments(sample_moments, ()), rounds)
         encoded = [encode(stored, _for_sample(r, stored, sample_moments), None) for r in recipes]
         errors = np.concatenate([moments.upright(each.load()) - values for each in encoded])
-        costs = _row_costs(errors, sample.matrix, slice(0, values.shape[1]))
-        totals += costs.reshape(len(recipes), -1) @ sample.sensitivities
+        del plan
+        costs = _row_costs(errors, sample.matrix).reshape(len(recipes), -1) @ sample.sensitivities
+        feeds_back = [recipe.feeds_back for recipe in recipes]
+        totals += costs * np.where(feeds_back, _share_left_by_rows(sample.matrix), 1)
     return [float(total) / 2 for total in totals]
+
+
+def _share_left_by_rows(matrix: MatrixMoments) -> float:
+    """The share of the cost that feedback between rows leaves, which a sample cannot show."""
+    if not (matrix.moments.joins_rows and matrix.moments.sensitivity):
+        return 1.0
+    outputs = slice(0, matrix.moments.sensitivity.shape[-1])
+    left = sum(row_factors(matrix, span).weights.sum(dtype=float) for span in spans(outputs))
+    return float(left / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
 
 
 def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recipe:
@@ -107,20 +134,29 @@ def _unstacked(matrix: MatrixMoments) -> Moments:
         diagonal=part_of(moments.diagonal, rank=1),
         correlation=moments.correlation and part_of(moments.correlation, rank=3),
         transposed=moments.transposed,
+        directions=moments.directions and part_of(moments.directions, rank=2),
+        heavy=moments.heavy and part_of(moments.heavy, rank=2),
+        tokens=moments.tokens,
     )
 
 
-def _row_costs(errors: Data, matrix: MatrixMoments, columns: slice) -> Data:
-    """`e H e` for each row `e` of the errors. Their columns must start where a span does."""
-    with np.errstate(all="ignore"):
-        scaled = errors * np.sqrt(matrix.diagonal()[columns])
-        total = np.zeros(len(errors))
-        for span, within in spans(columns):
-            part = scaled[:, within]
-            mixed = part @ matrix.correlation(span) if matrix.moments.correlation else part
-            # Correlations that were rounded for storage can make a cost slightly negative.
-            total += np.maximum(np.einsum("ij,ij->i", mixed, part), 0)
-    return total
+@np.errstate(all="ignore")
+def _row_costs(errors: Data, matrix: MatrixMoments) -> Data:
+    """`e H e` for each whole row `e` of the errors."""
+    total = np.zeros(len(errors))
+    if not matrix.diagonal().any():
+        return total
+    if not matrix.moments.correlation:
+        return total + np.square(errors) @ matrix.mean_squares()
+    hessian = Hessian(matrix)
+    along_directions = np.zeros((len(errors), hessian.rank), np.float32)
+    for span in spans(slice(0, errors.shape[1])):
+        part = errors[:, span]
+        # Correlations that were rounded for storage can make a cost slightly negative.
+        total += np.maximum(np.einsum("ij,ij->i", part @ hessian.own_part(span), part), 0)
+        along_directions += part @ hessian.shared_part(span)
+    costs: Data = (total + np.square(along_directions).sum(1)) * hessian.size
+    return costs
 
 
 def _samples(shape: Shape, moments: Moments, rows: int) -> Iterator[_Sample]:
@@ -128,7 +164,7 @@ def _samples(shape: Shape, moments: Moments, rows: int) -> Iterator[_Sample]:
     all_outputs = slice(0, shape[moments.output_axis])
     stack = [matrix for _, matrix in matrices(moments, whole(shape))] if prod(shape) else []
     importance = [
-        matrix.sensitivity(all_outputs).sum(dtype=float) * matrix.diagonal().sum(dtype=float)
+        matrix.sensitivity(all_outputs).sum(dtype=float) * matrix.mean_squares().sum(dtype=float)
         for matrix in stack
     ]
     chosen, matrix_weights = _systematic_sample(np.array(importance), _SAMPLED_MATRICES)

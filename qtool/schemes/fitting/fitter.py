@@ -21,7 +21,6 @@ from qtool.kernels.operands import Blocking, BlockRanges, Data, Operand, Scaling
 from qtool.schemes.fitting import calibrated, mse
 from qtool.schemes.fitting.minmax import FittedScales, minmax, nvfp4_tensor_scale
 from qtool.schemes.fitting.refusals import float16_scale_error, infinity_error, nan_error
-from qtool.schemes.moments import SPAN
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, code_dtype, one_block
@@ -33,11 +32,10 @@ _LARGEST_FLOAT16 = kernels.largest("float16")
 
 
 def encoding_unit(shape: Shape, block_shape: Shape, recipe: Recipe) -> Shape:
-    """The smallest shape that holds whole blocks and, if errors are fed back, whole spans."""
-    unit = list(block_shape)
+    """The smallest shape that holds whole blocks, and all that pass errors to each other."""
     if recipe.moments and recipe.feeds_back:
-        unit[recipe.moments.input_axis] = lcm(unit[recipe.moments.input_axis], SPAN)
-    return clip_blocks(tuple(unit), shape)
+        block_shape = tuple(map(lcm, block_shape, recipe.moments.feedback_unit(len(shape))))
+    return clip_blocks(block_shape, shape)
 
 
 def _method(recipe: Recipe) -> Literal["minmax", "search", "calibrated", "trial"]:
@@ -170,6 +168,8 @@ class Fitter:
         if fits_while_encoding:
             return
         if self.recipe.searches and prod(blocks) <= mse.WHOLE_BLOCK:
+            if calibrated.fits_in_turn(self.recipe):
+                blocks = band(shape, encoding_unit(shape, blocks, self.recipe))
             for box in pieces(shape, blocks):
                 yield Task(partial(self.fit, box), size=self.memory_factor * prod(extent(box)))
         else:

@@ -9,13 +9,12 @@ import numpy as np
 from qtool import kernels
 from qtool.kernels.block_structs import BLOCK_STRUCTS, BlockPart, BlockStruct, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4
-from qtool.kernels.groups import Feedback, GroupFit, GroupSearch, Levels
+from qtool.kernels.groups import GroupFit, Levels
 from qtool.kernels.operands import Data
 from qtool.schemes.fitting.block_rows import EncodedRows, RowsToEncode
 from qtool.schemes.fitting.candidates import block_search, levels_of
 from qtool.schemes.fitting.refusals import float16_scale_error
 from qtool.schemes.fitting.tally import Loss
-from qtool.schemes.moments import spans
 from qtool.schemes.parameters import narrowed
 
 _LARGEST_FLOAT16 = kernels.largest("float16")
@@ -23,49 +22,25 @@ _LARGEST_FLOAT16 = kernels.largest("float16")
 
 def encode(rows: RowsToEncode) -> EncodedRows:
     """Fit each group's scale and offset, round the values to levels, and pack the blocks."""
-    struct, search, values = (
-        BLOCK_STRUCTS[rows.type],
-        block_search(rows.type, rows.effort),
-        rows.values,
-    )
+    struct, search = BLOCK_STRUCTS[rows.type], block_search(rows.type, rows.effort)
+    values = rows.values
     _require_scales_fit(rows, struct, search.levels)
     fit = kernels.fit_groups(values, rows.weights, search)
     scale, offset = _multiplied_out(fit)
-    if rows.moments is None:
-        # Each value is rounded by itself, so every block can be a row of its own.
-        by_block = fit.unit.size, -1
-        level_indices, loss = _rounded(
-            search, values.reshape(by_block), scale.reshape(by_block), offset.reshape(by_block)
-        )
-        losses = [loss]
-    else:
-        level_indices, losses = np.empty(values.shape, np.uint8), []
-        for span, within in spans(rows.columns):
-            groups = np.s_[:, within.start // search.length : within.stop // search.length]
-            level_indices[:, within], loss = _rounded(
-                search,
-                values[:, within],
-                scale[groups],
-                offset[groups],
-                rows.moments.feedback(span),
-            )
-            losses.append(loss)
-    return EncodedRows(_packed(struct, level_indices, fit).reshape(len(values), -1), losses)
-
-
-def _rounded(
-    search: GroupSearch, values: Data, scale: Data, offset: Data, feedback: Feedback | None = None
-) -> tuple[Data, Loss]:
-    """The index of each value's level, and what rounding to those levels loses."""
+    feedback = rows.span and rows.span.for_values
+    # Without feedback each value is rounded by itself, so every block can be a row of its own.
+    shape = len(values) if feedback else fit.unit.size, -1
+    values = values.reshape(shape)
     level_indices, signal, noise = kernels.round_groups(
         values,
         search.levels,
         group_of=np.arange(values.shape[1]) // search.length,
-        scale=scale,
-        offset=offset if search.offset == "free" else None,
+        scale=scale.reshape(shape),
+        offset=offset.reshape(shape) if search.offset == "free" else None,
         feedback=feedback,
     )
-    return level_indices, Loss(signal, noise)
+    blocks = _packed(struct, level_indices, fit)
+    return EncodedRows(blocks.reshape(len(rows.values), -1), Loss(signal, noise))
 
 
 def _multiplied_out(fit: GroupFit) -> tuple[Data, Data]:

@@ -77,6 +77,14 @@ class Skeleton:
         return write_gguf(path, tensors, add_keys, self.architecture)[0]
 
 
+def write_imatrix(path, skeleton):
+    """One entry is enough to plan with."""
+    name = f"blk.0.ffn_down{'_shexp' if skeleton.experts else ''}.weight".encode()
+    entry = struct.pack("<ii", 1, len(name)) + name + struct.pack("<ii256f", 1, 256, *[1] * 256)
+    path.write_bytes(entry)
+    return path
+
+
 LATENT = {"attention.q_lora_rank": 256, "attention.kv_lora_rank": 256, "expert_shared_count": 1}
 SKELETONS = {
     "dense": Skeleton("llama", 17),
@@ -143,8 +151,13 @@ def test_an_architectures_own_rules(name, tmp_path):
 @pytest.mark.parametrize("model", SKELETONS)
 def test_every_mix_gives_llama_quantizes_types(model, tmp_path):
     source = SKELETONS[model].write(tmp_path / "float.gguf")
+    imatrix = write_imatrix(tmp_path / "imatrix.dat", SKELETONS[model])
     for mix in sorted({mix.name for mix in MIXES.values()} - {"MXFP4"}):
-        assert planned_types(source, mix) == llama_cpp.planned_types(source, mix), mix
+        if mix.startswith(("IQ1", "IQ2", "IQ3")):
+            theirs = llama_cpp.planned_types(source, mix, "--imatrix", imatrix)
+            assert planned_types(source, mix, calibration=imatrix) == theirs, mix
+        else:
+            assert planned_types(source, mix) == llama_cpp.planned_types(source, mix), mix
 
 
 def test_a_pure_mix_has_one_type(tmp_path):
@@ -155,9 +168,7 @@ def test_a_pure_mix_has_one_type(tmp_path):
 
 def test_calibration_counts_as_an_imatrix(tmp_path):
     source = SKELETONS["dense"].write(tmp_path / "float.gguf")
-    name, imatrix = b"blk.0.ffn_down.weight", tmp_path / "imatrix.dat"
-    entry = struct.pack("<ii", 1, len(name)) + name + struct.pack("<ii256f", 1, 256, *[1] * 256)
-    imatrix.write_bytes(entry)
+    imatrix = write_imatrix(tmp_path / "imatrix.dat", SKELETONS["dense"])
     for mix in ("Q4_0", "Q5_0", "IQ4_XS"):
         theirs = llama_cpp.planned_types(source, mix, "--imatrix", imatrix)
         assert planned_types(source, mix, calibration=imatrix) == theirs

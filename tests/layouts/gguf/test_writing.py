@@ -86,7 +86,7 @@ def test_a_rule_for_everything_spares_vectors_and_warns_of_routers(folder, out):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--type", "iq2_xs"], "llama-quantize"),
+        (["--type", "tq2_0"], "llama-quantize"),
         (["--type", "int4"], "Q4_K_M"),
         (["--type", "Q4_K_N"], "did you mean"),
         (["--group-size", 64], "--group-size"),
