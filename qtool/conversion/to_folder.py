@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from qtool.arrays import InMemory
 from qtool.conversion.converted import GgufFile, Restored
 from qtool.conversion.projectors import add_tower
 from qtool.conversion.sentence_files import add_sentence_files
@@ -38,7 +39,7 @@ def to_folder(
     restored.findings += header.findings + audit_gguf(model, tensors, header.known).findings()
     restored.findings += header.unknown_key_faults()
     restored.files, token_numbers, findings = tokenizer_files(keys)
-    restored.config = config | token_numbers
+    restored.config = token_numbers | config
     restored.findings += findings
     add_sentence_files(restored, model)
     if projector:
@@ -50,6 +51,8 @@ def restore_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Resto
     """All the checkpoint's tensors whose GGUF tensors are there in the right shape."""
     restored = Restored(config={}, tensors={}, source_names={}, files={})
     made, source_names = restore_rules(model.rules, tensors)
+    for name, values in model.constant_tensors().items():
+        made[name], source_names[name] = Tensor.plain(name, InMemory(values)), ()
     for name, tensor in made.items():
         tensor.name = model.saved_name(name)
         restored.tensors.setdefault(tensor.name, tensor)

@@ -4,7 +4,6 @@ import click
 
 from qtool.cli.app import COMMANDS, app
 from qtool.models.architectures import ARCHITECTURES
-from qtool.models.rules.drafts import DraftingDecoder
 from tests.support.helpers import ROOT
 
 MARK = "<!-- The rest is generated from the code by: python -m tests.project.reference -->\n"
@@ -32,7 +31,7 @@ def architecture_table():
     for name, architecture in sorted(ARCHITECTURES.items()):
         remarks = {
             "vision tower": any(variant.tower for variant in architecture.variants),
-            "draft layers": issubclass(architecture, DraftingDecoder),
+            "draft layers": getattr(architecture, "most_drafts", 0) > 0,
             "needs the newer llama.cpp": architecture.needs_newer_llama_cpp,
         }
         types = ", ".join(dict.fromkeys(f"`{each.model_type}`" for each in architecture.variants))

@@ -16,6 +16,7 @@ from qtool.models.architectures import (
     phi3,
     qwen,
     qwen3vl,
+    qwen4exp,
     qwen35,
     smollm3,
 )
@@ -31,6 +32,7 @@ _TABLE: tuple[type[Architecture], ...] = (
     qwen35.Qwen3Next,
     qwen35.Qwen35,
     qwen35.Qwen35Moe,
+    qwen4exp.Qwen4Exp,
     gemma.Gemma2,
     gemma_embedding.GemmaEmbedding,  # before Gemma 3, which accepts every config
     gemma.Gemma3,

@@ -11,7 +11,7 @@ from qtool.errors import Finding
 from qtool.formats.base import require_count
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
-from qtool.kernels.operands import Shape
+from qtool.kernels.operands import Data, Shape
 from qtool.models.gguf_names import EMBEDDING, HEAD
 from qtool.models.quantizer_rules import QuantizerRules
 from qtool.models.rules.config import ModelConfig
@@ -113,7 +113,7 @@ class Architecture(ABC):
 
         Where either can hold a weight in several forms, the rules follow what is there.
         """
-        self._stored = {self.standard_name(name): _shape_in(stored, name) for name in stored}
+        self._stored = {self.standard_name(name): _tensor_in(stored, name) for name in stored}
         self.in_gguf = in_gguf
         #: What there is to say of the config, such as that it has been mended.
         self.findings: list[Finding] = []
@@ -173,6 +173,10 @@ class Architecture(ABC):
         elif self.gguf_needs_head:
             yield TensorRule(self.embedding_rule().sources, (HEAD,))
 
+    def constant_tensors(self) -> dict[str, Data]:
+        """The checkpoint's tensors that a GGUF file has as keys, by their standard names."""
+        return {}
+
     def obstacles(self) -> list[Finding]:
         """Why no GGUF file can hold the checkpoint's tensors, though the config allows them."""
         return []
@@ -190,12 +194,15 @@ class Architecture(ABC):
     def gguf_stores(self, name: str) -> bool:
         return name in self.in_gguf
 
-    def stored_shape(self, name: str) -> Shape | None:
+    def stored_tensor(self, name: str) -> Tensor | None:
         """None if the checkpoint lacks the tensor, or if only its name is known."""
         return self._stored.get(name)
 
+    def stored_shape(self, name: str) -> Shape | None:
+        return tensor.shape if (tensor := self.stored_tensor(name)) else None
+
     def gguf_shape(self, name: str) -> Shape | None:
-        return _shape_in(self.in_gguf, name)
+        return tensor.shape if (tensor := _tensor_in(self.in_gguf, name)) else None
 
     @property
     def is_tied(self) -> bool:
@@ -256,9 +263,9 @@ class Architecture(ABC):
         return GgufReading(model, config, header)
 
 
-def _shape_in(tensors: Iterable[str], name: str) -> Shape | None:
+def _tensor_in(tensors: Iterable[str], name: str) -> Tensor | None:
     tensor = tensors.get(name) if isinstance(tensors, Mapping) else None
-    return tensor.shape if isinstance(tensor, Tensor) else None
+    return tensor if isinstance(tensor, Tensor) else None
 
 
 class GgufReading(NamedTuple):

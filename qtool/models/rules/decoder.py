@@ -99,9 +99,13 @@ class Decoder(Architecture):
         yield self.embedding_rule()
         for number in range(self.config.layers):
             yield from self.layer_rules(Layer(self, number, f"{self.root}.layers.{number}"))
+        yield from self.final_rules()
+        yield from self.head_rules()
+
+    def final_rules(self) -> Rules:
+        """What lies between the last layer and the output head."""
         (module, target), width = self.final_norm, (self.config.width,)
         yield tensors.weight(f"{self.root}.{module}", target, width, *self.norm_steps)
-        yield from self.head_rules()
 
 
 @dataclass(frozen=True)
