@@ -53,7 +53,7 @@ def _best_rule(ours: Named, theirs: Named) -> Rename | None:
         first, second = _applied(rule, ours), _applied(rule, theirs)
         keeps_names_apart = (len(first), len(second)) == (len(ours), len(theirs))
         if keeps_names_apart and (count := _paired(first, second)) > most:
-            gained = [name for name in map(rule, lonely) if name in second]
+            gained = [rule(name) for name in lonely if rule(name) in second]
             copies = [is_copy(first[name], second[name]) for name in some_of(gained, _PROBED)]
             # Not all: a converter may also have reordered some rows, or B may be faulty.
             if 2 * sum(copies) > len(copies):

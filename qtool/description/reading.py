@@ -49,7 +49,7 @@ class FolderDescription:
 
     @cached_property
     def declared_tower(self) -> Tower | None:
-        return self.model and tower_of_folder(self.config, self.model, self.files)
+        return tower_of_folder(self.config, self.model, self.files) if self.model else None
 
     @property
     def tower(self) -> Tower | None:

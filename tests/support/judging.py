@@ -64,10 +64,20 @@ class Reference:
         with torch.no_grad():
             return self.model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
+    def decode(self, ids, **options):
+        """With no decoder transformers only lists the pieces, so SentencePiece's stands in."""
+        from tokenizers import decoders
+
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is None or backend.decoder is not None:
+            return self.tokenizer.decode(ids, **options)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        return decoders.Sequence(steps).decode(self.tokenizer.convert_ids_to_tokens(ids))
+
     def prose(self, tokens):
         """A text of about so many tokens."""
         ids = self.tokenizer.encode(PROSE[: 10 * tokens], add_special_tokens=False)
-        text = self.tokenizer.decode(ids[:tokens]).strip()
+        text = self.decode(ids[:tokens]).strip()
         # Unless the tokens or the vocabulary are a multiple of four, llama-results can abort.
         while len(self.tokenizer.encode(text)) % 4:
             text = text[:-1].rstrip()
@@ -149,7 +159,7 @@ def assert_tokenizes_alike(reference, path, build=llama_cpp.B9222, texts=(AWKWAR
 def assert_prints_alike(reference, path, build=llama_cpp.B9222):
     """Tokens turn into the same text, but for the space that SentencePiece puts first."""
     ids = reference.tokenizer.encode(INDENTED, add_special_tokens=False)
-    expected = reference.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    expected = reference.decode(ids, clean_up_tokenization_spaces=False)
     actual = llama_cpp.printed(path, INDENTED, build)
     assert actual.removeprefix(" ") == expected.removeprefix(" ")
 

@@ -190,7 +190,7 @@ def _is_zero_point(blocks: BlockSums, fit: Fit) -> bool:
 def _is_not_rounded_away(blocks: BlockSums, fit: Fit) -> bool:
     """Small values round to zero beside large ones. Then no neighbour as small has survived."""
     sample = blocks.sample
-    worst = np.unravel_index(sample.terms.abs_d.argmax(), sample.a.shape)
+    worst = tuple(map(int, np.unravel_index(sample.terms.abs_d.argmax(), sample.a.shape)))
     neighbourhoods = [sample.b]
     for axis, at in enumerate(worst):
         line = sample.b[(*worst[:axis], slice(None), *worst[axis + 1 :])]

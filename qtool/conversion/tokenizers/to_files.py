@@ -145,7 +145,7 @@ class _FileWriter:
             WORDPIECE: self._wordpiece,
             UNIGRAM: self._unigram,
         }
-        document = {"version": "1.0", "truncation": None, "padding": None}
+        document: Json = {"version": "1.0", "truncation": None, "padding": None}
         document |= {"added_tokens": list(self._added_tokens()), **builders[source.kind]()}
         document["post_processor"] = self._post_processor()
         document["model"] = document.pop("model")
@@ -283,7 +283,7 @@ class _FileWriter:
         elif source.scores is not None:
             # Of equal scores llama.cpp takes the leftmost pair, so a run of spaces grows long.
             spaces = [0 if text.strip(SPACE) else -len(text) for text in self._tokens]
-            order = np.lexsort((spaces, -source.scores))
+            order = np.lexsort((np.array(spaces), -source.scores))
             for number in order[source.types[order] == NORMAL].tolist():
                 text = self._tokens[number]
                 for at in range(1, len(text)):
