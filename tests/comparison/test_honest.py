@@ -117,6 +117,21 @@ def test_columns_that_make_up_for_a_massive_input_are_no_damage(bits, loudness, 
         assert " 40:42 are wrong" in messages(entry)
 
 
+def test_a_block_that_calibration_spends_on_a_massive_input_is_no_damage():
+    """Every row errs more in that block, and a few lose it altogether."""
+    a, noise, block = weights((128, 1536)), weights((128, 1536), seed=1), slice(1024, 1280)
+    usual = a + noise / 50
+    spent = usual.copy()
+    spent[:, block] += noise[:, block] / 10
+    lost = -0.7 * a[40, block] + noise[40, block]
+    spent[40, block] = usual[40, block] = lost
+    assert causes(compared(a, spent)) == []
+    assert causes(compared(a, usual)) == ["wrong_values"]
+    spent[70] = noise[70]
+    assert causes(entry := compared(a, spent)) == ["wrong_values"]
+    assert "rows 70:71 are wrong" in messages(entry)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_outputs_of_like_tokens_through_a_rounded_weight(seed):
     """Their error is nearly a factor for each row times one for each column."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.arrays import Array, Box
 from qtool.comparison.causes.evidence import undoing
-from qtool.comparison.parts.feedback import is_feedback
+from qtool.comparison.parts.feedback import is_feedback, is_in_a_spent_block
 from qtool.comparison.parts.lines import Outliers, as_lines, runs_of
 from qtool.comparison.parts.moves import find_moves
 from qtool.comparison.parts.places import movement, place
@@ -94,8 +94,11 @@ def _unexplained(a: Array, b: Array, outliers: Outliers) -> Data:
     ]
     runs = sorted((slice(at, at + n) for at, n in starts), key=lambda run: -errors[run].max())
     worst_lines = [int(lines[run][errors[run].argmax()]) for run in runs[:_MOST_TESTED]]
+    suspects, window = lines[is_wrong], outliers.window
     verdicts = [
-        not (is_rounding(a, b, line, outliers.window) or is_feedback(a, b, line, lines[is_wrong]))
+        not is_rounding(a, b, line, window)
+        and not is_feedback(a, b, line, suspects)
+        and not (outliers.axis == 0 and is_in_a_spent_block(a, b, line, suspects, window))
         for line in worst_lines
     ]
     verdicts += [2 * sum(verdicts) > len(verdicts)] * len(runs[_MOST_TESTED:])

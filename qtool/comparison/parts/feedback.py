@@ -17,6 +17,10 @@ _LEAST_VALUES = 32
 _KEPT = 0.15
 #: The share of its error that the others must predict, from at most so many of them.
 _PREDICTED, _MOST_PREDICTORS = 0.4, 12
+#: How many lines show whether a block is spent, and the longest that are read for that.
+_NEIGHBOURS, _LONGEST_LINE = 32, 1 << 16
+#: The error within such a block over that outside it: for the suspect, and for a usual line.
+_CONFINED, _SPENT = 30.0, 5.0
 
 
 @np.errstate(all="ignore")
@@ -32,6 +36,26 @@ def is_feedback(a: Array, b: Array, line: int, suspects: Data) -> bool:
     errors = _finite(b, around, along) - _finite(a, around, along)
     is_sound = ~np.isin(np.arange(around.start, around.stop), suspects)
     return _share_predicted(theirs - ours, errors[is_sound]) > _PREDICTED
+
+
+@np.errstate(all="ignore")
+def is_in_a_spent_block(a: Array, b: Array, line: int, suspects: Data, window: slice) -> bool:
+    """Whether the line errs only within `window`, where most sound lines err more than usual too.
+
+    Calibration spends the precision of a whole block on a massive input in it, in every row, and
+    some rows pay far more than others. Damage to a row does not show in its neighbours.
+    """
+    count, length = a.shape
+    if not 2 * (window.stop - window.start) <= length <= _LONGEST_LINE:
+        return False
+    first = max(0, min(line - _NEIGHBOURS // 2, count - _NEIGHBOURS))
+    around, along = slice(first, min(first + _NEIGHBOURS, count)), slice(0, length)
+    errors = np.square(_finite(b, around, along) - _finite(a, around, along))
+    ratios = errors[:, window].mean(1) / np.delete(errors, window, axis=1).mean(1)
+    is_sound = ~np.isin(np.arange(around.start, around.stop), suspects)
+    if 2 * is_sound.sum() < len(ratios):
+        return False
+    return bool(ratios[line - first] > _CONFINED and np.median(ratios[is_sound]) > _SPENT)
 
 
 def _finite(array: Array, lines: slice, along: slice) -> Data:
