@@ -1,6 +1,7 @@
 """The arithmetic of a merge, as lazy arrays of float32 values."""
 
 import threading
+from math import prod
 
 import numpy as np
 
@@ -9,23 +10,17 @@ from qtool.arrays import Array, Box, View, extent, pieces
 from qtool.arrays.boxes import replace_axis
 from qtool.kernels.operands import Binary, Data, Piece
 
-#: The product is made in tiles of this many values, which stay in the cache.
+#: Norms are taken of this many values at a time, which stay in the cache.
 _TILE_VALUES = 1 << 15
-#: At most this many values of the right factor are held at once.
-_FACTOR_VALUES = 1 << 17
-_FLOAT64_BITS = 53
+#: At most this many values of each factor are held at once.
+_FACTOR_VALUES = 1 << 18
 
 
 class LowRankUpdated(View):
     """`source + scale * left @ right`, for a matrix or for a stack of them.
 
     The shapes are `[..., rows, columns]`, `[..., rows, rank]` and `[..., rank, columns]`. The
-    product is rounded to float32, and so is the sum.
-
-    BLAS adds in an order that depends on the processor, its threads and the shape of a piece. To
-    keep that out of the result, each row of `scale * left` and each column of `right` is first
-    rounded to fixed point, so that float64 holds every partial sum exactly. That keeps 24 bits of
-    the line's largest value up to rank 32, and one bit less for each fourfold rank above that.
+    product is summed in float32, in an order that no processor or size of piece changes.
     """
 
     __slots__ = ("left", "right", "scale")
@@ -45,36 +40,16 @@ class LowRankUpdated(View):
 
     def _update(self, box: Box) -> Data:
         *stack, rows, columns = box
-        rank = self.left.shape[-1]
-        bits = (_FLOAT64_BITS - (rank - 1).bit_length()) // 2
-        out = np.empty(extent(box), np.float32)
-        width = max(1, _FACTOR_VALUES // rank)
-        with np.errstate(all="ignore"):  # NaN and infinity pass, to be reported with the tensor
-            left = self.left.values((*stack, rows, slice(0, rank))).astype(np.float64)
-            left = _in_fixed_point(left * self.scale, bits, axis=-1)
-            for start in range(columns.start, columns.stop, width):
-                part = slice(start, min(start + width, columns.stop))
-                right = self.right.values((*stack, slice(0, rank), part)).astype(np.float64)
-                place = out[..., start - columns.start : part.stop - columns.start]
-                _multiply(left, _in_fixed_point(right, bits, axis=-2), place)
+        rank, out = self.left.shape[-1], np.zeros(extent(box), np.float32)
+        step = max(1, _FACTOR_VALUES // (prod(out.shape[:-2]) * max(out.shape[-2:])))
+        for start in range(0, rank, step):
+            terms = slice(start, min(start + step, rank))
+            with np.errstate(all="ignore"):  # NaN and infinity pass, to be reported with the tensor
+                left = self.left.values((*stack, rows, terms)) * np.float32(self.scale)
+            right = self.right.values((*stack, terms, columns))
+            for index in np.ndindex(out.shape[:-2]):
+                kernels.add_product(left[index], right[index], out[index])
         return out
-
-
-def _in_fixed_point(values: Data, bits: int, axis: int) -> Data:
-    """Round in place: each line along `axis` becomes whole multiples of a step, up to 2^bits."""
-    exponents = np.frexp(np.abs(values).max(axis, keepdims=True))[1]
-    # Beside a number this large, float64 has no room for anything finer than the step.
-    large = np.ldexp(1.5, exponents + (_FLOAT64_BITS - 1 - bits))
-    values += large
-    values -= large
-    return values
-
-
-def _multiply(left: Data, right: Data, out: Data) -> None:
-    height = max(16, _TILE_VALUES // out.shape[-1])
-    for start in range(0, out.shape[-2], height):
-        rows = slice(start, start + height)
-        out[..., rows, :] = left[..., rows, :] @ right
 
 
 class Renormalized(View):

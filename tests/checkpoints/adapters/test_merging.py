@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -269,27 +268,19 @@ def test_the_bases_template_serves_a_tokenizer_that_has_none(base, lora, out):
     assert (settings["chat_template"], settings["padding_side"]) == ("base", "left")
 
 
-@pytest.mark.parametrize("rank", [1, 16, 32, 200])
-def test_the_product_does_not_depend_on_the_order_of_its_sum(rank):
-    """BLAS's order varies with the processor. Cancelling terms would bring any rounding out."""
+@pytest.mark.parametrize("rank", [1, 16, 300])
+def test_the_product_is_summed_in_one_order(rank, backend, monkeypatch):
+    """A BLAS would add in an order that varies with the processor and with the piece."""
     random = np.random.default_rng(rank)
-    left = random.standard_normal((40, rank), np.float32) * np.float32(2) ** (np.arange(rank) % 9)
-    right = random.standard_normal((rank, 70), np.float32)
-    zeros, order = InMemory(np.zeros((40, 70), np.float32)), random.permutation(rank)
-
-    def product(left, right):
-        return LowRankUpdated(zeros, InMemory(left), InMemory(right), 1 / 3).load()
-
-    assert_same(product(left[:, order], right[order]), product(left, right))
-    huge = np.random.default_rng(0).standard_normal((40, 1), np.float32) * np.float32(2**36)
-    wide, tall = np.hstack([huge, left, huge]), np.vstack([right[:1], right, -right[:1]])
-    last = [*range(1, rank + 1), 0, rank + 1]
-    assert_same(product(wide[:, last], tall[last]), product(wide, tall))
-    exact = sum(
-        Fraction(float(a)) * Fraction(float(b)) for a, b in zip(left[0], right[:, 0], strict=True)
-    )
-    bound = rank * 2.0**-22 * np.abs(left[0]).max() * np.abs(right[:, 0]).max()
-    assert abs(float(product(left, right)[0, 0]) - exact / 3) <= bound
+    left = random.standard_normal((2, 40, rank), np.float32)
+    right = random.standard_normal((2, rank, 70), np.float32)
+    expected = np.zeros((2, 40, 70), np.float32)
+    array = LowRankUpdated(InMemory(expected.copy()), InMemory(left), InMemory(right), 0.5)
+    for term in range(rank):
+        expected += 0.5 * left[:, :, term, None] * right[:, None, term]
+    assert_same(array.load(), expected)
+    monkeypatch.setattr("qtool.checkpoints.adapters.arrays._FACTOR_VALUES", 1000)
+    assert_same(array.load(), expected)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
