@@ -17,6 +17,9 @@ options = common.together(
     ),
     click.option("--max-size", metavar="SIZE", help="Choose the best types that fit, as in 4GB."),
     click.option("--max-bits", metavar="B", type=float, help="The same, in bits per value."),
+    click.option(
+        "--max-kl", metavar="NATS", type=float, help="The smallest file with this predicted KL."
+    ),
     click.option("--choose-from", metavar="A,B,C", help="The types that a budget may choose."),
 )
 

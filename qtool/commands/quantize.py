@@ -33,6 +33,7 @@ def quantize(
     calibration: PathName | None = None,
     max_size: int | str | None = None,
     max_bits: float | None = None,
+    max_kl: float | None = None,
     choose_from: str | Iterable[str] | None = None,
     min_rank: int | None = None,
     layout: str | None = None,
@@ -59,7 +60,8 @@ def quantize(
     with Run(threads, cluster, allow=allow) as run:
         run.sources.use_base(base, src)
         # The options come first, so that a slip is found before a pipe is drained.
-        limit = Limit.parse(max_size, max_bits, choose_from, options | {"pure": pure or None})
+        others = options | {"pure": pure or None}
+        limit = Limit.parse(max_size, max_bits, max_kl, choose_from, others)
         is_gguf = parse_destination(dst, source_is_folder=True).is_gguf
         mix = options.pop("type", None) if is_gguf else None
         request = QuantizeRequest(

@@ -11,7 +11,7 @@ from qtool.planning.builder import PlanBuilder
 from qtool.planning.model import PreparedModel
 from qtool.planning.output import Output
 from qtool.schemes.selection import Globs
-from qtool.schemes.settings import NO_SETTINGS, Rules, Settings, whole_number
+from qtool.schemes.settings import KEEP, NO_SETTINGS, Rules, Settings, whole_number
 from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ def wanted_settings(
             if not tensor.real or len(tensor.shape) < min_rank:
                 continue
             rule = rules.get(*model.names(tensor.name)) if rules.entries else NO_SETTINGS
+            if rule is KEEP:
+                continue
             settings = rule.over(request.flags)
             if (
                 mix is not None

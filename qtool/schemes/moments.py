@@ -174,9 +174,12 @@ class MatrixMoments:
         np.fill_diagonal(values[:, span], 1)
         return values
 
-    def row_correlation(self, span: slice) -> Data:
+    def row_hessian(self, span: slice) -> Data:
+        """The second moments of the gradients at one span of rows, as float64."""
         assert self.moments.row_correlation
-        return self._span_of(self.moments.row_correlation, span)
+        roots = np.sqrt(self.sensitivity(span), dtype=np.float64)
+        hessian: Data = self._span_of(self.moments.row_correlation, span) * np.outer(roots, roots)
+        return hessian
 
     def _span_of(self, array: Array, span: slice) -> Data:
         number, size = span.start // SPAN, span.stop - span.start

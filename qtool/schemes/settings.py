@@ -87,6 +87,8 @@ class Settings:
 
 
 NO_SETTINGS = Settings()
+#: The rule `{"type": "keep"}`, which leaves a tensor as the source has it.
+KEEP = Settings(type="keep")
 
 
 class Rules:
@@ -106,7 +108,8 @@ class Rules:
                 if not isinstance(glob, str) or not isinstance(options, Mapping):
                     example = '{"*.weight": {"type": "int8"}}'
                     raise QtoolError("usage", f"expected globs with settings, as in {example}")
-                entries[glob] = Settings.parse(options, keys)
+                keeps = option == "--rules" and options == KEEP.said()
+                entries[glob] = KEEP if keeps else Settings.parse(options, keys)
         return cls(entries, option)
 
     def glob_for(self, *names: str) -> str | None:

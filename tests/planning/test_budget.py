@@ -150,3 +150,43 @@ def test_a_cluster_chooses_and_writes_the_same(weights):
 )
 def test_bad_options(options, complaint, weights):
     assert complaint in refused("quantize", "model", "out.safetensors", *options)
+
+
+def test_a_limit_of_kl_gives_the_smallest_file_within_it(weights):
+    sized = quantize("model", "sized.safetensors", max_bits=5, **STATS)
+    result = quantize("model", "out.safetensors", max_kl=sized.predicted_kl, **STATS)
+    assert 0.9 * sized.predicted_kl < result.predicted_kl <= sized.predicted_kl
+    assert result.summary.bytes == pytest.approx(sized.summary.bytes, rel=0.01)
+
+
+def test_an_unreachable_kl_names_the_least(weights):
+    arguments = "quantize", "model", "out.safetensors", "--choose-from=int3,int4", "--max-kl"
+    assert "qtool calibrate" in refused(*arguments, 1)
+    given = "--calibration=stats.safetensors"
+    least = float(re.search(r"can is --max-kl ([\d.e-]+)", refused(*arguments, 1e-9, given))[1])
+    assert "cannot be met" in refused(*arguments, least * 0.98, given)
+    assert run(*arguments, least, given, "--json").json["predicted_kl"] <= least
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "options"),
+    [
+        ("model", "{}.safetensors", {"type": "int5", "group_size": 16}),
+        ("model", "{}/", CT | {"type": "int4", "group_size": 32}),
+        (FIXTURE / "model", "{}.gguf", {"type": "Q5_0"}),
+    ],
+)
+def test_a_quantized_source_is_kept_and_does_not_grow(source, name, options, weights):
+    if name.endswith("gguf"):
+        pytest.importorskip("gguf")
+    first, roomy, tight, again = map(name.format, ("first", "roomy", "tight", "again"))
+    before = quantize(source, first, **options)
+    layout = {"layout": options.get("layout")}
+    result = quantize(first, roomy, max_size="1GB", **layout)
+    assert types_of(result) == types_of(before) and not result.summary.quantized
+    assert qtool.files.compare(first, roomy, exact=True).ok
+    if "layout" not in options:  # compressed-tensors has no smaller type
+        result = quantize(first, tight, max_size=int(before.summary.bytes * 0.97))
+        assert 0 < result.summary.quantized < before.summary.quantized
+        quantize(first, again, rules=json.dumps(result.rules))
+        assert contents(again) == contents(tight)

@@ -1,1 +1,1 @@
-"""`--max-size` and `--max-bits`: each tensor's type, for the least predicted KL that fits."""
+"""`--max-size`, `--max-bits` and `--max-kl`: each tensor's type, by its size and predicted KL."""

@@ -20,7 +20,7 @@ from qtool.schemes.scaled import constant
 from qtool.schemes.tensor import Tensor
 
 #: One row in so many is tried, within these bounds.
-_SAMPLED_SHARE, _FEWEST_ROWS, _MOST_ROWS = 32, 24, 192
+_SAMPLED_SHARE, _FEWEST_ROWS, _MOST_ROWS = 64, 32, 128
 #: Without statistics: what a given SQNR costs in a tensor of some role, against 1 in any other.
 _ROLE_IMPORTANCE = {Role.HEAD: 100.0, Role.TOKEN_EMBEDDING: 10.0}
 _IMPORTANCE = (
@@ -31,7 +31,7 @@ _IMPORTANCE = (
 
 @dataclass
 class Trial:
-    """A tensor and some recipes for it. None stands for keeping it float, which costs nothing."""
+    """A tensor and some recipes for it. None stands for rounding nothing, which costs nothing."""
 
     tensor: Tensor
     moments: Moments | None

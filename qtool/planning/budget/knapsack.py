@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Option(NamedTuple):
-    nbytes: int
+    size: int
     cost: float
 
 
@@ -16,29 +16,29 @@ def smallest(options: list[Option]) -> int:
 def solve(lists: list[list[Option]], room: int) -> list[int]:
     """The position of each list's choice; the smallest ones if nothing fits.
 
-    Buying savings in order of their price per byte is optimal but for the bytes left over. Those
-    matter where one list dwarfs the others, as an embedding does, so each of its options is tried.
+    Buying savings in order of their price is optimal but for the room left over. That
+    matters where one list dwarfs the others, as an embedding does, so each of its options is tried.
     """
     if not lists:
         return []
-    largest = max(range(len(lists)), key=lambda at: max(lists[at]).nbytes)
+    largest = max(range(len(lists)), key=lambda at: max(lists[at]).size)
     others = lists[:largest] + lists[largest + 1 :]
     steps = sorted(step for at, options in enumerate(others) for step in _steps(at, options))
     plans = []
     for position, option in enumerate(lists[largest]):
-        chosen = _greedy(others, steps, room - option.nbytes)
+        chosen = _greedy(others, steps, room - option.size)
         plans.append([*chosen[:largest], position, *chosen[largest:]])
 
     def merit(plan: list[int]) -> tuple[int, float, int]:
         taken = [options[at] for options, at in zip(lists, plan, strict=True)]
-        nbytes = sum(option.nbytes for option in taken)
-        return max(nbytes, room), sum(option.cost for option in taken), nbytes
+        size = sum(option.size for option in taken)
+        return max(size, room), sum(option.cost for option in taken), size
 
     return min(plans, key=merit)
 
 
 class _Step(NamedTuple):
-    price: float  # the change in cost for each byte, so negative
+    price: float  # the change in cost for each unit of size, so negative
     list: int
     size: int
     start: int
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
 
 def _price(start: Option, stop: Option) -> float:
-    return (stop.cost - start.cost) / (stop.nbytes - start.nbytes)
+    return (stop.cost - start.cost) / (stop.size - start.size)
 
 
 def _steps(at: int, options: list[Option]) -> list[_Step]:
@@ -63,18 +63,18 @@ def _steps(at: int, options: list[Option]) -> list[_Step]:
             hull.pop()
         hull.append(position)
     return [
-        _Step(_price(options[start], options[stop]), at, options[stop].nbytes, start, stop)
+        _Step(_price(options[start], options[stop]), at, options[stop].size, start, stop)
         for start, stop in pairwise(hull)
     ]
 
 
 def _greedy(lists: list[list[Option]], steps: list[_Step], room: int) -> list[int]:
     chosen = [smallest(options) for options in lists]
-    room -= sum(options[at].nbytes for options, at in zip(lists, chosen, strict=True))
+    room -= sum(options[at].size for options, at in zip(lists, chosen, strict=True))
 
     def move(at: int, stop: int) -> None:
         nonlocal room
-        if (extra := lists[at][stop].nbytes - lists[at][chosen[at]].nbytes) <= room:
+        if (extra := lists[at][stop].size - lists[at][chosen[at]].size) <= room:
             chosen[at], room = stop, room - extra
 
     for step in steps:

@@ -1,9 +1,11 @@
 """From a limit to settings for each tensor: the least cost that fits."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from qtool.checkpoints.writing.room import require_room_for
+from qtool.errors import QtoolError
 from qtool.notes import Notes
 from qtool.planning.budget.costs import Trial, measure
 from qtool.planning.budget.knapsack import Option, smallest, solve
@@ -13,10 +15,12 @@ from qtool.planning.context import Context
 from qtool.planning.output import Output
 from qtool.planning.requests import Wanted, encoded
 from qtool.schemes.moments import Moments
-from qtool.schemes.settings import Rules
+from qtool.schemes.settings import KEEP, Rules
 
 #: For each group of tensors, the position of the option that it takes.
 Picks = list[int]
+#: The knapsack counts in whole numbers, so a limit of KL is cut into so many steps.
+_KL_STEPS = 1 << 40
 
 
 class BudgetChoice(NamedTuple):
@@ -38,23 +42,34 @@ def choose(
         for model in output.models
         for group in OptionFinder(model, limit.types, pins, moments).groups(open_to_change)
     ]
+    picks = _within_kl(run, limit, groups) if limit.kl else _within_size(run, output, limit, groups)
+    predicted = {
+        member.name: member.trial.costs[at]
+        for group, at in zip(groups, picks, strict=True)
+        for member in group
+        if member.trial.predicts_kl
+    }
+    return BudgetChoice(_wanted(groups, picks), predicted)
+
+
+def _within_size(run: Context, output: Output, limit: Limit, groups: list[Group]) -> Picks:
     lists = [_summed_options(group) for group in groups]  # no cost is measured yet
 
     def spent(picks: Picks) -> int:
         return _spent(output, limit, _wanted(groups, picks))
 
     def tensor_bytes(picks: Picks) -> int:
-        return sum(options[at].nbytes for options, at in zip(lists, picks, strict=True))
+        return sum(options[at].size for options, at in zip(lists, picks, strict=True))
 
     values = sum(tensor.size for model in output.models for tensor in model.tensors.values())
     least = [smallest(options) for options in lists]
     allowed, least_spent = limit.allowed(values), spent(least)
     if least_spent > allowed:
-        chosen = sum(min(options).nbytes for options in lists if len(options) > 1)
+        chosen = sum(min(options).size for options in lists if len(options) > 1)
         raise limit.refusal(least_spent, least_spent - chosen if chosen else 0, values)
     overhead = least_spent - tensor_bytes(least)
     # Bytes buy quality, so the output will be about the largest that the limit allows.
-    by_size = [[Option(each.nbytes, cost=-each.nbytes) for each in options] for options in lists]
+    by_size = [_by_size(group) for group in groups]
     largest = solve(by_size, allowed - overhead)
     require_room_for(output.destination, overhead + tensor_bytes(largest))
 
@@ -66,15 +81,40 @@ def choose(
     while (excess := spent(picks := solve(lists, room)) - allowed) > 0:
         room = tensor_bytes(picks) - excess
         if room <= tensor_bytes(least):
-            picks = least
-            break
-    predicted = {
-        member.name: member.trial.costs[at]
-        for group, at in zip(groups, picks, strict=True)
-        for member in group
-        if member.trial.predicts_kl
-    }
-    return BudgetChoice(_wanted(groups, picks), predicted)
+            return least
+    return picks
+
+
+def _by_size(group: Group) -> list[Option]:
+    """The options as if more bytes were always better, up to the least that rounds nothing."""
+    sizes = [option.size for option in _summed_options(group)]
+    exact = [size for size, own in zip(sizes, group[0].options, strict=True) if not own.recipe]
+    return [Option(size, cost=-min([size, *exact])) for size in sizes]
+
+
+def _within_kl(run: Context, limit: Limit, groups: list[Group]) -> Picks:
+    """The same knapsack with its roles swapped: KL is what is limited, and bytes are the cost.
+
+    What is guessed for tensors without statistics counts too, or they would get the fewest bits.
+    """
+    assert limit.kl
+    trials = [member.trial for group in groups for member in group]
+    if not any(trial.predicts_kl for trial in trials):
+        message = "--max-kl needs --calibration with a file from `qtool calibrate`"
+        raise QtoolError("usage", f"{message}; an imatrix does not say which outputs matter")
+    measure(run.scheduler, trials)
+    lists = [_summed_options(group) for group in groups]
+    least = sum(min(option.cost for option in options) for options in lists)
+    if least > limit.kl:
+        raise limit.kl_refusal(least)
+    swapped = [
+        [
+            Option(math.ceil(min(cost / limit.kl, 2) * _KL_STEPS), cost=size)
+            for size, cost in options
+        ]
+        for options in lists
+    ]
+    return solve(swapped, _KL_STEPS - 1)
 
 
 def _wanted(groups: list[Group], picks: Picks) -> Wanted:
@@ -82,6 +122,7 @@ def _wanted(groups: list[Group], picks: Picks) -> Wanted:
         member.name: member.options[at].settings
         for group, at in zip(groups, picks, strict=True)
         for member in group
+        if member.options[at].settings is not KEEP
     }
 
 
@@ -97,7 +138,7 @@ def _summed_options(group: Group) -> list[Option]:
     """The size and the cost of each option for the group as a whole."""
     return [
         Option(
-            nbytes=sum(member.options[at].nbytes for member in group),
+            size=sum(member.options[at].nbytes for member in group),
             cost=sum(member.trial.costs[at] for member in group if member.trial.costs),
         )
         for at in range(len(group[0].options))

@@ -8,25 +8,22 @@ from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.planning.output import Output
 from qtool.planning.requests import Wanted
 from qtool.results.records import Record
-from qtool.schemes.settings import OUTPUT_KEYS, Settings
+from qtool.schemes.settings import KEEP, OUTPUT_KEYS, Settings
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
 
 
 def as_rules(output: Output, wanted: Wanted) -> Record:
-    """A matrix that `--include` or `--exclude` left out gets a rule that keeps it as it is."""
+    """A tensor that the budget kept, or that was not selected, gets a rule that keeps it."""
     rules = Record()
     for model in output.models:
         selected = {tensor.name for tensor in model.selected}
         for name, tensor in model.tensors.items():
             settings = wanted.get(model.prefix + name)
             is_left_out = name not in selected and len(tensor.shape) >= 2
-            if (
-                settings is None
-                and _own_type_keeps(tensor, model.destination.is_gguf)
-                and (is_left_out or tensor.quantized)
-            ):
-                settings = Settings(type=tensor.type)
+            if settings is None and (is_left_out or tensor.quantized):
+                is_named = _own_type_keeps(tensor, model.destination.is_gguf)
+                settings = Settings(type=tensor.type) if is_named else KEEP
             if settings:
                 rules[glob.escape(model.prefix + name)] = _as_rule(settings)
     return rules

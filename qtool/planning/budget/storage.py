@@ -18,7 +18,7 @@ from qtool.planning.model import PreparedModel
 from qtool.planning.requests import Wanted
 from qtool.schemes.moments import Moments
 from qtool.schemes.recipe import Recipe
-from qtool.schemes.settings import Rules, Settings
+from qtool.schemes.settings import KEEP, Rules, Settings
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES
 
@@ -26,8 +26,8 @@ from qtool.schemes.types import TYPES
 class StorageOption(NamedTuple):
     """One way to store one tensor."""
 
-    settings: Settings
-    recipe: Recipe | None  # None for a float
+    settings: Settings  # `KEEP` for a quantized tensor's own codes
+    recipe: Recipe | None  # None if nothing is rounded
     nbytes: int
 
 
@@ -57,7 +57,7 @@ class OptionFinder:
         self._model, self._pins, self._moments = model, pins, moments
         self._scratch = PlanBuilder(model)
         self._types = types or model.writer.choices()
-        self._offers_floats = not types
+        self._is_free_choice = not types
         self._sizes: dict[object, int] = {}
         # Tensors that are given the very same settings also share recipes and sizes.
         self._with_type = lru_cache(256)(lambda given, type: replace(given, type=type))
@@ -85,14 +85,20 @@ class OptionFinder:
             if any(row):
                 table[tensor] = row
             else:
-                yield [self._with_trial(tensor, [self._float_option(tensor)])]
+                unchanged = self._float_option(tensor), self._kept_option(tensor)
+                yield [self._with_trial(tensor, [option for option in unchanged if option])]
         suits_all = [all(column) for column in zip(*table.values(), strict=True)]
         # Loaders that fuse experts cannot take them as floats beside codes.
         has_experts = len(table) > 1 and any(is_expert(tensor.name) for tensor in table)
-        may_float = not any(suits_all) or (self._offers_floats and not pinned and not has_experts)
+        may_float = not any(suits_all) or (self._is_free_choice and not pinned and not has_experts)
+        kept = {} if pinned else {tensor: self._kept_option(tensor) for tensor in table}
+        # Loaders need the fused tensors in one type, so all are kept or none.
+        may_keep = all(kept.values()) and len({tensor.type for tensor in kept}) == 1
         group = []
         for tensor, row in table.items():
             options = [option for option in compress(row, suits_all) if option]
+            if may_keep and (own := kept[tensor]):
+                options.insert(0, own)  # first, so that it wins a tie
             if may_float:
                 options.append(self._float_option(tensor))
             group.append(self._with_trial(tensor, options))
@@ -119,11 +125,23 @@ class OptionFinder:
         block = TYPES[type].block_type if type in TYPES else None
         if block and (not tensor.shape or tensor.shape[-1] % block.values):
             return None
-        if needs_statistics(tensor.name, type) and not self._moments:
-            if not self._offers_floats:
+        if needs_statistics(tensor.name, type) and tensor.name not in self._moments:
+            if self._is_free_choice:
+                return None
+            if not self._moments:
                 refuse_uncalibrated({tensor.name: type})
-            return None
         return self._option(tensor, self._with_type(given, type))
+
+    def _kept_option(self, tensor: Tensor) -> StorageOption | None:
+        """None unless the tensor is quantized, and the output can hold its codes as they are."""
+        if not tensor.quantized:
+            return None
+        try:
+            facts = self._scratch.add_unchanged(tensor)
+        except QtoolError:
+            return None
+        is_offered = self._is_free_choice or facts.type in self._types
+        return StorageOption(KEEP, None, facts.bytes) if is_offered else None
 
     def _float_option(self, tensor: Tensor) -> StorageOption:
         option = self._option(tensor, Settings(type=self._scratch.float_type(tensor)))

@@ -7,7 +7,6 @@ correlations are known, pairs of rows count too.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.fitting.blocks import ENCODERS
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.feedback import plan_of, row_factors, row_hessian
+from qtool.schemes.fitting.feedback import plan_of, row_factors
 from qtool.schemes.fitting.hessians import Hessian
 from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, shifted, spans, stack_box
 from qtool.schemes.recipe import Recipe
@@ -74,9 +73,9 @@ def _weighted_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
     """Rows whose plain costs add up to what these rows cost together."""
     weighted: Data = errors * np.sqrt(matrix.sensitivity(outputs))[:, None]
     for span in spans(outputs) if matrix.moments.joins_rows else ():
-        with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-            root = np.linalg.cholesky(row_hessian(matrix, span)).astype(np.float32)
-            weighted[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
+        strengths, directions = np.linalg.eigh(matrix.row_hessian(span))
+        root = (directions * np.sqrt(np.maximum(strengths, 0))).astype(np.float32)
+        weighted[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
     return weighted
 
 
@@ -110,8 +109,12 @@ def _share_left_by_rows(matrix: MatrixMoments) -> float:
     if not (matrix.moments.joins_rows and matrix.moments.sensitivity):
         return 1.0
     outputs = slice(0, matrix.moments.sensitivity.shape[-1])
-    left = sum(row_factors(matrix, span).weights.sum(dtype=float) for span in spans(outputs))
-    return float(left / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
+    left = 0.0
+    for span in spans(outputs):
+        order, _, shares = row_factors(matrix, span)
+        spread = np.linalg.inv(np.eye(len(order)) + shares)  # how each row's rounding moves others
+        left += np.sum(matrix.row_hessian(span)[order][:, order] @ spread * spread)
+    return float(max(left, 0) / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
 
 
 def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recipe:

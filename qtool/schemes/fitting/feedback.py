@@ -168,21 +168,13 @@ def _rows_in_turn(
     return decoded
 
 
-def row_hessian(matrix: MatrixMoments, span: slice) -> Data:
-    """The second moments of the gradients at one span of rows, drawn towards their diagonal."""
-    squares = matrix.sensitivity(span).astype(np.float64)
-    if not squares.any():
-        return np.diag(squares)
-    tokens = matrix.moments.tokens // _TOKENS_PER_GRADIENT
-    damping = damping_of(squares / squares.max(), correlations=SPAN, tokens=tokens) * squares.max()
-    hessian = matrix.row_correlation(span) * np.sqrt(np.outer(squares, squares)) + np.diag(damping)
-    same_trace: Data = hessian * (squares.sum() / hessian.trace())
-    return same_trace
-
-
 def row_factors(matrix: MatrixMoments, span: slice) -> BlockFactors:
     """How the rows of one span take turns. In each head, those that matter most go first."""
-    hessian = row_hessian(matrix, span)
+    hessian = matrix.row_hessian(span)
+    if (largest := hessian.diagonal().max()) > 0:
+        hessian /= largest
+        tokens = matrix.moments.tokens // _TOKENS_PER_GRADIENT
+        hessian += np.diag(damping_of(hessian.diagonal(), correlations=SPAN, tokens=tokens))
     squares = hessian.diagonal()
     heads = np.split(squares, range(_HEAD_ROWS, len(squares), _HEAD_ROWS))
     ranks = [np.argsort(-head, kind="stable").argsort() / len(head) for head in heads]

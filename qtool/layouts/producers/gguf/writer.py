@@ -13,6 +13,7 @@ from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.ggml import BlockType
 from qtool.layouts.producers.gguf import mixes
 from qtool.layouts.writer import LayoutDescription, ShardContents, StoredTensor, Writer, WriteTarget
+from qtool.models.roles import is_expert
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
@@ -147,11 +148,18 @@ class ProjectorWriter(ConvertedWriter):
 
 
 def _commonest_type(tensors: list[Tensor], forms: Forms) -> mixes.Mix:
-    """The mix named after the type that holds most values, among those that have a mix."""
+    """The mix named after the type that holds most values, among those that have a mix.
+
+    llama.cpp calls a file of type MXFP4 "MXFP4 MoE", so a dense model gets that name only if
+    it has no other blocks.
+    """
     sizes = Counter[str]()
     for tensor in tensors:
         if mixes.is_quantized_by_llama(tensor.name, tensor.shape):
             block = forms.get(tensor.name)
             sizes[block.name if block else tensor.type] += tensor.size
-    named = (mixes.BY_TYPE[type] for type, _ in sizes.most_common() if type in mixes.BY_TYPE)
-    return next(named, mixes.BY_TYPE["float32"])
+    has_experts = any(is_expert(tensor.name) for tensor in tensors)
+    if not has_experts and sizes.keys() & set(WRITTEN_TYPES) - {"MXFP4"}:
+        del sizes["MXFP4"]
+    named = (mixes.MIXES[type] for type, _ in sizes.most_common() if type in mixes.BY_TYPE)
+    return next(named, mixes.MIXES["float32"])

@@ -1,0 +1,79 @@
+"""Whole files of the IQ mixes, and the budgets that choose among their types."""
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.support import llama_cpp
+from tests.support.calibrated_models import write_statistics
+from tests.support.helpers import refused, run
+from tests.support.model_folders import File, config_of, tensors_of, write_model
+
+gguf = pytest.importorskip("gguf")
+
+MIXES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S"),
+    *("IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M"),
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("model"), config_of("llama", 256, 1)
+    weights = {name: values.astype(np.float32) for name, values in tensors_of(config).items()}
+    statistics = write_statistics(tmp_path_factory.mktemp("stats") / "stats.safetensors", weights)
+    return write_model(folder, config), statistics
+
+
+def file_type(path):
+    field = gguf.GGUFReader(path).fields["general.file_type"]
+    return gguf.LlamaFileType(field.contents()).name.removeprefix("MOSTLY_")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--type", "IQ2_M"],
+        ["--type", "IQ3_XS"],
+        ["--rules", {"*ffn_up*": {"type": "IQ1_S"}}],
+        ["--max-bits", 3, "--choose-from", "IQ2_S,Q4_K"],
+    ],
+    ids=str,
+)
+def test_what_needs_an_imatrix_in_llama_cpp_needs_calibration(model, options, tmp_path):
+    assert "give --calibration" in refused("quantize", model[0], tmp_path / "out.gguf", *options)
+
+
+def test_without_statistics_a_budget_and_iq3_s_use_only_the_other_types(model, tmp_path):
+    for options in (["--type", "IQ3_S"], ["--max-bits", 3]):
+        run("quantize", model[0], tmp_path / "out.gguf", *options)
+        types = set(File(tmp_path / "out.gguf").types.values())
+        assert {type for type in types if type.startswith(("IQ1", "IQ2", "IQ3"))} <= {"IQ3_S"}
+
+
+def test_a_budget_goes_below_two_bits_and_is_named_after_its_main_type(model, tmp_path):
+    folder, statistics = model
+    path = tmp_path / "out.gguf"
+    result = qtool.files.quantize(folder, path, max_bits=1.9, calibration=statistics)
+    types = {tensor.type for tensor in result.tensors}
+    main = max(
+        types, key=lambda own: sum(np.prod(t.shape) for t in result.tensors if t.type == own)
+    )
+    assert file_type(path) == main and main.startswith(("IQ1", "IQ2"))
+
+
+def test_a_dense_model_is_not_called_a_mixture(model, tmp_path):
+    rules = {"*ffn_*.weight": {"type": "MXFP4"}}
+    run("quantize", model[0], tmp_path / "out.gguf", "--max-bits", 4.5, "--rules", rules)
+    assert "MOE" not in file_type(tmp_path / "out.gguf")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("mix", MIXES)
+def test_llama_cpp_computes_with_the_values_that_qtool_meant(model, mix, tmp_path):
+    (folder, statistics), path, floats = model, tmp_path / "out.gguf", tmp_path / "floats.gguf"
+    qtool.files.quantize(folder, path, type=mix, calibration=statistics)
+    assert file_type(path) == mix and qtool.files.compare(folder, path).ok
+    qtool.files.dequantize(path, floats, dtype="float32")
+    ours, meant = (llama_cpp.predictions(each, "the 12 then").logits for each in (path, floats))
+    assert np.square(ours - meant).mean() < 0.01 * meant.var()
