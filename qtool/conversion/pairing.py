@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from qtool.conversion.converted import GgufFile
@@ -219,10 +220,13 @@ class _Pairing:
             if stored not in self.gguf.tensors
             if name in draft_sources or self.model.spare(name) or name.endswith(".input_scale")
         ]
+        tables = set(_TABLES)
+        with suppress(QtoolError):  # `check` says what is wrong with the settings
+            tables.update(self.model.header().tables)
         of_gguf = [
             name
             for name in self._unpaired
-            if name in _TABLES or name in draft_targets or name.endswith(".input_scale")
+            if name in tables or name in draft_targets or name.endswith(".input_scale")
         ]
         for side, tensors, names in (
             (self.original, self.original.tensors, of_original),

@@ -120,7 +120,7 @@ def add_tower(restored: Restored, keys: Keys, projector: GgufFile) -> None:
         | {name: value for name, value in restored.config.items() if name in _OF_THE_WHOLE}
         | {name: numbers[text] for name, text in tower.token_settings.items() if text in numbers}
         | reading.config
-        | {TEXT: text | {"model_type": variant.text_model_type}}
+        | {TEXT: text | reading.config[TEXT] | {"model_type": variant.text_model_type}}
     )
     _add_processor(restored.files, tower)
 

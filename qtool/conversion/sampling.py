@@ -3,6 +3,7 @@
 from qtool.errors import Finding, QtoolError, reason_of
 from qtool.formats.gguf.values import Keys, value_of
 from qtool.jsontext import Json
+from qtool.models.rules.header import in_full
 from qtool.models.rules.keys import shortest
 from qtool.models.side_files import SideFiles
 
@@ -16,6 +17,7 @@ _SAMPLING = {
     "repetition_penalty": ("penalty_repeat", "float32"),
     "penalty_repeat": ("penalty_repeat", "float32"),
 }
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _KNOWN_TO_TRANSFORMERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -28,6 +30,9 @@ def sampling_keys(folder: SideFiles, findings: list[Finding]) -> Keys:
         except QtoolError as error:
             message = f"{name} in generation_config.json is left out: {reason_of(error)}"
             findings.append(Finding("model_card", "warning", message))
+    suppressed = given.get("suppress_tokens")
+    if isinstance(suppressed, list) and suppressed and all(type(n) is int for n in suppressed):
+        keys[_SUPPRESSED] = value_of(suppressed, "int32[]")
     return keys
 
 
@@ -40,4 +45,6 @@ def sampling_settings(keys: Keys) -> Json:
     }
     # Without `do_sample`, transformers ignores all but the penalty, and refuses to save them.
     is_sampled = settings.keys() - {"repetition_penalty"}
+    if _SUPPRESSED in keys and keys[_SUPPRESSED].type == "int32[]":
+        settings["suppress_tokens"] = in_full(keys[_SUPPRESSED])
     return settings | {"do_sample": True} if is_sampled else settings

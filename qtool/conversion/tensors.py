@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from qtool.errors import QtoolError
-from qtool.models.rules.tensors import TensorRule, ZeroTensor, zeros
+from qtool.models.rules.tensors import TensorRule, ZeroTensor, filled, zeros
 from qtool.schemes.tensor import Tensor
 
 
@@ -48,7 +48,7 @@ def restore_rules(
         if problem := next((tensor.problem for tensor in targets if tensor.problem), None):
             raise problem
         if rule.optional and not targets:
-            made = {name: zeros(name, shape) for name, shape in rule.sources.items()}
+            made = {n: filled(n, shape, rule.absent_value) for n, shape in rule.sources.items()}
         elif [tensor.shape for tensor in targets] == list(rule.target_shapes.values()):
             made = rule.backward(targets)
         else:

@@ -54,6 +54,8 @@ class Vision:
     #: Given the model and the image processor's output, the embeddings `[tokens, width]` that
     #: llama.cpp must compute for that image.
     embed: Callable | None = None
+    #: If the image processor does, `embed` is given the scaled pixels `[height, width, 3]` instead.
+    needs_torchvision: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,10 +96,16 @@ class Specimen:
     def image_embeddings(self, reference):
         """What transformers makes of the image, with the reference's own image processor."""
         import torch
+        from transformers.image_processing_base import ImageProcessingMixin
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        processor = AutoImageProcessor.from_pretrained(reference.folder)
-        inputs = processor(images=self.image, do_resize=False, return_tensors="pt")
+        if self.case.vision.needs_torchvision:
+            settings, _ = ImageProcessingMixin.get_image_processor_dict(reference.folder)
+            scaled = (np.array(self.image) / 255 - settings["image_mean"]) / settings["image_std"]
+            inputs = torch.tensor(scaled, dtype=torch.float32)
+        else:
+            processor = AutoImageProcessor.from_pretrained(reference.folder)
+            inputs = processor(images=self.image, do_resize=False, return_tensors="pt")
         with torch.no_grad():
             embeddings = self.case.vision.embed(reference.model, inputs)
         return embeddings.reshape(-1, embeddings.shape[-1]).numpy()

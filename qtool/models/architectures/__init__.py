@@ -3,6 +3,7 @@
 from qtool.models.architectures import (
     bert,
     gemma,
+    gemma4,
     gemma_embedding,
     gpt2,
     gpt_neox,
@@ -10,7 +11,9 @@ from qtool.models.architectures import (
     lfm2,
     lfm3,
     llama,
+    mistral3,
     modern_bert,
+    muse_glimmer,
     nemotron_h,
     olmo,
     phi3,
@@ -36,6 +39,9 @@ _TABLE: tuple[type[Architecture], ...] = (
     gemma.Gemma2,
     gemma_embedding.GemmaEmbedding,  # before Gemma 3, which accepts every config
     gemma.Gemma3,
+    gemma4.Gemma4,
+    mistral3.Mistral3,
+    muse_glimmer.MuseGlimmer,
     phi3.Phi3,
     gpt2.Gpt2,
     gpt_neox.GptNeoX,

@@ -35,7 +35,7 @@ _MIXTRAL = MISTRAL_DEFAULTS | {
 }
 
 _AS_LLAMA = Variant("llama", ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"), _LLAMA)
-_AS_MISTRAL = Variant("mistral", ("MistralForCausalLM", "MistralModel"), MISTRAL_DEFAULTS)
+AS_MISTRAL = Variant("mistral", ("MistralForCausalLM", "MistralModel"), MISTRAL_DEFAULTS)
 _AS_MIXTRAL = Variant("mixtral", ("MixtralForCausalLM",), _MIXTRAL)
 
 
@@ -43,7 +43,7 @@ class Llama(Decoder):
     name = "llama"
     variants = (
         _AS_LLAMA,
-        _AS_MISTRAL,
+        AS_MISTRAL,
         Variant("ministral", ("MinistralForCausalLM",), MISTRAL_DEFAULTS),
         _AS_MIXTRAL,
     )
@@ -70,7 +70,7 @@ class Llama(Decoder):
         if config.experts:
             return _AS_MIXTRAL
         # The config of Llama insists that the heads divide the width.
-        return _AS_MISTRAL if config.width % config.heads else _AS_LLAMA
+        return AS_MISTRAL if config.width % config.heads else _AS_LLAMA
 
     def complete(self, config: ModelConfig) -> ModelConfig:
         """Each variant ignores the settings that only the others have."""

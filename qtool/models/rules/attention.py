@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qtool.jsontext import Json
-from qtool.models.rules.config import SLIDING, ModelConfig, periodic_layer_types
+from qtool.models.rules.config import FULL, SLIDING, ModelConfig, periodic_layer_types
 from qtool.models.rules.header import HeaderReader, HeaderWriter
 from qtool.models.rules.keys import KeyRule, Setting, one_for_all
 
@@ -115,6 +115,33 @@ class PeriodicWindow(KeyRule):
         else:
             period = ModelConfig({"pattern": pattern or layers + 1}).count("pattern")
             config["layer_types"] = self._layer_types(layers, period)
+
+    def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
+        return window_settings(config, context)
+
+
+@dataclass(frozen=True)
+class ListedWindow(KeyRule):
+    """The file lists which layers have the sliding window."""
+
+    #: What llama.cpp assumes without the list, as in `PeriodicWindow`. None if it needs the list.
+    period: int | None = None
+
+    def write(self, config: ModelConfig, header: HeaderWriter) -> None:
+        if any(kind not in (FULL, SLIDING) for kind in config.layer_types):
+            raise config.wrong("layer_types", f"a list of {FULL!r} and {SLIDING!r}")
+        header.put(WINDOW, config.count("sliding_window", config.context))
+        header.put(WINDOW_PATTERN, [kind == SLIDING for kind in config.layer_types])
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        layers, pattern = ModelConfig(config).layers, header.get(WINDOW_PATTERN)
+        is_listed = isinstance(pattern, list) and len(pattern) == layers
+        if not header.get(WINDOW):
+            header.reject(f"the key {header.full_name(WINDOW)} is missing")
+        elif not is_listed and (self.period is None or isinstance(pattern, list)):
+            header.reject(f"{header.full_name(WINDOW_PATTERN)} must have an item for each layer")
+        else:
+            PeriodicWindow(self.period or 1).read(header, config)
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         return window_settings(config, context)

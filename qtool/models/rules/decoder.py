@@ -89,6 +89,8 @@ class Decoder(Architecture):
     norm_steps: tuple[Step, ...] = ()
     #: Whether a restored folder has each layer's experts stacked, and not one by one.
     stacks_experts: bool = False
+    #: Whether a new GGUF file has the experts' gate and up rows in one tensor.
+    fuses_experts: bool = False
     #: The last norm's module within the root, and its name in GGUF.
     final_norm: tuple[str, str] = ("norm", "output_norm")
 
@@ -244,7 +246,9 @@ class Layer:
         count, width = self.model.config.experts, width or self.model.config.width
         both = (count, 2 * inner, width)
         targets = {part: f"ffn_{part}_exps.weight" for part in (*parts, "gate_up")}
-        gguf_is_fused = self.model.gguf_stores(self.target(targets["gate_up"]))
+        gguf_is_fused = self.model.gguf_stores(self.target(targets["gate_up"])) or (
+            self.model.fuses_experts and not self.model.gguf_stores(self.target(targets["up"]))
+        )
 
         def one_by_one(*chosen: str) -> dict[str, Shape]:
             return {

@@ -281,7 +281,7 @@ class PerPart(Step):
         return [result for steps, array in pairs for result in run(steps, [array])]
 
 
-class _Arithmetic(_EachArray):
+class Arithmetic(_EachArray):
     """A function of each value, computed in float32."""
 
     @abstractmethod
@@ -299,7 +299,7 @@ class _Arithmetic(_EachArray):
 
 
 @dataclass(frozen=True)
-class Add(_Arithmetic):
+class Add(Arithmetic):
     amount: float
 
     def compute(self, values: Data, inverse: bool) -> Data:
@@ -307,7 +307,7 @@ class Add(_Arithmetic):
 
 
 @dataclass(frozen=True)
-class Multiply(_Arithmetic):
+class Multiply(Arithmetic):
     factor: float
 
     def compute(self, values: Data, inverse: bool) -> Data:
@@ -315,17 +315,40 @@ class Multiply(_Arithmetic):
 
 
 @dataclass(frozen=True)
-class Negate(_Arithmetic):
+class Negate(Arithmetic):
     def compute(self, values: Data, inverse: bool) -> Data:
         return -values
 
 
 @dataclass(frozen=True)
-class Exp(_Arithmetic):
+class Exp(Arithmetic):
     def compute(self, values: Data, inverse: bool) -> Data:
         # NumPy's float32 functions differ between processors in the last bit.
         result: Data = (np.log if inverse else np.exp)(values.astype(np.float64))
         return result
+
+
+@dataclass(frozen=True)
+class Sum(Step):
+    """Add up arrays of one shape. On the way back, each gets an equal share."""
+
+    count: int
+
+    def forward(self, arrays: Arrays) -> Arrays:
+        total: Array = Cast(arrays[0], "float32")
+        for array in arrays[1:]:
+            total = Mapped(np.add, "float32", total, Cast(array, "float32"))
+        return [total]
+
+    def backward(self, arrays: Arrays) -> Arrays:
+        return Multiply(self.count).backward(arrays) * self.count
+
+    def rearrange(self, arrays: Arrays, backward: bool = False) -> Arrays:
+        return arrays * self.count if backward else arrays[:1]
+
+    @property
+    def changes_values(self) -> bool:
+        return True
 
 
 def folded(factor: float) -> tuple[Step, ...]:

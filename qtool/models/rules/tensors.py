@@ -31,6 +31,8 @@ class TensorRule:
     optional: bool = False
     #: Whether it belongs to a draft layer, without which the model gives the same output.
     draft: bool = False
+    #: What the absence of an `optional` tensor stands for, if not zeros.
+    absent_value: float = 0.0
 
     @cached_property
     def target_shapes(self) -> dict[str, Shape]:
@@ -115,8 +117,12 @@ class ZeroTensor:
 
 
 def zeros(name: str, shape: Shape) -> Tensor:
+    return filled(name, shape, 0)
+
+
+def filled(name: str, shape: Shape, value: float) -> Tensor:
     """A tensor that no file stores."""
-    return replace(Tensor.plain(name, broadcast(constant(0), shape)), stored={})
+    return replace(Tensor.plain(name, broadcast(constant(value), shape)), stored={})
 
 
 def tensor(

@@ -157,7 +157,7 @@ class Tower(ABC):
         tower = cls(config, tensors)
         for rule in cls.key_rules:
             rule.verify(header, tower.config)
-        stated = {key: value for key, value in config.items() if key not in (TEXT, IMAGE_PROCESSOR)}
+        stated = {key: value for key, value in config.items() if key != IMAGE_PROCESSOR}
         return ProjectorReading(tower, stated, header)
 
 

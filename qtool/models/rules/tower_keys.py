@@ -1,6 +1,6 @@
 """The key rules that vision towers share. Keys go by their names after `clip.`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from qtool.errors import QtoolError
@@ -118,3 +118,57 @@ class FixedRope(KeyRule):
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         yield Setting(f"{VISION}.rope_theta", self._stated(config))
+
+
+@dataclass(frozen=True)
+class FixedEpsilon(KeyRule):
+    """transformers has this epsilon built into the encoder's layers, and llama.cpp has one key."""
+
+    value: float
+    #: The setting for the tower's other norms, which get that key too.
+    elsewhere: str
+    #: A difference up to this is lost in the rounding of 16-bit weights.
+    _TOLERANCE = 1e-4
+
+    def write(self, config: ModelConfig, header: HeaderWriter) -> None:
+        header.put(EPSILON_KEY, self.value)
+        stated = config.number(self.elsewhere, self.value)
+        if abs(stated - self.value) > self._TOLERANCE:
+            header.refuse(
+                f"{self.elsewhere} in config.json is {stated:g}, but llama.cpp would use "
+                f"{self.value:g} throughout the vision tower"
+            )
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        stated = header.get(EPSILON_KEY)
+        if not isinstance(stated, float):
+            header.reject(f"the key {header.full_name(EPSILON_KEY)} is missing")
+        elif abs(stated - self.value) > self._TOLERANCE:
+            header.refuse(f"{header.full_name(EPSILON_KEY)} is {stated:g}, not {self.value:g}")
+
+
+@dataclass(frozen=True)
+class FixedKeys(KeyRule):
+    """Keys that always have the same values for a tower, and that no setting comes from."""
+
+    values: Mapping[str, object]
+
+    def write(self, config: ModelConfig, header: HeaderWriter) -> None:
+        for key, value in self.values.items():
+            header.put(key, value)
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        header.ignore(*self.values)
+
+
+@dataclass(frozen=True)
+class TensorLength(KeyRule):
+    """A size for which llama.cpp has no key, as it takes that from an axis of a tensor."""
+
+    setting: str
+    tensor: str
+    axis: int
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        if (tensor := header.tensors.get(self.tensor)) and len(tensor.shape) > self.axis:
+            set_setting(config, self.setting, tensor.shape[self.axis])

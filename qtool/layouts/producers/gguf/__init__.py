@@ -43,6 +43,12 @@ def _outer_scales(contents: Contents, name: str) -> list[str]:
         return []
     weight, layer = contents.arrays[name], name.removesuffix(".weight")
     has_codes = name in contents.facts.types or weight.dtype in FLOAT8
+    # In a mixture with norms around its experts, as Gemma 4's, their scales are parameters that
+    # the original has too. Only for NVFP4 and FP8 does the converter merge the codes' scales in.
+    block, types = layer.removesuffix(".ffn_down_exps"), contents.facts.types
+    needs_scale = weight.dtype in FLOAT8 or (name in types and types[name].name == "NVFP4")
+    if f"{block}.pre_ffw_norm_2.weight" in contents.arrays and not needs_scale:
+        return []
     found = []
     for candidate in (f"{layer}.scale", f"{name}.scale"):
         if scale := contents.arrays.get(candidate):
