@@ -15,6 +15,7 @@ from qtool.models.audit import audit_gguf
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_gguf
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.tensors import zeros
+from qtool.models.rules.tower import TEXT
 from qtool.schemes.tensor import Tensor
 
 
@@ -44,6 +45,12 @@ def to_folder(
     add_sentence_files(restored, model)
     if projector:
         add_tower(restored, keys, projector)
+    elif TEXT in config:
+        message = (
+            "transformers has this model only with a vision tower, and no mmproj file for it is "
+            "read; the folder runs on text, and loads with random weights in the tower"
+        )
+        restored.findings.append(Finding("vision", "warning", message))
     return restored
 
 

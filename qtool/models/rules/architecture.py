@@ -74,11 +74,15 @@ class Variant:
     def config_json(self, settings: Json) -> Json:
         """The `config.json` of a language model with these settings."""
         named = {"architectures": [self.classes[0]], "model_type": self.model_type}
-        return named | {
+        stated = {
             self.spellings.get(name, name): value
             for name, value in settings.items()
             if value is not None or self.defaults.get(name) is not None
         }
+        if not self.text_model_type:
+            return named | stated
+        tying = {"tie_word_embeddings": bool(settings.get("tie_word_embeddings"))}
+        return named | tying | {"text_config": {"model_type": self.text_model_type} | stated}
 
 
 class Architecture(ABC):
