@@ -131,6 +131,8 @@ class ListedWindow(KeyRule):
         if any(kind not in (FULL, SLIDING) for kind in config.layer_types):
             raise config.wrong("layer_types", f"a list of {FULL!r} and {SLIDING!r}")
         header.put(WINDOW, config.count("sliding_window", config.context))
+        if SLIDING not in config.layer_types:
+            header.refuse("llama.cpp loads this architecture only if a layer has a sliding window")
         header.put(WINDOW_PATTERN, [kind == SLIDING for kind in config.layer_types])
 
     def read(self, header: HeaderReader, config: Json) -> None:

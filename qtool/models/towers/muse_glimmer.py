@@ -42,6 +42,9 @@ class _Windows(KeyRule):
             header.refuse(
                 "llama.cpp needs pos_emb_height and pos_emb_width in config.json to be equal"
             )
+        header.note_habit(
+            "at the border of a large image, llama.cpp interpolates positions a little differently"
+        )
         layers = ModelConfig(config.part(VISION)).layers
         usual = [*periodic_layer_types(layers - 1, 4, "window_attention"), FULL]
         if config.get(f"{VISION}.layer_types", usual) != usual:

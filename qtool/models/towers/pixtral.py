@@ -16,10 +16,10 @@ from qtool.models.rules.tower_keys import (
     IMAGE_SIZE,
     PATCH_SIZE,
     TEXT_WIDTH,
-    Activation,
     FixedEpsilon,
     FixedRope,
     PixelScaling,
+    TowerActivation,
 )
 
 _MERGE = Key("vision.spatial_merge_size", "spatial_merge_size", default=1)
@@ -61,7 +61,7 @@ class PixtralTower(Tower):
         *ENCODER,
         PixelScaling(),
         FixedEpsilon(1e-5, elsewhere=f"{TEXT}.rms_norm_eps"),
-        Activation(),
+        TowerActivation(),
         FixedRope(1e4),
         _MERGE,
         _ImageLimit(),

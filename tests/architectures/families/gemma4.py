@@ -14,7 +14,8 @@ def ropes(full=PROPORTIONAL, sliding=PLAIN):
     return {"rope_parameters": {FULL: full, SLIDING: sliding}}
 
 
-DENSE = TINY | ropes()
+#: The converter cannot take an embedding with rows to spare, and no release has one.
+DENSE = TINY | ropes() | {"vocab_size": 512}
 DENSE |= {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
 DENSE |= {"layer_types": [SLIDING, FULL], "final_logit_softcapping": 4.0}
 #: The larger models use their keys as values in the layers with full attention.
@@ -25,7 +26,7 @@ SMALL = DENSE | {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 32,
-    "vocab_size_per_layer_input": 544,
+    "vocab_size_per_layer_input": 512,
 }
 MIXTURE = LARGE | {
     "hidden_size_per_layer_input": 0,
@@ -132,7 +133,7 @@ CASES = [
                 {"rope_parameters": ABSENT},
             ],
             "layers": [
-                {"layer_types": [FULL, SLIDING]},
+                {"layer_types": [SLIDING, SLIDING]},
                 {"layer_types": ABSENT},
                 {
                     "num_hidden_layers": 5,

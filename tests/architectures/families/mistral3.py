@@ -21,7 +21,7 @@ PIXTRAL = {
     "model_type": "pixtral",
     "hidden_size": 32,
     "intermediate_size": 64,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 3,  # with fewer, the converter does not know `linear_2`
     "num_attention_heads": 2,
     "image_size": 112,
     "patch_size": 7,

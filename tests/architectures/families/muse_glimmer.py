@@ -24,6 +24,12 @@ ENCODER = {
 ROWS, COLUMNS = 6, 10
 
 
+def clear_border(model):
+    """Beyond the table of positions, transformers assumes zeros and llama.cpp repeats the edge."""
+    table = model.model.vision_tower.patch_embedder.position_embedding_table.weight.view(4, 4, -1)
+    table[[0, -1]] = table[:, [0, -1]] = 0
+
+
 def embed(model, pixels):
     """llama.cpp's projector leaves the last norm to the language model."""
     import torch
@@ -49,6 +55,7 @@ CASES = [
         },
         tokenizer="llama3",
         special_tokens=("<|patch|>", "<|video|>", "<|image_start|>", "<|image_end|>"),
+        adjust=clear_border,
         builds=(NEWER,),
         vision=Vision(
             preprocessor={
@@ -56,6 +63,7 @@ CASES = [
                 "image_mean": [0.5, 0.4, 0.3],
                 "image_std": [0.2, 0.3, 0.4],
             },
+            left_out="patch_embedding",  # its two frames come back as their mean
             image=(4 * ROWS, 4 * COLUMNS),
             embed=embed,
             needs_torchvision=True,

@@ -87,6 +87,8 @@ _NEVER_QUANTIZED = re.compile(
     """,
     re.VERBOSE,
 )
+#: It is never quantized, but is only multiplied with, so 16 bits will do.
+_PLAIN_PRODUCT = "per_layer_model_proj.weight"
 
 
 def mix_named(name: str) -> Mix:
@@ -112,6 +114,11 @@ def is_quantized_by_llama(name: str, shape: Shape) -> bool:
 def needs_statistics(name: str, type: str | None) -> bool:
     """Whether llama-quantize would refuse to give a tensor this type without an imatrix."""
     return type in _NEED_STATISTICS and name not in (HEAD, EMBEDDING, f"per_layer_{EMBEDDING}")
+
+
+def needs_float32(name: str, shape: Shape) -> bool:
+    """Most of what llama-quantize leaves alone, llama.cpp's kernels take only as F32."""
+    return not is_quantized_by_llama(name, shape) and name != _PLAIN_PRODUCT
 
 
 def fills_blocks(type: str, shape: Shape) -> bool:

@@ -63,12 +63,11 @@ class GgufWriter(Writer):
         return "llama.cpp takes vectors only as F32" if len(tensor.shape) < 2 else None
 
     def float_dtype(self, tensor: Tensor, wanted: str, is_chosen: bool = False) -> str:
-        """llama.cpp's kernels take as F32 what llama-quantize never narrows."""
         if wanted == "float64":
             advice = "narrow it first: qtool dequantize SRC DST --cast floats --dtype float32"
             raise QtoolError("inexact", f"llama.cpp does not run float64; {advice}")
         is_insisted = is_chosen and wanted != tensor.type and len(tensor.shape) > 1
-        if not is_insisted and not mixes.is_quantized_by_llama(tensor.name, tensor.shape):
+        if not is_insisted and mixes.needs_float32(tensor.name, tensor.shape):
             return "float32"
         return "bfloat16" if wanted in FLOAT8 else wanted
 
