@@ -38,6 +38,10 @@ def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
         )
         of_a, of_b = sides if gguf_a else sides[::-1]
         names = CommonNames(of_a.tensors, of_b.tensors, of_a.notes + of_b.notes)
+    elif a.is_folder and b.is_folder and any("text_config" in each.config for each in (a, b)):
+        from qtool.comparison.multimodal import pair_multimodal
+
+        names = CommonNames(*pair_multimodal(a, b))
     onnx_a, onnx_b = _file_of(a, "onnx"), _file_of(b, "onnx")
     if onnx_a or onnx_b:
         from qtool.layouts.producers.onnx.names import undo

@@ -6,6 +6,9 @@ from math import prod
 
 import numpy as np
 
+from qtool.models.architectures import ARCHITECTURES
+from qtool.models.identify import model_of_folder
+from qtool.models.identify_tower import tower_of_folder
 from tests.architectures.case import Token, changed
 from tests.support.helpers import write_safetensors
 from tests.support.model_folders import edit_json
@@ -38,6 +41,32 @@ def build(case, folder):
     if case.publish:
         case.publish(folder)
     return folder
+
+
+def write_implied_model(case, folder, with_tower=False):
+    """The case's config, with random tensors of the shapes that qtool takes it to imply."""
+    variants = ARCHITECTURES[case.architecture].variants
+    variant = next(variant for variant in variants if case.model_class in variant.classes)
+    tokenizer = save_tokenizer(folder, case.tokenizer, special=case.special_tokens)
+    config = {"model_type": variant.model_type, "architectures": [case.model_class]}
+    config |= with_vocabulary(case.config, tokenizer)
+    edit_json(folder / "config.json", **config)
+    model, random = model_of_folder(config, stored=()), np.random.default_rng(0)
+    tensors = {
+        model.saved_name(name): random.standard_normal(shape, np.float32)
+        for rule in model.rules
+        for name, shape in rule.sources.items()
+    }
+    if with_tower:
+        tower = tower_of_folder(config, model)
+        shapes = {name: shape for rule in tower.rules for name, shape in rule.sources.items()}
+        tensors |= {n: random.standard_normal(shape, np.float32) for n, shape in shapes.items()}
+        tensors = {tower.saved_name(name): values for name, values in tensors.items()}
+    fillers = {model.saved_name(n): np.zeros(s, np.float32) for n, s in model.fillers().items()}
+    write_safetensors(folder / "model.safetensors", tensors | fillers)
+    if case.embedder:
+        save_modules(case.embedder, folder, model.config.width)
+    return tensors
 
 
 def with_vocabulary(config, tokenizer):
