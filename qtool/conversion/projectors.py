@@ -95,8 +95,9 @@ def add_tower(restored: Restored, keys: Keys, projector: GgufFile) -> None:
     reading = tower_of_gguf(projector.keys, projector.tensors)
     assert reading
     tower, header = reading.tower, reading.header
-    findings = header.findings + audit_projector(tower, projector.tensors).findings()
-    findings += header.unknown_key_faults()
+    audit = audit_projector(tower, projector.tensors)
+    audit.absent = [name for name in audit.absent if name not in tower.embedding_rows]  # not needed
+    findings = header.findings + audit.findings() + header.unknown_key_faults()
     if audio := list(filter(is_of_audio, projector.tensors)):
         message = f"the audio tower is left out of the folder: {listing(audio)}"
         findings.append(Finding("dropped", "warning", message))

@@ -11,6 +11,8 @@ from qtool.layouts.shared.scale_names import ONLY_QUANTIZATION
 from qtool.models.config import quantization_of
 from qtool.schemes.tensor import Tensor
 
+#: Gemma 4 has these in a GGUF file, as weights of its own.
+_MIXTURE_PARAMETERS = re.compile(r"\bffn_(gate_inp|down_exps)\.scale$")
 _COMPANION = re.compile(r"(.+)[._/](scales?|zp)", re.DOTALL)
 
 
@@ -87,7 +89,7 @@ def _has_zero(scale: Array) -> bool:
 
 def leftovers(tensor: Tensor, tensors: Mapping[str, Tensor]) -> Iterator[Finding]:
     """A quantization parameter with nothing to apply to."""
-    if tensor.quantized:
+    if tensor.quantized or _MIXTURE_PARAMETERS.search(tensor.name):
         return
     companion = _COMPANION.fullmatch(tensor.name)
     named = tensors.get(companion[1]) if companion else None

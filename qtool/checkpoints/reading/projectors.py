@@ -32,7 +32,12 @@ def open_projector(model: Checkpoint, fits: Callable[[Checkpoint], bool]) -> Che
     It is `mmproj-NAME.gguf` if that `fits`, and else the only one that does. Its files join the
     model's, to be guarded and closed with them. What stood in the way joins the model's findings.
     """
-    paths = projector_paths(model)
+    try:
+        paths = projector_paths(model)
+    except (QtoolError, OSError) as error:  # One may be allowed to read a file, but not to list.
+        message = f"no projector is looked for, as the model's folder cannot be listed: {error}"
+        model.findings.append(Finding("projector", "warning", message))
+        return None
     stem = re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", model.files[0].file.path.name)
     own = [path for path in paths if path.name.lower() == f"mmproj-{stem.lower()}.gguf"]
     fitting = _fitting(model, own, fits) or _fitting(

@@ -124,6 +124,11 @@ class Mistral3(Decoder):
     )
 
     @classmethod
+    def covers(cls, header: HeaderReader) -> bool:
+        """llama.cpp also runs mixtures, and Voxtral's decoder, under this name."""
+        return not header.get("expert_count") and not any("_ada_" in n for n in header.tensors)
+
+    @classmethod
     def variant_for(cls, config: ModelConfig) -> Variant:
         return cls.variants[0] if _BETA in config else AS_MISTRAL
 

@@ -1,6 +1,6 @@
 """Gemma 4 in its three kinds: E2B and E4B, the mixture, and the "unified" model."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter, Token, Vision
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Release, Token, Vision
 from tests.architectures.settings import TYING
 from tests.support.llama_cpp import NEWER
 from tests.support.model_folders import edit_tensors
@@ -57,6 +57,7 @@ TOKENS = {
 PIXELS = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "do_normalize": False, "patch_size": 4}
 #: 80 tokens of 12 by 12 pixels.
 IMAGE = (96, 120)
+ADDED_TOKENS = {"tokenizer.ggml.token_type": "it takes added tokens that are not special for words"}
 
 
 def temper(model):
@@ -109,7 +110,7 @@ CASES = [
         special_tokens=tuple(TOKENS.values()),
         adjust=temper,
         publish=keep_unused_projections,
-        converter=Converter(differs={"blk.2.attn_[kv]*": "the model never uses them"}),
+        converter=Converter(differs=ADDED_TOKENS | {"blk.2.attn_[kv]*": "the model never uses them"}),
         vision=Vision(
             preprocessor=PIXELS | {"image_processor_type": "Gemma4ImageProcessor"},
             image=IMAGE,
@@ -123,6 +124,7 @@ CASES = [
         config=MIXTURE,
         tokenizer="gemma4",
         adjust=temper,
+        converter=Converter(differs=ADDED_TOKENS),
         draws={
             "rope": [
                 ropes(PLAIN),
@@ -178,7 +180,7 @@ CASES = [
         adjust=temper,
         builds=(NEWER,),
         warnings={"embed_audio|audio tower": "qtool converts only the vision tower"},
-        converter=Converter(differs={"*audio*": "it is left out", "mm.a.*": "it is left out"}),
+        converter=Converter(differs=ADDED_TOKENS | {"*audio*": "it is left out", "mm.a.*": "it is left out"}),
         vision=Vision(
             preprocessor=PIXELS | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
             left_out="embed_audio",
@@ -186,5 +188,71 @@ CASES = [
             embed=embed_patches,
             needs_torchvision=True,
         ),
+    ),
+]
+
+
+def release(name, values, *, period, **text):
+    layers = text["num_hidden_layers"]
+    text["layer_types"] = [SLIDING if (n + 1) % period else FULL for n in range(layers)]
+    config = {"text_config": text | {"final_logit_softcapping": 30.0}}
+    return Release(name, "gemma4", "gemma4", values, config)
+
+
+PUBLISHED_LARGE = {
+    "period": 6,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+}
+RELEASES = [
+    release(
+        "gemma-4-E2B",
+        1,
+        period=5,
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_hidden_layers=35,
+        num_key_value_heads=1,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+    ),
+    release(
+        "gemma-4-E4B",
+        2,
+        period=6,
+        hidden_size=2560,
+        intermediate_size=10240,
+        num_hidden_layers=42,
+        num_key_value_heads=2,
+        num_kv_shared_layers=18,
+    ),
+    release(
+        "gemma-4-26B-A4B",
+        3,
+        **PUBLISHED_LARGE,
+        hidden_size=2816,
+        intermediate_size=2112,
+        num_hidden_layers=30,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    release(
+        "gemma-4-31B",
+        4,
+        **PUBLISHED_LARGE,
+        hidden_size=5376,
+        intermediate_size=21504,
+        num_hidden_layers=60,
+        num_attention_heads=32,
+        num_key_value_heads=16,
+        num_global_key_value_heads=4,
     ),
 ]

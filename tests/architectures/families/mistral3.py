@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from tests.architectures.case import ABSENT, TINY, Case, Token, Vision
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Release, Token, Vision
 from tests.architectures.settings import ACTIVATIONS, HEAD_SIZES, WINDOWS
+from tests.support.model_folders import edit_tensors
 
 YARN = {
     "rope_type": "yarn",
@@ -43,6 +44,12 @@ def embed(model, inputs):
     return torch.cat([rows, row_break.expand(4, 1, -1)], dim=1).flatten(0, 1)[:-1]
 
 
+def expose_embedding(folder):
+    """Under its usual name the converter skips it, and then llama.cpp rejects the projector."""
+    usual, seen = "language_model.model.embed_tokens.weight", "model.embed_tokens.weight"
+    edit_tensors(folder, lambda tensors: {seen: tensors.pop(usual)} | tensors)
+
+
 MINISTRAL3 = Case(
     name="ministral3",
     architecture="mistral3",
@@ -55,6 +62,7 @@ MINISTRAL3 = Case(
     },
     tokenizer="tekken",
     special_tokens=("[IMG]", "[IMG_BREAK]", "[IMG_END]"),
+    converter=Converter(prepare=expose_embedding),
     vision=Vision(
         preprocessor={
             "image_processor_type": "PixtralImageProcessor",
@@ -96,4 +104,49 @@ CASES = [
         dtype="float16",
         draws={},
     ),
+]
+
+PUBLISHED_YARN = {"rope_theta": 1e6, "original_max_position_embeddings": 16384, "beta_fast": 32.0}
+MINISTRAL_3B = {
+    "model_type": "ministral3",
+    "hidden_size": 3072,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "tie_word_embeddings": True,
+    **rope(**PUBLISHED_YARN, llama_4_scaling_beta=0.1),
+}
+SMALL_3_1 = {
+    "model_type": "mistral",
+    "vocab_size": 131072,
+    "hidden_size": 5120,
+    "intermediate_size": 32768,
+    "num_hidden_layers": 40,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e9,
+    "sliding_window": None,
+}
+DEVSTRAL_123B = {
+    "hidden_size": 12288,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 88,
+    "num_attention_heads": 96,
+    **rope(
+        rope_theta=1e6,
+        factor=64.0,
+        original_max_position_embeddings=4096,
+        mscale_all_dim=0.0,
+        llama_4_scaling_beta=0.0,
+    ),
+}
+RELEASES = [
+    Release("Ministral-3-3B", "mistral3", "mistral3", 5, {"text_config": MINISTRAL_3B}),
+    Release(
+        "Mistral-Small-3.1",
+        "mistral3",
+        "mistral3",
+        6,
+        {"text_config": SMALL_3_1, "tie_word_embeddings": False},
+    ),
+    Release("Devstral-2-123B", "mistral3", "ministral3", 7, DEVSTRAL_123B),
 ]

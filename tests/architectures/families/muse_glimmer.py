@@ -1,6 +1,6 @@
 """Muse Glimmer."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Token, Vision
+from tests.architectures.case import ABSENT, TINY, Case, Release, Token, Vision
 from tests.architectures.settings import HEAD_SIZES, ROPES, layer_types
 from tests.support.llama_cpp import NEWER
 
@@ -84,3 +84,6 @@ CASES = [
         },
     ),
 ]
+
+PUBLISHED = {"text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}}
+RELEASES = [Release("Muse-Glimmer-30B", "muse-glimmer", "muse_glimmer", 8, PUBLISHED)]
