@@ -111,14 +111,15 @@ def add_tower(restored: Restored, keys: Keys, projector: GgufFile) -> None:
         restored.tensors[tensor.name] = tensor
     restored.source_names = {tower.saved_name(name): of for name, of in source_names.items()}
 
-    text = restored.config.get(TEXT, restored.config)
+    of_the_whole = {name: value for name, value in restored.config.items() if name in _OF_THE_WHOLE}
+    text = restored.config.get(TEXT, restored.config) | of_the_whole
     text = {name: value for name, value in text.items() if name != "architectures"}
     variants = fitting_variants(plain_values(keys), plain_values(projector.keys))
     variant = next((v for v in variants if v.text_model_type == text["model_type"]), variants[0])
     numbers = _token_numbers(keys, tower.token_settings.values())
     restored.config = (
         {"architectures": [variant.classes[0]], "model_type": variant.model_type}
-        | {name: value for name, value in restored.config.items() if name in _OF_THE_WHOLE}
+        | of_the_whole
         | {name: numbers[text] for name, text in tower.token_settings.items() if text in numbers}
         | reading.config
         | {TEXT: text | reading.config[TEXT] | {"model_type": variant.text_model_type}}

@@ -131,6 +131,7 @@ class MuseGlimmer(Decoder):
         FixedSetting("attention_bias", None, False),
     )
     gguf_needs_head = True
+    needs_newer_llama_cpp = True
 
     def complete(self, config: ModelConfig) -> ModelConfig:
         usual = _usual_layer_types(config.layers)

@@ -103,10 +103,17 @@ class _Gemma4Processing(Tower):
     """What the two towers share."""
 
     type_key = VISION_TYPE_KEY
-    named_tokens = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
-    token_settings = {f"{name}_id": text for name, text in named_tokens.items()} | {
-        "video_token_id": "<|video|>",
-        "audio_token_id": "<|audio|>",
+    named_tokens = {
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "image_token": "<|image|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+        "audio_token": "<|audio|>",
+    }
+    token_settings = {
+        "eoa_token_index" if name == "eoa_token" else f"{name}_id": text
+        for name, text in (named_tokens | {"video_token": "<|video|>"}).items()
     }
 
     def _projection(self, inputs: int) -> Iterator[TensorRule]:

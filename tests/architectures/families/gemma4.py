@@ -52,6 +52,8 @@ TOKENS = {
     "eoi_token_id": Token("<image|>"),
     "image_token_id": Token("<|image|>"),
     "video_token_id": Token("<|video|>"),
+    "boa_token_id": Token("<|audio>"),
+    "eoa_token_index": Token("<audio|>"),
     "audio_token_id": Token("<|audio|>"),
 }
 PIXELS = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "do_normalize": False, "patch_size": 4}
@@ -110,7 +112,9 @@ CASES = [
         special_tokens=tuple(TOKENS.values()),
         adjust=temper,
         publish=keep_unused_projections,
-        converter=Converter(differs=ADDED_TOKENS | {"blk.2.attn_[kv]*": "the model never uses them"}),
+        converter=Converter(
+            differs=ADDED_TOKENS | {"blk.2.attn_[kv]*": "the model never uses them"}
+        ),
         vision=Vision(
             preprocessor=PIXELS | {"image_processor_type": "Gemma4ImageProcessor"},
             image=IMAGE,
@@ -180,7 +184,9 @@ CASES = [
         adjust=temper,
         builds=(NEWER,),
         warnings={"embed_audio|audio tower": "qtool converts only the vision tower"},
-        converter=Converter(differs=ADDED_TOKENS | {"*audio*": "it is left out", "mm.a.*": "it is left out"}),
+        converter=Converter(
+            differs=ADDED_TOKENS | {"*audio*": "it is left out", "mm.a.*": "it is left out"}
+        ),
         vision=Vision(
             preprocessor=PIXELS | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
             left_out="embed_audio",
@@ -210,7 +216,7 @@ PUBLISHED_LARGE = {
 RELEASES = [
     release(
         "gemma-4-E2B",
-        1,
+        4_628_569_379,
         period=5,
         hidden_size=1536,
         intermediate_size=6144,
@@ -221,7 +227,7 @@ RELEASES = [
     ),
     release(
         "gemma-4-E4B",
-        2,
+        7_463_013_418,
         period=6,
         hidden_size=2560,
         intermediate_size=10240,
@@ -231,7 +237,7 @@ RELEASES = [
     ),
     release(
         "gemma-4-26B-A4B",
-        3,
+        25_233_141_790,
         **PUBLISHED_LARGE,
         hidden_size=2816,
         intermediate_size=2112,
@@ -246,7 +252,7 @@ RELEASES = [
     ),
     release(
         "gemma-4-31B",
-        4,
+        30_697_345_340,
         **PUBLISHED_LARGE,
         hidden_size=5376,
         intermediate_size=21504,

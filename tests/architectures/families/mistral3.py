@@ -140,13 +140,13 @@ DEVSTRAL_123B = {
     ),
 }
 RELEASES = [
-    Release("Ministral-3-3B", "mistral3", "mistral3", 5, {"text_config": MINISTRAL_3B}),
+    Release("Ministral-3-3B", "mistral3", "mistral3", 3_429_006_336, {"text_config": MINISTRAL_3B}),
     Release(
         "Mistral-Small-3.1",
         "mistral3",
         "mistral3",
-        6,
+        23_572_403_200,
         {"text_config": SMALL_3_1, "tie_word_embeddings": False},
     ),
-    Release("Devstral-2-123B", "mistral3", "ministral3", 7, DEVSTRAL_123B),
+    Release("Devstral-2-123B", "mistral3", "ministral3", 125_025_988_608, DEVSTRAL_123B),
 ]

@@ -86,4 +86,4 @@ CASES = [
 ]
 
 PUBLISHED = {"text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}}
-RELEASES = [Release("Muse-Glimmer-30B", "muse-glimmer", "muse_glimmer", 8, PUBLISHED)]
+RELEASES = [Release("Muse-Glimmer-30B", "muse-glimmer", "muse_glimmer", 27_854_780_928, PUBLISHED)]
