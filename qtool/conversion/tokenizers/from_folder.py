@@ -31,6 +31,7 @@ from qtool.conversion.tokenizers.pipeline import (
 )
 from qtool.conversion.tokenizers.sentencepiece import SentencePiece, read_tokenizer_model
 from qtool.conversion.tokenizers.splitting import PreTokenizer, candidates
+from qtool.conversion.tokenizers.tiktoken import read_tiktoken
 from qtool.errors import Finding, QtoolError
 from qtool.jsontext import Json
 from qtool.models.side_files import SideFiles
@@ -76,6 +77,8 @@ def _older_files(
     """What serves where there is no `tokenizer.json`, with a document that stands in for one."""
     if proto := read_tokenizer_model(files):
         return _document_for(proto, settings), proto.vocabulary
+    if ranked := read_tiktoken(files):
+        return ranked[0] | {_STAND_IN: True}, ranked[1]
     readers = {BYTE_LEVEL: read_vocab_json, WORDPIECE: read_vocab_txt}
     if rebuilder and rebuilder.kind in readers and (found := readers[rebuilder.kind](files)):
         return rebuilder.build(settings, {}) | {_STAND_IN: True}, found

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from qtool.conversion.tokenizers.description import WORDPIECE, TokenizerDescription
 from qtool.conversion.tokenizers.pipeline import LOWERCASE, STRIP_ACCENTS
-from qtool.conversion.tokenizers.splitting import GPT4O, TEKKEN
+from qtool.conversion.tokenizers.splitting import GPT4O, KIMI, TEKKEN
 from qtool.conversion.tokenizers.templates import render
 from qtool.errors import Finding, listing
 
@@ -25,6 +25,9 @@ def habits(source: TokenizerDescription, written: TokenizerDescription) -> Itera
     if written.rules.patterns in ((TEKKEN,), (GPT4O,)):
         message = "llama.cpp tells capitals from small letters only in ASCII when it splits words"
         yield Finding("tokenizer", "note", message)
+    if written.rules.patterns == (KIMI,):
+        message = "llama.cpp does not end a word at a capital, and ends one at a combining mark"
+        yield Finding("tokenizer", "note", f"{message}, unlike this model's own tokenizer")
     if written.kind == WORDPIECE and written.rules.normalizers != (LOWERCASE, STRIP_ACCENTS):
         message = "the tokenizer keeps capitals or accents, which needs a llama.cpp after b9222"
         yield Finding("tokenizer", "note", f"{message}: older ones drop both")

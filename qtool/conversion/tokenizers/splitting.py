@@ -24,6 +24,22 @@ def _by_case(digits: str, suffix: str = "") -> str:
 QWEN2, QWEN35 = _by_letters(DIGIT), _by_letters(DIGIT, r"[\p{L}\p{M}]", r"\p{M}")
 _LLAMA3 = _by_letters(_THREE_DIGITS)
 TEKKEN, GPT4O = _by_case(DIGIT), _by_case(_THREE_DIGITS, f"{_SUFFIX}?")
+_UPPER_BUT_HAN, _LOWER_BUT_HAN = (rf"{each[:-1]}&&[^\p{{Han}}]]" for each in (_UPPER, _LOWER))
+KIMI_ALTERNATIVES = (
+    r"[\p{Han}]+",
+    f"{_LEAD}{_UPPER_BUT_HAN}*{_LOWER_BUT_HAN}+{_SUFFIX}?",
+    f"{_LEAD}{_UPPER_BUT_HAN}+{_LOWER_BUT_HAN}*{_SUFFIX}?",
+    _THREE_DIGITS,
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    *_SPACES.split("|"),
+)
+KIMI = "|".join(KIMI_ALTERNATIVES)
+_YOUTU = (
+    "[\uac00-\ud7a3\u3131-\u318e]+"
+    "|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+    "|[\u3105-\u312f]+|[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    _by_case(DIGIT, f"{_SUFFIX}?"),
+)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)
 _CASED_LETTERS = (
@@ -112,17 +128,19 @@ PRE_TOKENIZERS = (
     ),
     PreTokenizer("qwen2 deepseek-r1-qwen", (QWEN2,), has_nfc=True),
     PreTokenizer(
-        "stablelm2 kormo f2llmv2 domyn-edge megrez hunyuan solar-open grok-2 bailingmoe "
-        "bailingmoe2 llada-moe",
+        "stablelm2 kormo f2llmv2 domyn-edge megrez hunyuan grok-2 bailingmoe bailingmoe2 llada-moe",
         (QWEN2,),
         family="stablelm",
     ),
+    PreTokenizer("solar-open", (QWEN2,), family="solar_open"),
     PreTokenizer("qwen35", (QWEN35,), has_nfc=True),
     PreTokenizer(
         "tekken pixtral nemotron-3.5-embed", (TEKKEN,), ignores_merges=True, adds_bos=True
     ),
     PreTokenizer("gpt-4o llama4 kanana2 talkie", (GPT4O,)),
     PreTokenizer("minimax-m2", (GPT4O,), has_nfc=True, family="minimax"),
+    PreTokenizer("kimi-k2", (KIMI,)),
+    PreTokenizer("youtu", _YOUTU, ignores_merges=True),
     PreTokenizer("deepseek-coder", _DEEPSEEK_CODER),
     PreTokenizer("deepseek-llm", _DEEPSEEK2),
     PreTokenizer("deepseek-v3 hunyuan-dense joyai-llm hy_v4", _DEEPSEEK3),
@@ -136,9 +154,9 @@ WITH_SPACE_MARKS = frozenset(
 OTHER_NAMES = frozenset(
     (
         *("default", "afmoe", "bloom", "chameleon", "cohere2moe", "exaone-moe", "falcon", "flint"),
-        *("gpt3-finnish", "granite-embed-multi-97m", "inkling2", "jais-2", "k2-horizon", "kimi-k2"),
+        *("gpt3-finnish", "granite-embed-multi-97m", "inkling2", "jais-2", "k2-horizon"),
         *("laguna", "minicpm5", "poro-chat", "seed-coder", "soprano", "spark2_5", "superbpe"),
-        *("tekken-num3", "tiny_aya", "ufakzeka", "viking", "whitespace", "youtu", "zonos3"),
+        *("tekken-num3", "tiny_aya", "ufakzeka", "viking", "whitespace", "zonos3"),
     )
 )
 _NUMBER = re.compile("[0-9]{2}")
