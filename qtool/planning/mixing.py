@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from qtool.errors import Finding, QtoolError, counted, listing
 from qtool.formats.gguf.values import plain_values
+from qtool.kernels.ggml import BLOCKS
 from qtool.layouts.producers.gguf import mixes
 from qtool.layouts.producers.gguf.mixer import Mixer
 from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
@@ -40,6 +41,11 @@ def mixed_types(
         message = f"{counted(len(wide), 'tensor')} left F32 as in the source, since some kernels "
         message += f"need that and qtool does not know this architecture: {listing(wide)}"
         findings.append(Finding("left_float", "warning", message))
+    if kept := [] if pure else [t for t, type in wanted.items() if _keeps_codes(model, t, type)]:
+        for tensor in kept:
+            del wanted[tensor]
+        message = f"{counted(len(kept), 'tensor')} kept as MXFP4, with the source's own codes"
+        findings.append(Finding("kept", "note", f"{message}: {listing(kept)}"))
     if mix.type in WRITTEN_TYPES and any(tensors[tensor].quantized for tensor in wanted):
         message = "the source is already quantized, so its errors and the new ones add up; start "
         message += "from the float model if you have it"
@@ -53,6 +59,21 @@ def mixed_types(
     if name:  # encoding blocks again as the same type could only lose
         types = {tensor: type for tensor, type in types.items() if type != tensors[tensor].type}
     return types, findings
+
+
+def _keeps_codes(model: PreparedModel, name: str, type: str) -> bool:
+    """Whether a folder's tensor is MXFP4 already, and the mix's type for it would be no smaller."""
+    tensor = model.tensors[name]
+    if tensor.type != "mxfp4" or type not in BLOCKS:
+        return False
+    wanted, own = BLOCKS.get(mixes.fitted(type, tensor.shape)), BLOCKS["MXFP4"]
+    if wanted and wanted.nbytes / wanted.values < own.nbytes / own.values:
+        return False
+    try:
+        model.writer.adapted(tensor)
+    except QtoolError:  # conversion has cut across its blocks
+        return False
+    return True
 
 
 def refuse_uncalibrated(types: Mapping[str, str | None]) -> None:
