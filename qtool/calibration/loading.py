@@ -14,6 +14,7 @@ from qtool.checkpoints.sources import Sources
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
 from qtool.models.gguf_names import draft_prefixes
+from qtool.models.roles import Role, role_of
 from qtool.notes import Notes
 from qtool.schemes.moments import Moments
 from qtool.schemes.tensor import Tensor
@@ -58,7 +59,9 @@ class Calibration:
         return values
 
     def warn_of_missing(self, quantized: Iterable[str]) -> None:
-        missing = [part for name in quantized for part in self._idle.get(name, [name])]
+        """A table that is looked up, such as one of positions, has no inputs to measure."""
+        multiplied = (name for name in quantized if role_of(name) is not Role.EMBEDDING)
+        missing = [part for name in multiplied for part in self._idle.get(name, [name])]
         if drafts := [name for name in missing if name.startswith(self._drafts)]:
             message = f"draft layers are not run, so are quantized plainly: {listing(drafts)}"
             self._notes.add("no_statistics", "note", message)

@@ -27,7 +27,7 @@ def forward_rules(
             continue
         sources = [tensors[name] for name in rule.sources if name in tensors]
         for tensor in sources:
-            _require_real(tensor)
+            _require_values(tensor, rule)
         if [tensor.shape for tensor in sources] == list(rule.sources.values()):
             made |= rule.forward(sources)
             origins |= dict.fromkeys(rule.targets, Origin(rule, sources))
@@ -59,9 +59,12 @@ def restore_rules(
     return restored, source_names
 
 
-def _require_real(tensor: Tensor) -> None:
+def _require_values(tensor: Tensor, rule: TensorRule) -> None:
     if tensor.problem:
         raise tensor.problem
-    if not tensor.real:
+    if rule.holds_indices and not tensor.type.startswith(("int", "uint")):
+        message = f"it is {tensor.type}, but must hold whole numbers"
+        raise QtoolError("damaged", message, tensor.place)
+    if not rule.holds_indices and not tensor.real:
         message = f"it is {tensor.type} with no scale, so not a weight that llama.cpp can use"
         raise QtoolError("missing_scale", message, tensor.place)

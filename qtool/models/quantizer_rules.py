@@ -10,6 +10,9 @@ class QuantizerRules:
     never_quantized: str | None = None
     #: The same for those that get Q8_0 in every quantized mix.
     eight_bits: str | None = None
+    #: The same for those that the converter stores as F32, since kernels need that or they are
+    #: delicate. They must be among those that are never quantized.
+    float32: str | None = None
     #: The number of layers by which llama.cpp knows the 70B model, whose values get more bits.
     layers_of_70b: int | None = None
     #: Whether a model with that many layers, but no grouped attention, is a 65B instead.
@@ -19,6 +22,9 @@ class QuantizerRules:
 
     def spares(self, name: str) -> bool:
         return bool(self.never_quantized and re.search(self.never_quantized, name))
+
+    def keeps_float32(self, name: str) -> bool:
+        return bool(self.float32 and re.search(self.float32, name))
 
     def keeps_eight_bits(self, name: str) -> bool:
         return bool(self.eight_bits and re.search(self.eight_bits, name))
@@ -30,13 +36,6 @@ _INKLING = QuantizerRules(never_quantized=r"(_conv|_clip|_res_query|attn_rel_bia
 OTHER_ARCHITECTURES = {
     "deci": QuantizerRules(layers_of_70b=80),
     "falcon": QuantizerRules(like_falcon=True),
-    "glm5-next": QuantizerRules(
-        never_quantized=(
-            r"hc_|indexer\.(attn_q_b|attn_k|proj)|indexer_compressor_(gate|ape)"
-            r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight"
-        ),
-        eight_bits=r"attn_q_[ab]|nextn\.eh_proj",
-    ),
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING,
     "jais2": QuantizerRules(layers_of_70b=68),

@@ -43,7 +43,7 @@ _MODULES = {
         r"|(model|backbone)\.(embed|embeddings?)"
     ),
     Role.EMBEDDING: re.compile(
-        r"(.*\.)?(\w*emb\w*|wpe|codebook\w*|\w*_(bias|token)|bias_values|pe_k"
+        r"(.*\.)?(\w*emb\w*|wpe|codebook\w*|\w*_(bias|token|ape)|bias_values|pe_k"
         r"|mask_tokens|query_feat|queries_features|reference_points)(\.\d+)*",
         re.I,
     ),

@@ -53,7 +53,11 @@ def write_implied_model(case, folder, with_tower=False):
     edit_json(folder / "config.json", **config)
     model, random = model_of_folder(config, stored=()), np.random.default_rng(0)
     tensors = {
-        model.saved_name(name): random.standard_normal(shape, np.float32)
+        model.saved_name(name): (
+            random.integers(0, 2, shape)
+            if rule.holds_indices
+            else random.standard_normal(shape, np.float32)
+        )
         for rule in model.rules
         for name, shape in rule.sources.items()
     }

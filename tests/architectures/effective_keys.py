@@ -10,6 +10,7 @@ _DEFAULTS = {
     "attention.sliding_window": 0,
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_weights_norm": False,
     "nextn_predict_layers": 0,
 }
 #: What it assumes for a tokenizer, by `tokenizer.ggml.model`.

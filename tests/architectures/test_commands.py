@@ -49,7 +49,12 @@ def test_evaluate(specimen, tmp_path):
     files.quantize(specimen.folder, coarse := tmp_path / "model.gguf", type="Q4_0")
     options = {"text": specimen.text, "tokens": 128}
     options |= {} if specimen.case.embedder else {"context": min(64, specimen.case.context or 64)}
-    result = files.evaluate(specimen.folder, specimen.exact, coarse, **options)
+    reference = specimen.folder
+    if '"quant_method": "fp8"' in (reference / "config.json").read_text():
+        # Such a model rounds its activations too, which no GGUF file does.
+        reference = tmp_path / "floats"
+        files.dequantize(specimen.folder, f"{reference}/", dtype="float32")
+    result = files.evaluate(reference, specimen.exact, coarse, **options)
     specimen.assert_quiet(result)
     exact_loss, coarse_loss = (
         1 - candidate.cosine if specimen.case.embedder else candidate.kl

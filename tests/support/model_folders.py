@@ -180,6 +180,8 @@ class File:
 
     def values(self, name):
         tensor = self.tensors[name]
+        if tensor.tensor_type.name == "I32":
+            return tensor.data
         return np.asarray(self.gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
 
     def stored(self):

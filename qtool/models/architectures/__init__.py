@@ -2,15 +2,20 @@
 
 from qtool.models.architectures import (
     bert,
+    deepseek2,
+    deepseek4,
     gemma,
     gemma4,
     gemma_embedding,
+    glm4_moe,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     lfm2,
     lfm3,
     llama,
+    minimax,
     mistral3,
     modern_bert,
     muse_glimmer,
@@ -56,6 +61,11 @@ _TABLE: tuple[type[Architecture], ...] = (
     nemotron_h.NemotronHMoe,
     olmo.Olmo2,
     smollm3.SmolLm3,
+    gpt_oss.GptOss,
+    deepseek2.DeepSeek2,
+    glm4_moe.Glm4Moe,
+    minimax.MiniMaxM2,
+    deepseek4.DeepSeek4,
 )
 
 #: By `general.architecture`.

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from qtool.jsontext import Json
 from qtool.models.rules.architecture import Rules
 from qtool.models.rules.config import ModelConfig
-from qtool.models.rules.decoder import Layer
+from qtool.models.rules.decoder import EXPERT_WIDTH, EXPERTS, Layer
+from qtool.models.rules.drafts import draft_count
 from qtool.models.rules.header import HeaderReader, HeaderWriter
-from qtool.models.rules.keys import Key, KeyRule, Setting, shortest
+from qtool.models.rules.keys import Key, KeyRule, Setting, one_for_all, shortest
 from qtool.models.rules.tensors import TensorRule
 
 #: For a `Variant` whose config counts its experts as DeepSeek's does.
@@ -66,6 +67,32 @@ class ExpertScale(KeyRule):
 
     def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
         yield Setting("routed_scaling_factor", config.number("routed_scaling_factor", 1))
+
+
+class SwigluLimit(KeyRule):
+    """The limit on the gate and up values of every feed-forward network."""
+
+    _ROUTED, _OTHERS = "swiglu_clamp_exp", "swiglu_clamp_shexp"
+
+    def write(self, config: ModelConfig, header: HeaderWriter) -> None:
+        limits = [config.number("swiglu_limit")] * (config.layers + draft_count(config))
+        header.put(self._ROUTED, limits)
+        header.put(self._OTHERS, limits)
+
+    def read(self, header: HeaderReader, config: Json) -> None:
+        limit = one_for_all(header.get(self._ROUTED))
+        if (
+            not limit
+            or isinstance(limit, list)
+            or one_for_all(header.get(self._OTHERS, limit)) != limit
+        ):
+            name = header.full_name(self._ROUTED)
+            header.refuse(f"{name} and {self._OTHERS} must have one limit for all the layers")
+            limit = header.fallbacks.get("swiglu_limit")
+        config["swiglu_limit"] = shortest(limit)
+
+    def settings(self, config: ModelConfig, context: int) -> Iterator[Setting]:
+        yield Setting("swiglu_limit", config.number("swiglu_limit"))
 
 
 class ExpertGroups(KeyRule):
@@ -139,3 +166,51 @@ def dense_or_mixture(layer: Layer, *, has_selection_bias: bool = True) -> Rules:
     yield from layer.experts(inner)
     if shared := config.count("n_shared_experts", 0, least=0):
         yield from layer.feed_forward(inner * shared, "mlp.shared_experts", "_shexp")
+
+
+def mlp_layer_types(config: ModelConfig) -> list[str]:
+    """`first_k_dense_replace` as some configs spell it."""
+    dense = config.count("first_k_dense_replace", 0, least=0)
+    return ["dense" if number < dense else "sparse" for number in range(config.layers)]
+
+
+def with_leading_dense_layers(config: ModelConfig, usual: int) -> ModelConfig:
+    """For a class that goes by `mlp_layer_types`, and assumes `usual` dense layers without it."""
+    if "mlp_layer_types" not in config:
+        return config | {"first_k_dense_replace": min(usual, config.layers)}
+    types = ["sparse" if kind == "sparse" else "dense" for kind in config.items("mlp_layer_types")]
+    types = types[: config.layers]
+    return config | {
+        "mlp_layer_types": types,
+        "first_k_dense_replace": [*types, "sparse"].index("sparse"),
+    }
+
+
+class DenseThenShared(KeyRule):
+    """llama.cpp has dense layers only at the start, and runs a shared expert in all the others."""
+
+    def write(self, config: ModelConfig, header: HeaderWriter) -> None:
+        types = mlp_layer_types(config)
+        if config.get("mlp_layer_types", types) != types:
+            header.refuse(
+                "mlp_layer_types in config.json has a dense layer after one with experts, which "
+                "llama.cpp cannot do for this architecture"
+            )
+        if "sparse" in types and not config.get("n_shared_experts"):
+            header.refuse(
+                "n_shared_experts in config.json is 0, but llama.cpp needs a shared expert in this "
+                "architecture"
+            )
+
+
+#: All the keys for `dense_or_mixture`, but for the function that scores the experts.
+KEYS = (
+    *EXPERTS,
+    ExpertGroups(),
+    EXPERT_WIDTH,
+    SHARED_EXPERTS,
+    LEADING_DENSE_LAYERS,
+    DenseThenShared(),
+    ExpertScale(),
+    NORMALIZED_WEIGHTS,
+)

@@ -21,7 +21,7 @@ _TYPE, _FACTOR = "rope.scaling.type", "rope.scaling.factor"
 _MAGNITUDE = "rope.scaling.attn_factor"
 _BETAS = {name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow")}
 #: llama.cpp's converter writes these for any architecture, but few of its loaders read them.
-_UNREAD = (
+UNREAD_KEYS = (
     *(f"rope.scaling.yarn_{name}" for name in ("ext_factor", "attn_factor", "truncate")),
     *("rope.scaling.yarn_log_multiplier", "rope.scaling.finetuned", *_BETAS.values()),
 )
@@ -114,7 +114,7 @@ class Rope(KeyRule):
             )
 
     def read(self, header: HeaderReader, config: Json) -> None:
-        header.ignore(*_UNREAD)
+        header.ignore(*UNREAD_KEYS)
         head_size = self.head_size(ModelConfig(config))
         dims = header.get(_DIMS, head_size)
         base = shortest(header.get("rope.freq_base", USUAL_BASE))

@@ -351,6 +351,25 @@ class Sum(Step):
         return True
 
 
+@dataclass(frozen=True)
+class Indices(_EachArray):
+    """Whole numbers below `limit`, which llama.cpp takes as int32 and transformers as int64."""
+
+    limit: int
+
+    def apply(self, array: Array, inverse: bool) -> Array:
+        return Mapped(self._checked, "int64" if inverse else "int32", array)
+
+    def rearrange(self, arrays: Arrays, backward: bool = False) -> Arrays:
+        return arrays
+
+    def _checked(self, indices: Data) -> Data:
+        if (wrong := indices[(indices < 0) | (indices >= self.limit)]).size:
+            message = f"it holds the index {wrong[0]}, but each must be from 0 to {self.limit - 1}"
+            raise QtoolError("damaged", message)
+        return indices
+
+
 def folded(factor: float) -> tuple[Step, ...]:
     """The steps that fold a factor into a tensor. A factor of 1 leaves its dtype and codes."""
     return () if np.float32(factor) == 1 else (Multiply(factor),)

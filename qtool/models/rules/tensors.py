@@ -8,7 +8,7 @@ from qtool.arrays import Array, broadcast
 from qtool.errors import QtoolError, blame
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.operands import Shape
-from qtool.models.rules.steps import Step, Transpose, run_backward, run_forward
+from qtool.models.rules.steps import Indices, Step, Transpose, run_backward, run_forward
 from qtool.schemes.exact import exact_blocks, exact_type
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.scaled import Scaled, constant
@@ -43,6 +43,11 @@ class TensorRule:
     @property
     def changes_values(self) -> bool:
         return any(step.changes_values for step in self.steps)
+
+    @property
+    def holds_indices(self) -> bool:
+        """Whether it is a table of whole numbers, and not weights."""
+        return any(isinstance(step, Indices) for step in self.steps)
 
     def forward(self, sources: Sequence[Tensor]) -> dict[str, Tensor]:
         """The GGUF tensors, by name."""

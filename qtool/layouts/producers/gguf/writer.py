@@ -13,6 +13,7 @@ from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.ggml import BlockType
 from qtool.layouts.producers.gguf import mixes
 from qtool.layouts.writer import LayoutDescription, ShardContents, StoredTensor, Writer, WriteTarget
+from qtool.models.identify import ARCHITECTURE_KEY, quantizer_rules_of
 from qtool.models.roles import is_expert
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import Recipe
@@ -47,7 +48,9 @@ class GgufWriter(Writer):
     def __init__(self, target: WriteTarget, header: GgufHeader) -> None:
         super().__init__(target)
         self.header = header
-        self._alignment = alignment_of(plain_values(header.keys))
+        values = plain_values(header.keys)
+        self._alignment = alignment_of(values)
+        self._rules = quantizer_rules_of(str(values.get(ARCHITECTURE_KEY)))
 
     def choices(self) -> tuple[str, ...]:
         return WRITTEN_TYPES
@@ -67,7 +70,8 @@ class GgufWriter(Writer):
             advice = "narrow it first: qtool dequantize SRC DST --cast floats --dtype float32"
             raise QtoolError("inexact", f"llama.cpp does not run float64; {advice}")
         is_insisted = is_chosen and wanted != tensor.type and len(tensor.shape) > 1
-        if not is_insisted and mixes.needs_float32(tensor.name, tensor.shape):
+        is_needed = mixes.needs_float32(tensor.name, tensor.shape)
+        if not is_insisted and (is_needed or self._rules.keeps_float32(tensor.name)):
             return "float32"
         return "bfloat16" if wanted in FLOAT8 else wanted
 
