@@ -55,7 +55,8 @@ def elementwise(
     The further keywords describe the output, and are those of `qtool.quantize`.
     """
     with Run(threads, allow=allow) as run:
-        run.sources.use_base(base, *(side for side in (a, b) if _as_number(side) is None))
+        paths = [side for side in (a, b) if isinstance(side, str | os.PathLike)]
+        run.sources.use_base(base, *paths)
         op, settings = choice("OP", op, OPERATIONS), run.options.settings(options, OUTPUT_KEYS)
         numbers = [_as_number(side) for side in (a, b)]
         if None not in numbers:

@@ -23,7 +23,7 @@ def as_folder_model(base: Checkpoint) -> Checkpoint:
         message = "qtool does not know its architecture; give the model's folder as --base"
         raise QtoolError("unsupported", message, base.label)
     beside, findings = projector_of(base)
-    projector = beside and GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors)
+    projector = GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors) if beside else None
     restored = to_folder(keys, base.tensors, projector)
     findings += restored.findings
     rules = reading[0].key_rules

@@ -11,7 +11,7 @@ from qtool.checkpoints.adapters.config import AdapterConfig
 from qtool.checkpoints.adapters.names import BaseNames
 from qtool.checkpoints.adapters.updates import updated_experts, updated_weight, wrong_base
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.errors import Finding, QtoolError
+from qtool.errors import Finding, QtoolError, Severity
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.models.config import values_of, with_values
@@ -208,7 +208,7 @@ class Merge:
             if match and (match[1], match[3]) in kinds and last < int(match[2]) < counts[0]:
                 fault = f"the adapter ends at layer {last}, and has nothing for the base's '{name}'"
                 # One that peft did not save may have been cut down on purpose.
-                severity = "error" if self._adapter.peft_version else "warning"
+                severity: Severity = "error" if self._adapter.peft_version else "warning"
                 self.faults.append(Finding("tensors", severity, wrong_base(fault).message))
                 return
 
