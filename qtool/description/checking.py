@@ -1,5 +1,6 @@
 """Holding a model's tensors and its tokenizer against its description."""
 
+import re
 from collections.abc import Iterator
 from math import prod
 
@@ -17,6 +18,9 @@ from qtool.errors import Finding, listing
 from qtool.models.audit import Audit, audit_checkpoint, audit_gguf, by_standard_name
 from qtool.models.kinds import layer_of
 from qtool.models.rules.architecture import Architecture
+
+#: The module of a mixture's routed experts, as transformers and MLX call it.
+_OF_EXPERTS = re.compile(r"\.(experts|switch_mlp)\.")
 
 
 def check_description(description: Description, *, with_types: bool = True) -> list[Finding]:
@@ -101,8 +105,8 @@ def _folder_faults(folder: FolderDescription) -> Iterator[Finding]:
 def _excuse_other_forms(audit: Audit, model: Architecture, folder: FolderDescription) -> None:
     """Each runtime stacks, fuses and names experts in its own way, and all their values count."""
     shapes = {name: shape for rule in model.rules for name, shape in rule.sources.items()}
-    absent = {name for name in audit.absent if ".experts." in name}
-    stored = {name for name in audit.left_over if ".experts." in name}
+    absent = {name for name in audit.absent if _OF_EXPERTS.search(name)}
+    stored = {name for name in audit.left_over if _OF_EXPERTS.search(name)}
     if sum(prod(shapes[name]) for name in absent) == sum(folder.tensors[n].size for n in stored):
         audit.absent = [name for name in audit.absent if name not in absent]
         audit.left_over = [name for name in audit.left_over if name not in stored]

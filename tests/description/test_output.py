@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool import QtoolError, files
-from tests.support.described_models import alarms, rewritten, with_tensors, without
+from tests.support.described_models import alarms, converted, rewritten, with_tensors, without
 from tests.support.model_folders import byte_level_tokenizer, edit_json, edit_tensors
 
 #: Options that break a healthy model, with the code of the refusal and words of its message.
@@ -94,3 +94,10 @@ def test_a_type_on_which_llama_cpp_would_abort_is_refused(file, tmp_path, type):
     source = rewritten(file, tensors=convolution, architecture="novel")
     with pytest.raises(QtoolError, match=r"ssm_conv1d.*only as F32"):
         files.quantize(source, tmp_path / "out.gguf", rules={"*conv1d*": {"type": type}})
+
+
+@pytest.mark.parametrize("prefix", ["module._orig_mod.", "base_model.model."])
+def test_a_wrappers_prefix_changes_nothing_in_the_file(folder, file, prefix):
+    expected = file.read_bytes()
+    edit_tensors(folder, lambda tensors: {prefix + name: t for name, t in tensors.items()})
+    assert converted(folder).read_bytes() == expected

@@ -28,8 +28,10 @@ Rules = Iterator[TensorRule | ZeroTensor]
 #: Why a checkpoint may hold a tensor that the model's GGUF file does without.
 Spare = Literal["buffer", "tower", "draft", "head"]
 
-#: What `torch.compile`, `DistributedDataParallel` and FSDP put into names.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+#: What `torch.compile`, `DistributedDataParallel`, PEFT and FSDP put into names.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\."
+)
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
 #: Masks, positions and rotary frequencies, which follow from the config.
 _BUFFERS = re.compile(
