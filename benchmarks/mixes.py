@@ -13,7 +13,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.budgets import Bench, row
+from benchmarks.budgets import row
+from benchmarks.calibrated_files import Bench
 from tests.support.hub import download
 
 MIXES = "Q4_K_M", "Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "IQ4_NL", "IQ4_XS", "Q5_K_M", "Q6_K", "Q8_0"
@@ -30,7 +31,7 @@ def ratios(bench, mix):
         bench.kl(bench.made(f"{maker}-{mix}-plain.gguf", command))
         for maker, command in commands.items()
     )
-    row(mix, ours, theirs, WORST)
+    row(mix, ours, theirs)
     return [a / b for a, b in zip(ours, theirs, strict=True)]
 
 
@@ -46,7 +47,7 @@ def main():
     options = parser.parse_intermixed_args()
     model = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     bench = Bench(options.folder.resolve(), model.resolve(), options.threads, options.windows)
-    print("| Mix | qtool / peer, prose | qtool / peer, code | Target |\n|---|---|---|---|")
+    print("| Mix | qtool / peer, prose | qtool / peer, code |\n|---|---|---|")
     found = [ratio for mix in options.mixes or MIXES for ratio in ratios(bench, mix)]
     print(f"\nThe mean ratio is {statistics.mean(found):.2f}, and the worst {max(found):.2f}.")
     return statistics.mean(found) > AVERAGE or max(found) > WORST

@@ -17,9 +17,9 @@ from qtool.schemes.moments import SPAN, MatrixMoments, robust_mean, spans
 
 # Measured correlations overfit the calibration text, so the diagonal is raised by three parts.
 #: A share of each entry, to which is added so much for each measured correlation per token.
-DOUBT, DOUBT_PER_CORRELATION = 0.25, 1.5
+DOUBT, DOUBT_PER_CORRELATION = 0.35, 1.5
 #: In that part, an entry counts as at most this many medians. Huge inputs are measured well.
-DOUBTED_MEDIANS = 3
+DOUBTED_MEDIANS = 2
 #: A share of each entry, however large, and a share of their mean.
 RIDGE, DAMPING = 0.03, 0.1
 #: A direction overfits about as much as the correlations of this many more columns would.
