@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
-from qtool.models.rules.config import ModelConfig
 from qtool.models.side_files import SideFiles
 
 #: Older releases have a flag for each pooling mode. Their vectors are joined in this order.
@@ -68,8 +67,8 @@ def sentence_pipeline(files: SideFiles) -> SentencePipeline | None:
                 position=position,
                 folder=folder,
                 activation=_activation(config, place),
-                inputs=ModelConfig(config).count("in_features"),
-                outputs=ModelConfig(config).count("out_features"),
+                inputs=_width(config, "in_features", place),
+                outputs=_width(config, "out_features", place),
                 after_normalizing=normalizes,
             )
             dense_layers.append(layer)
@@ -123,6 +122,12 @@ def _pooling_modes(config: Json, place: str) -> tuple[str, ...]:
     if unknown := [mode for mode in modes if mode not in POOLING_FLAGS.values()]:
         raise QtoolError("unsupported", f"the pooling mode {unknown[0]!r:.60} is unknown", place)
     return modes
+
+
+def _width(config: Json, key: str, place: str) -> int:
+    if type(width := config.get(key)) is not int or not 0 < width < 1 << 31:
+        raise QtoolError("damaged", f"a Dense module's {key} is {width!r:.40}", place)
+    return width
 
 
 def _activation(config: Json, place: str) -> str:
