@@ -32,7 +32,9 @@ def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
 
         converted, original = (a, b) if gguf_a else (b, a)
         beside, _ = (None, []) if converted.single else projector_of(converted)
-        projector = beside and GgufFile(beside.label, beside.files[0].facts.keys(), beside.tensors)
+        projector = (
+            GgufFile(beside.label, beside.files[0].facts.keys(), beside.tensors) if beside else None
+        )
         sides = pair_with_gguf(
             gguf, converted.tensors, original.config, original.tensors, projector
         )

@@ -23,10 +23,10 @@ _KNOWN_TO_TRANSFORMERS = ("temperature", "top_k", "top_p", "min_p", "repetition_
 
 def sampling_keys(folder: SideFiles, findings: list[Finding]) -> Keys:
     given, keys = folder.json("generation_config.json"), {}
-    for name, (key, type) in _SAMPLING.items():
+    for name, (key, value_type) in _SAMPLING.items():
         try:
             if given.get(name) is not None:
-                keys[f"general.sampling.{key}"] = value_of(given[name], type)
+                keys[f"general.sampling.{key}"] = value_of(given[name], value_type)
         except QtoolError as error:
             message = f"{name} in generation_config.json is left out: {reason_of(error)}"
             findings.append(Finding("model_card", "warning", message))

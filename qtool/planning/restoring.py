@@ -26,7 +26,7 @@ def as_folder(
     from qtool.conversion.to_folder import to_folder  # which takes long to import
 
     beside, findings = (None, []) if options.flags.no_vision else projector_of(source)
-    projector = beside and GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors)
+    projector = GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors) if beside else None
     with blame(source.label):
         restored = to_folder(keys_of(source.files[0]), source.tensors, projector)
     restored.findings += findings

@@ -5,7 +5,7 @@ import numpy as np
 from qtool.arrays import Array, Box, extent
 from qtool.arrays.boxes import relative, replace_axis
 from qtool.errors import QtoolError
-from qtool.kernels.block_structs import BLOCK_STRUCTS, IQ4_VALUES, join_blocks
+from qtool.kernels.block_structs import BLOCK_STRUCTS, IQ4_VALUES, BlockPart, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4, integer_bits, integer_range
 from qtool.kernels.ggml import BLOCKS
 from qtool.kernels.grid import spread
@@ -86,7 +86,9 @@ class _Repacked(Array):
             for each in parameters
         )
         codes = piece.data.reshape(-1, _LENGTH).view(np.uint8)
-        parts = {"unit": self._stored(scale, E8M0 if struct.element == FLOAT4 else "float16")}
+        parts: dict[BlockPart, Data] = {
+            "unit": self._stored(scale, E8M0 if struct.element == FLOAT4 else "float16")
+        }
         if struct.has_offset:
             lowest = integer_range(self.scaled.element)[0]
             codes = codes + np.uint8(-lowest)
@@ -97,7 +99,8 @@ class _Repacked(Array):
                 parts["offset_unit"] = self._stored(steps * scale + bias, "float16", "offset")
         elif self.type in _CENTRED:
             codes = codes + (struct.code_bias - zero_point).astype(np.uint8)
-        blocks = join_blocks(struct, parts | {"codes": codes}).reshape(*grid[:-1], -1)
+        parts["codes"] = codes
+        blocks = join_blocks(struct, parts).reshape(*grid[:-1], -1)
         return blocks[relative(box, replace_axis(box, -1, first * size, last * size))]
 
     def _stored(self, values: Data, dtype: str, what: str = "scale") -> Data:

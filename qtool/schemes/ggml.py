@@ -9,7 +9,7 @@ from qtool.arrays import Array, Box, View
 from qtool.arrays.boxes import replace_axis
 from qtool.errors import QtoolError
 from qtool.extras import optional_package
-from qtool.kernels.block_structs import BLOCK_STRUCTS, block_part
+from qtool.kernels.block_structs import BLOCK_STRUCTS, BlockPart, block_part
 from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 from qtool.kernels.dtypes import CARRIERS, FLOAT4
 from qtool.kernels.ggml import BLOCKS, BlockType
@@ -118,7 +118,7 @@ class _Part(View):
 
     __slots__ = ("block", "entries", "part")
 
-    def __init__(self, blocks: Blocks, part: str, entries: int, dtype: str) -> None:
+    def __init__(self, blocks: Blocks, part: BlockPart, entries: int, dtype: str) -> None:
         count = blocks.shape[-1] // blocks.block.values * entries
         super().__init__(blocks.data, (*blocks.shape[:-1], count), dtype)
         self.block, self.part, self.entries = blocks.block, part, entries

@@ -96,6 +96,15 @@ def test_keys_have_llama_cpps_names_and_types(tmp_path):
     assert {key: (file.keys[key], file.kinds[key]) for key in expected} == expected
 
 
+def test_defaults_for_sampling_come_back(tmp_path, out):
+    sampling = {"temperature": 0.7, "top_k": 20, "suppress_tokens": [3, 5]}
+    write_model(folder := tmp_path / "model", config_of("llama"), generation_config=sampling)
+    run("convert", folder, out)
+    run("dequantize", out, f"{tmp_path}/back/")
+    back = json.loads((tmp_path / "back" / "generation_config.json").read_text())
+    assert back.items() >= (sampling | {"do_sample": True}).items()
+
+
 def test_a_broken_card_only_warns(tmp_path, out):
     folder = write_model(tmp_path / "m", config_of("llama"))
     for matter in ("license: [mit", "license: {a: b}", "just words"):

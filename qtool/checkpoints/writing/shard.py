@@ -13,7 +13,7 @@ from qtool.arrays.prefetch import prefetch
 from qtool.errors import QtoolError, located, place_of
 from qtool.formats.base import Sink
 from qtool.jsontext import Json
-from qtool.schemes.fitting.tally import Tally
+from qtool.schemes.fitting.tally import Loss, Tally
 from qtool.storage.atomic import Slot, creating
 from qtool.storage.checksum import Checksum
 from qtool.storage.location import Location
@@ -47,7 +47,7 @@ class Shard(NamedTuple):
     def accept(self, receipt: Json) -> None:
         """Learn what was lost, from whichever run or process saved it."""
         for name, totals in receipt["losses"].items():
-            self.tallies[name].parts[:] = [tuple(totals)]
+            self.tallies[name].parts[:] = [Loss(*totals)]
 
     def _tasks(self) -> Iterator[Task]:
         sink, most = self.sink, boxes.PIECE // 64

@@ -193,7 +193,7 @@ def _is_not_rounded_away(blocks: BlockSums, fit: Fit) -> bool:
     worst = tuple(map(int, np.unravel_index(sample.terms.abs_d.argmax(), sample.a.shape)))
     neighbourhoods = [sample.b]
     for axis, at in enumerate(worst):
-        line = sample.b[(*worst[:axis], slice(None), *worst[axis + 1 :])]
+        line = np.moveaxis(sample.b, axis, -1)[worst[:axis] + worst[axis + 1 :]]
         neighbourhoods += [line, *(line[at - at % size :][:size] for size in GROUP_SIZES)]
     smallest = (np.abs(values[values != 0]).min(initial=np.inf) for values in neighbourhoods)
     return not any(abs(sample.a[worst]) < value < np.inf for value in smallest)

@@ -1,14 +1,14 @@
 """Gemma 2 and Gemma 3."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 from qtool.errors import Finding
 from qtool.jsontext import Json
-from qtool.models.rules.architecture import KeyRules, Rules, Variant
+from qtool.models.rules.architecture import KeyRules, Rules, Variant, Variants
 from qtool.models.rules.attention import HeadSize, PeriodicWindow
 from qtool.models.rules.config import FULL, SLIDING, ModelConfig, periodic_layer_types
 from qtool.models.rules.decoder import CAUSAL, DECODER, GELUS, Decoder, Layer, Pooling
@@ -149,7 +149,7 @@ class Gemma2(_Gemma):
 
 class Gemma3(_Gemma):
     name = "gemma3"
-    variants: ClassVar[Sequence[Variant]] = (
+    variants: ClassVar[Variants] = (
         Variant("gemma3_text", ("Gemma3ForCausalLM", "Gemma3TextModel"), GEMMA3_DEFAULTS),
         Variant(
             "gemma3",

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from qtool.jsontext import Json
-from qtool.models.rules.architecture import KeyRules, Rules, Variant
+from qtool.models.rules.architecture import KeyRules, Rules, Variant, Variants
 from qtool.models.rules.attention import HeadSize
 from qtool.models.rules.config import FULL, ModelConfig
 from qtool.models.rules.decoder import (
@@ -197,7 +198,7 @@ class Granite(Decoder):
     """Also the models of the hybrid's class that have no Mamba layer, such as Granite 4.0 Micro."""
 
     name = "granite"
-    variants = (_AS_DENSE, _AS_HYBRID)
+    variants: ClassVar[Variants] = (_AS_DENSE, _AS_HYBRID)
     key_rules: KeyRules = (
         *DECODER,
         *_COMMON,

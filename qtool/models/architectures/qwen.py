@@ -1,8 +1,10 @@
 """Qwen2, Qwen2.5 and Qwen3, with and without experts."""
 
+from typing import ClassVar
+
 from qtool.jsontext import Json
 from qtool.models.quantizer_rules import QuantizerRules
-from qtool.models.rules.architecture import KeyRules, Rules, Variant
+from qtool.models.rules.architecture import KeyRules, Rules, Variant, Variants
 from qtool.models.rules.attention import HeadSize, IgnoredWindow
 from qtool.models.rules.config import FULL, SLIDING, ModelConfig
 from qtool.models.rules.decoder import (
@@ -83,7 +85,7 @@ class Qwen2(Decoder):
 
 class Qwen3(Qwen2):
     name = "qwen3"
-    variants = (
+    variants: ClassVar[Variants] = (
         Variant("qwen3", ("Qwen3ForCausalLM", "Qwen3Model"), QWEN_DEFAULTS | {"head_dim": 128}),
     )
     key_rules: KeyRules = (*DECODER, HeadSize(), *_LAST, _BIASED)
@@ -103,7 +105,7 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(Qwen3):
     name = "qwen3moe"
-    variants = (
+    variants: ClassVar[Variants] = (
         Variant(
             "qwen3_moe", ("Qwen3MoeForCausalLM",), _MIXTURE, {"num_local_experts": "num_experts"}
         ),

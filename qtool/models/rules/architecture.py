@@ -23,6 +23,7 @@ from qtool.models.rules.tower import Tower
 from qtool.schemes.tensor import Tensor
 
 KeyRules = Sequence[KeyRule]
+Variants = Sequence["Variant"]
 Rules = Iterator[TensorRule | ZeroTensor]
 
 #: Why a checkpoint may hold a tensor that the model's GGUF file does without.
@@ -96,7 +97,7 @@ class Architecture(ABC):
 
     #: `general.architecture`
     name: ClassVar[str]
-    variants: ClassVar[Sequence[Variant]]
+    variants: ClassVar[Variants]
     key_rules: KeyRules
     #: Whether llama.cpp learnt the architecture only after b9222.
     needs_newer_llama_cpp: ClassVar[bool] = False

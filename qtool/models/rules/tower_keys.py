@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from qtool.errors import QtoolError
 from qtool.jsontext import Json
@@ -89,7 +90,7 @@ class PixelScaling(KeyRule):
 
 def _per_channel(name: str, value: object) -> list[float]:
     """The image processor takes one number for all channels, or one for each."""
-    values = value if isinstance(value, list) else [value] * CHANNELS
+    values: list[Any] = value if isinstance(value, list) else [value] * CHANNELS
     least = -1e30 if name == "image_mean" else 1e-30
     are_numbers = all(type(each) in (int, float) and least <= each < 1e30 for each in values)
     if len(values) != CHANNELS or not are_numbers:
