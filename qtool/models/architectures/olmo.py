@@ -14,6 +14,8 @@ from qtool.models.rules.rope import Rope, SlidingRope
 
 _PERIOD = 4
 _OLMO3_BASE = 5e5
+#: Marks an Olmo 3 config with an unusual rope that is not stated for each type of layer.
+_HAS_ONE_ROPE = "has_one_unusual_rope"
 
 _OLMO2: Json = {
     "vocab_size": 50304,
@@ -50,6 +52,11 @@ class _Ropes(KeyRule):
 
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
         self._FULL.write(config, header)
+        if config.get(_HAS_ONE_ROPE):
+            header.refuse(
+                "rope_parameters in config.json has one rope for all layers, which releases of "
+                f"transformers read in different ways; state one for {FULL} and one for {SLIDING}"
+            )
         if SLIDING not in config.layer_types:
             return
         base, sliding = self._FULL.rotary(config).base, self._SLIDING.rotary(config)
@@ -108,6 +115,10 @@ class Olmo2(Decoder):
         """In transformers, `rope_theta` and `rope_scaling` reach only the full attention."""
         if "layer_types" not in config:
             config |= {"layer_types": periodic_layer_types(config.layers, _PERIOD)}
+        given = ModelConfig(config.part("rope_parameters"))
+        stated = given.get("rope_type", "default"), given.get("rope_theta", _OLMO3_BASE)
+        if FULL not in given and stated != ("default", _OLMO3_BASE):
+            config |= {_HAS_ONE_ROPE: True}
         full = config.part(f"rope_parameters.{FULL}") | config.part("rope_scaling")
         sliding = {"rope_theta": _OLMO3_BASE} | config.part(f"rope_parameters.{SLIDING}")
         return config | {"rope_parameters": {FULL: full, SLIDING: sliding}, "rope_scaling": None}
