@@ -72,6 +72,7 @@ def quantize(
             min_rank=min_rank,
             mix=mix,
             pure=pure,
+            has_budget=limit is not None,
         )
         flags = LayoutFlags(
             activations=activations, pure=pure, set=set, unset=unset, no_vision=no_vision

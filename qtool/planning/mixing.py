@@ -12,14 +12,21 @@ from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
 from qtool.models.architectures import ARCHITECTURES
 from qtool.planning.model import PreparedModel
 
+REQUANTIZED = Finding(
+    "requantized",
+    "warning",
+    "the source is already quantized, so its errors and the new ones add up; start from the float "
+    "model if you have it",
+)
+
 
 def mixed_types(
-    model: PreparedModel, name: str | None, *, pure: bool, calibrated: bool
+    model: PreparedModel, name: str | None, *, pure: bool, calibrated: bool, for_budget: bool
 ) -> tuple[dict[str, str], list[Finding]]:
     """The type of each tensor that the mix changes, and what the user should know of that.
 
     Without a `name` the mix is Q8_0, and tensors that have that type already are listed too, so
-    that the other options may change them.
+    that the other options may change them. A budget needs only to know which tensors those are.
     """
     mix, tensors = mixes.mix_named(name or "Q8_0"), model.tensors
     values, findings = plain_values(model.keys), []
@@ -41,15 +48,15 @@ def mixed_types(
         message = f"{counted(len(wide), 'tensor')} left F32 as in the source, since some kernels "
         message += f"need that and qtool does not know this architecture: {listing(wide)}"
         findings.append(Finding("left_float", "warning", message))
+    if for_budget:
+        return wanted, findings
     if kept := [] if pure else [t for t, type in wanted.items() if _keeps_codes(model, t, type)]:
         for tensor in kept:
             del wanted[tensor]
         message = f"{counted(len(kept), 'tensor')} kept as MXFP4, with the source's own codes"
         findings.append(Finding("kept", "note", f"{message}: {listing(kept)}"))
     if mix.type in WRITTEN_TYPES and any(tensors[tensor].quantized for tensor in wanted):
-        message = "the source is already quantized, so its errors and the new ones add up; start "
-        message += "from the float model if you have it"
-        findings.append(Finding("requantized", "warning", message))
+        findings.append(REQUANTIZED)
 
     types = {tensor: mixes.fitted(type, shapes[tensor]) for tensor, type in wanted.items()}
     if fallbacks := Counter(types[tensor] for tensor in types if types[tensor] != wanted[tensor]):

@@ -33,6 +33,8 @@ class QuantizeRequest:
     #: For a GGUF file: the name of a mix, and whether every matrix gets its main type.
     mix: str | None
     pure: bool
+    #: Whether a budget will choose the types instead.
+    has_budget: bool = False
 
 
 def wanted_settings(
@@ -113,7 +115,9 @@ def _mix_of(
         return None
     from qtool.planning.mixing import mixed_types
 
-    types, findings = mixed_types(model, request.mix, pure=request.pure, calibrated=calibrated)
+    types, findings = mixed_types(
+        model, request.mix, pure=request.pure, calibrated=calibrated, for_budget=request.has_budget
+    )
     model.findings += findings
     return types
 

@@ -184,9 +184,11 @@ def test_a_quantized_source_is_kept_and_does_not_grow(source, name, options, wei
     layout = {"layout": options.get("layout")}
     result = quantize(first, roomy, max_size="1GB", **layout)
     assert types_of(result) == types_of(before) and not result.summary.quantized
+    assert "requantized" not in [note.code for note in result.notes]
     assert qtool.files.compare(first, roomy, exact=True).ok
     if "layout" not in options:  # compressed-tensors has no smaller type
         result = quantize(first, tight, max_size=int(before.summary.bytes * 0.97))
         assert 0 < result.summary.quantized < before.summary.quantized
+        assert "requantized" in [note.code for note in result.notes]
         quantize(first, again, rules=json.dumps(result.rules))
         assert contents(again) == contents(tight)

@@ -12,6 +12,7 @@ from qtool.planning.budget.knapsack import Option, smallest, solve
 from qtool.planning.budget.limit import Limit
 from qtool.planning.budget.storage import Group, OptionFinder
 from qtool.planning.context import Context
+from qtool.planning.mixing import REQUANTIZED
 from qtool.planning.output import Output
 from qtool.planning.requests import Wanted, encoded
 from qtool.schemes.moments import Moments
@@ -43,12 +44,10 @@ def choose(
         for group in OptionFinder(model, limit.types, pins, moments).groups(open_to_change)
     ]
     picks = _within_kl(run, limit, groups) if limit.kl else _within_size(run, output, limit, groups)
-    predicted = {
-        member.name: member.trial.costs[at]
-        for group, at in zip(groups, picks, strict=True)
-        for member in group
-        if member.trial.predicts_kl
-    }
+    chosen = [(member, at) for group, at in zip(groups, picks, strict=True) for member in group]
+    if any(member.trial.tensor.quantized and member.options[at].recipe for member, at in chosen):
+        run.notes.add(*REQUANTIZED)
+    predicted = {own.name: own.trial.costs[at] for own, at in chosen if own.trial.predicts_kl}
     return BudgetChoice(_wanted(groups, picks), predicted)
 
 
