@@ -64,11 +64,21 @@ def _model(
     entries: Entries, source: Checkpoint, tensors: Mapping[str, Tensor]
 ) -> Architecture | None:
     """The model, with rules that follow the forms in which each side has its tensors."""
+    measured = {name: _matrix_of(name, moments) for name, moments in entries.moments.items()}
     if source.container == "gguf":
-        return pairing_model(source.files[0].facts.keys(), tensors, {}, entries.moments)
+        return pairing_model(source.files[0].facts.keys(), tensors, {}, measured)
     if entries.is_imatrix:
         return model_of_folder(source.config, source.tensors, in_gguf=entries.moments)
-    return model_of_folder(source.config, entries.moments)
+    return model_of_folder(source.config, measured)
+
+
+def _matrix_of(name: str, moments: Moments) -> Tensor | None:
+    """A placeholder with the shape of the tensor that was measured, if the statistics tell it."""
+    if not (moments.sensitivity and moments.sensitivity.shape and moments.diagonal.shape):
+        return None
+    (*stack, inputs), outputs = moments.diagonal.shape, moments.sensitivity.shape[-1]
+    matrix = (inputs, outputs) if moments.transposed else (outputs, inputs)
+    return Tensor.plain(name, Array((*stack, *matrix), "float32"))
 
 
 class _Matcher:

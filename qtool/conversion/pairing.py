@@ -1,10 +1,11 @@
 """Undoing what conversion to GGUF does, so that a file pairs with its Hugging Face original."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from qtool.arrays import InMemory
 from qtool.conversion.converted import GgufFile
 from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.formats.base import Contents
@@ -58,7 +59,8 @@ def pair_with_gguf(
                 gguf_side.notes.append(_unknown_architecture(file))
             return gguf_side, original_side
         tower_rules, of_tower = _shared_tower(projector, model, originals)
-        pairing = _Pairing(model, converted | of_tower, originals, tower_rules)
+        constants = _shared_constants(file, converted, model, originals)
+        pairing = _Pairing(model, converted | of_tower, originals, tower_rules, constants)
     if pairing.gguf.tensors.keys().isdisjoint(originals):
         return gguf_side, original_side
     undone = f"undid llama.cpp's renaming{_other_changes(model)} ({model.name})"
@@ -80,6 +82,19 @@ def _shared_tower(
         name: tensor
         for name, tensor in projector.tensors.items()
         if name not in tower.embedding_rows and not is_of_audio(name)
+    }
+
+
+def _shared_constants(
+    file: Contents, converted: dict[str, Tensor], model: Architecture, originals: Iterable[str]
+) -> dict[str, Tensor]:
+    """The checkpoint's tensors that the file has as keys, with the file's values."""
+    reading = model.constant_tensors() and model_of_gguf(file.facts.keys(), converted)
+    constants = reading.model.constant_tensors() if reading else {}
+    return {
+        name: Tensor.plain(name, InMemory(constants[standard]))
+        for name in originals
+        if constants and (standard := model.standard_name(name)) in constants
     }
 
 
@@ -123,9 +138,10 @@ class _Pairing:
         converted: dict[str, Tensor],
         originals: dict[str, Tensor],
         tower_rules: list[TensorRule],
+        constants: dict[str, Tensor],
     ) -> None:
         self.model = model
-        self.gguf, self.original = PairedSide({}), PairedSide(dict(originals))
+        self.gguf, self.original = PairedSide(constants), PairedSide(dict(originals))
         self._converted = converted
         self._unpaired = dict(converted)
         self._first_target: dict[str, str] = {}
