@@ -67,6 +67,7 @@ def write_implied_model(case, folder, with_tower=False):
         tensors |= {n: random.standard_normal(shape, np.float32) for n, shape in shapes.items()}
         tensors = {tower.saved_name(name): values for name, values in tensors.items()}
     fillers = {model.saved_name(n): np.zeros(s, np.float32) for n, s in model.fillers().items()}
+    fillers |= {model.saved_name(n): values for n, values in model.constant_tensors().items()}
     write_safetensors(folder / "model.safetensors", tensors | fillers)
     if case.embedder:
         save_modules(case.embedder, folder, model.config.width)
