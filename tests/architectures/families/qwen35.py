@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter, changed
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Release, changed
 from tests.architectures.families.qwen3vl import IMAGE_TOKENS, VISION, with_tower
 from tests.architectures.settings import ACTIVATIONS, TYING, old_rope, rope
 from tests.support.model_folders import edit_tensors
@@ -109,5 +109,52 @@ CASES = [
             "rope": [old_rope(YARN)],
             "experts": [{"norm_topk_prob": False}, {"mlp_only_layers": [0]}],
         },
+    ),
+]
+
+PUBLISHED = {
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+}
+_SMALLEST = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+}
+_LARGEST_DENSE = {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+
+RELEASES = [
+    Release(
+        "Qwen3.5-0.8B",
+        "qwen35",
+        "qwen3_5",
+        752_393_024,
+        {"text_config": PUBLISHED | _SMALLEST, "tie_word_embeddings": True},
+    ),
+    Release(
+        "Qwen3.5-27B",
+        "qwen35",
+        "qwen3_5",
+        26_895_998_464,
+        {"text_config": PUBLISHED | _LARGEST_DENSE},
+    ),
+    Release(
+        "Qwen3.5-35B-A3B", "qwen35moe", "qwen3_5_moe", 34_660_610_688, {"text_config": PUBLISHED}
+    ),
+    Release(
+        "Qwen3-Next-80B-A3B",
+        "qwen3next",
+        "qwen3_next",
+        79_674_391_296,
+        {"max_position_embeddings": 262144, "rope_theta": 1e7, "intermediate_size": 5120},
     ),
 ]

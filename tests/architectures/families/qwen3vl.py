@@ -1,6 +1,6 @@
 """Qwen3-VL, with and without experts, and the vision tower that later Qwen models share."""
 
-from tests.architectures.case import TINY, Case, Token, Vision
+from tests.architectures.case import TINY, Case, Release, Token, Vision
 from tests.architectures.settings import WINDOWS, old_rope, rope
 from tests.support.model_folders import edit_tensors
 
@@ -72,5 +72,34 @@ CASES = [
         publish=transpose_experts_as_published,
         vision=VISION,
         draws={"experts": [{"norm_topk_prob": False, "moe_intermediate_size": 32}]},
+    ),
+]
+
+_PUBLISHED = {
+    "max_position_embeddings": 262144,
+    "head_dim": 128,
+    "rope_theta": 5e6,
+    "rope_scaling": SECTIONS | {"mrope_section": [24, 20, 20]},
+}
+_DENSE = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+_MIXTURE = {
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+
+RELEASES = [
+    Release(
+        "Qwen3-VL-8B", "qwen3vl", "qwen3_vl", 8_190_735_360, {"text_config": _PUBLISHED | _DENSE}
+    ),
+    Release(
+        "Qwen3-VL-30B-A3B",
+        "qwen3vlmoe",
+        "qwen3_vl_moe",
+        30_532_122_624,
+        {"text_config": _PUBLISHED | _MIXTURE},
     ),
 ]

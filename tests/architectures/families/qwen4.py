@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
-from tests.architectures.case import ABSENT, Case, Converter, Token, changed
+from tests.architectures.case import ABSENT, Case, Converter, Release, Token, changed
 from tests.architectures.families.qwen3vl import IMAGE_TOKENS, VISION, with_tower
-from tests.architectures.families.qwen35 import EXPERTS, FULL, LINEAR, QWEN35, WITH_DRAFT
+from tests.architectures.families.qwen35 import EXPERTS, FULL, LINEAR, PUBLISHED, QWEN35, WITH_DRAFT
 from tests.support.llama_cpp import NEWER
 from tests.support.model_folders import edit_json, edit_tensors
 
@@ -77,5 +77,30 @@ CASES = [
             "n-grams": [{"ple_layer_ids": []}, {"ple_layer_ids": [1, 2]}],
             "gates": [{"output_gate_type": ABSENT}],
         },
+    )
+]
+
+_FLASH_NEXT = PUBLISHED | {
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 24,
+    "partial_rotary_factor": 0.25,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "eos_token_id": 248044,
+}
+
+RELEASES = [
+    Release(
+        "Qwen3.8-Flash-Next", "qwen4exp", "qwen4_exp", 176_943_899_520, {"text_config": _FLASH_NEXT}
     )
 ]
