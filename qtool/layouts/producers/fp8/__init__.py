@@ -1,5 +1,8 @@
 """FP8 with a scale per tile (DeepSeek-V3, Qwen3) or per tensor (AutoFP8, vLLM)."""
 
+import re
+from functools import partial
+
 from qtool.arrays import Array
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import E4M3, E8M0, FLOAT4, FLOAT8
@@ -12,6 +15,7 @@ from qtool.schemes.blocking import in_groups, in_tiles, stated_blocks
 from qtool.schemes.scaled import Scaled
 
 USUAL_TILE = (128, 128)
+_SHARD = re.compile(r"(?P<table>.+\.)(?P<shard>shard_\d+\.weight)")
 _CODES = (*FLOAT8, FLOAT4, "int8")
 
 
@@ -27,6 +31,8 @@ def claim(inventory: Inventory) -> None:
         _claim(Module(inventory, layer + dot, weight), f"{weight}_scale_inv", tile, config)
     for module in modules_with(inventory, "weight_scale") if declared else ():
         _claim(module, "weight_scale", tile, config)
+    if declared:
+        _claim_shards(inventory)
     for module in modules_with(inventory, "scale"):
         telling = module.dtype("weight") in FLOAT8 or module.dtype("scale") in assembly.EXPONENTS
         if declared or (module.prefix and telling and not module.has("weight_scale")):
@@ -40,6 +46,22 @@ def _claim(module: Module, part: str, tile: Shape | None, config: Declared) -> N
         module.claim(layout, (module.weight, part), _build, part, tile)
         if config.values.get("activation_scheme") == "static":
             module.needs_input_scale()
+
+
+def _claim_shards(inventory: Inventory) -> None:
+    """A large table may be stored as `shard_0.weight` and so on, beside one scale for them all."""
+    shards = [found for name in inventory.arrays if (found := _SHARD.fullmatch(name))]
+    for found in shards:
+        table = Module(inventory, found["table"])
+        scale = f"{table.prefix}weight_scale"
+        if scale in inventory.origin and table.dtype(found["shard"]) in FLOAT8:
+            build = partial(_build_shard, table, found["shard"])
+            inventory.claim(found[0], "fp8", (found[0], scale), build)
+
+
+def _build_shard(table: Module, shard: str) -> Decoded:
+    table.need("weight_scale", assembly.SCALES, shape=())
+    return _build(table._replace(weight=shard), "weight_scale", tile=None)
 
 
 def _build(module: Module, part: str, tile: Shape | None) -> Decoded:
