@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 from qtool.errors import Finding, QtoolError, counted, listing
 from qtool.formats.gguf.values import plain_values
+from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.ggml import BLOCKS
 from qtool.layouts.producers.gguf import mixes
 from qtool.layouts.producers.gguf.mixer import Mixer
 from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
 from qtool.models.architectures import ARCHITECTURES
 from qtool.planning.model import PreparedModel
+from qtool.schemes.tensor import Tensor
 
 REQUANTIZED = Finding(
     "requantized",
@@ -63,9 +65,15 @@ def mixed_types(
         instead = ", ".join(f"{type} for {count:,}" for type, count in fallbacks.most_common())
         message = f"the rows of {counted(fallbacks.total(), 'tensor')} do not fill the blocks"
         findings.append(Finding("fallback", "note", f"{message}; used {instead}"))
+    # What a mix never quantizes may be FP8 in a folder, and no GGML type holds those codes.
+    types |= {t.name: "float32" for t in tensors.values() if t.name not in types and _is_fp8(t)}
     if name:  # encoding blocks again as the same type could only lose
         types = {tensor: type for tensor, type in types.items() if type != tensors[tensor].type}
     return types, findings
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return tensor.quantized and tensor.type in FLOAT8
 
 
 def _keeps_codes(model: PreparedModel, name: str, type: str) -> bool:

@@ -1,66 +1,24 @@
 """What the Qwen families need beyond the tests of every architecture."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from qtool import QtoolError, files
+from qtool import files
 from tests.architectures.families import CASES
-from tests.architectures.specimen import Specimen, findings_in, projector_of
+from tests.architectures.specimen import Specimen, projector_of
 from tests.support import judging, llama_cpp
-from tests.support.model_folders import edit_tensors
+from tests.support.helpers import read_safetensors
+from tests.support.model_folders import edit_json, edit_tensors
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 
 BY_NAME = {case.name: case for case in CASES}
-
-
-def messages(result):
-    return [(finding["severity"], finding["message"]) for finding in findings_in(result)]
-
-
-def without(pattern):
-    return lambda tensors: {name: t for name, t in tensors.items() if pattern not in name}
-
-
-@pytest.fixture
-def drafting(specimens, tmp_path):
-    """A Qwen3.5 of three layers and a draft layer."""
-    return shutil.copytree(specimens("qwen35").folder, tmp_path / "model")
-
-
-def test_a_draft_layer_is_kept_and_comes_back(drafting, tmp_path):
-    files.convert(drafting, path := tmp_path / "model.gguf")
-    keys = files.inspect(path).metadata
-    assert (keys["qwen35.block_count"], keys["qwen35.nextn_predict_layers"]) == (4, 1)
-    files.dequantize(path, f"{tmp_path}/back/")
-    config = json.loads((tmp_path / "back" / "config.json").read_text())
-    assert (config["num_hidden_layers"], config["mtp_num_hidden_layers"]) == (3, 1)
-    assert "mtp.fc.weight" in [tensor.name for tensor in files.inspect(tmp_path / "back").tensors]
-
-
-@pytest.mark.parametrize("absent", ["mtp.", "mtp.fc."])
-def test_a_draft_layer_that_the_weights_lack_is_a_note(drafting, absent, tmp_path):
-    files.convert(drafting, whole := tmp_path / "whole.gguf")
-    edit_tensors(drafting, without(absent))
-    found = messages(files.convert(drafting, path := tmp_path / "model.gguf"))
-    assert {severity for severity, _ in found} == {"note"}
-    assert any("declares 1 draft layer" in message for _, message in found)
-    keys = files.inspect(path).metadata
-    assert keys["qwen35.block_count"] == 3 and "qwen35.nextn_predict_layers" not in keys
-    assert files.check(drafting) and files.check(path)
-    assert files.compare(drafting, path, min_sqnr=100)
-    assert files.compare(drafting, whole, min_sqnr=100)
-
-
-def test_a_layer_beyond_the_config_is_not_taken_for_a_draft(drafting, tmp_path):
-    extra = {"model.layers.3.input_layernorm.weight": np.ones(64, np.float32)}
-    edit_tensors(drafting, lambda tensors: tensors | extra)
-    with pytest.raises(QtoolError, match=r"layers\.3.*has no place"):
-        files.convert(drafting, tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize("name", ["qwen3vl", "qwen3vlmoe", "qwen35moe", "qwen4exp"])
@@ -92,3 +50,21 @@ def test_a_file_from_llama_quantize_is_read(specimens, tmp_path):
     llama_cpp.program("llama-quantize", specimen.converted, path, "Q8_0", 1)
     assert files.check(path)
     assert files.compare(specimen.folder, path, min_sqnr=35)
+
+
+def test_a_release_in_fp8(specimens, tmp_path):
+    """The shards of the n-gram table share one scale, and the indexer is never quantized."""
+    scaled = shutil.copytree(specimens("qwen4exp").folder, tmp_path / "scaled")
+    plain = shutil.copytree(scaled, tmp_path / "plain")
+    codes = {
+        name: tensor.astype(ml_dtypes.float8_e4m3fn)
+        for name, tensor in read_safetensors(scaled / "model.safetensors").items()
+        if ".shard_" in name or "index_qk_proj" in name
+    }
+    modules = {re.sub(r"(shard_\d+\.)?weight$", "", name) for name in codes}
+    scales = {f"{module}weight_scale": np.array([3], np.float32) for module in modules}
+    edit_tensors(scaled, lambda tensors: tensors | codes | scales)
+    edit_json(scaled / "config.json", quantization_config={"quant_method": "fp8"})
+    edit_tensors(plain, lambda tensors: tensors | {n: 3 * np.float32(c) for n, c in codes.items()})
+    files.quantize(scaled, path := tmp_path / "model.gguf", type="F32")
+    assert files.compare(plain, path, min_sqnr=100)

@@ -88,7 +88,8 @@ class DraftingDecoder(Decoder):
 
     def is_draft(self, name: str) -> bool:
         """Whether a tensor of this standard name belongs to a draft layer."""
-        if found := _LAYER_NUMBER.match(name):
+        found = _LAYER_NUMBER.match(name)
+        if found and _LAYER_NUMBER.match(f"{self.draft_module(0)}."):
             # Further layers that are no drafts mean that the config states too few.
             beyond = int(found[1]) - self.config.layers
             joins_inputs = self.stores(f"{found[0]}eh_proj.weight")

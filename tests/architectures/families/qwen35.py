@@ -35,6 +35,7 @@ LAYER_TYPES = [{"layer_types": [LINEAR, FULL, LINEAR]}, {"full_attention_interva
 INTERVAL = {
     "*.full_attention_interval": "transformers saves only layer_types, and the converter assumes 4"
 }
+UNKNOWN_TOKEN = {"*.unknown_token_id": "only the tokenizer's class in transformers names it"}
 FUSED = dict.fromkeys(
     ("*.attn_qkv*", "*.attn_gate.*", "*.ssm_beta*", "*.ssm_alpha.*"),
     "the converter fuses them, which b9222 cannot load",
@@ -95,7 +96,7 @@ CASES = [
         vision=VISION,
         saving={"save_original_format": False},
         publish=add_draft_layer,
-        converter=Converter(differs=INTERVAL),
+        converter=Converter(differs=INTERVAL | UNKNOWN_TOKEN),
         draws={"experts": [{"norm_topk_prob": False, "mlp_only_layers": [0]}]},
     ),
     Case(

@@ -6,7 +6,15 @@ import numpy as np
 
 from tests.architectures.case import ABSENT, Case, Converter, Release, Token, changed
 from tests.architectures.families.qwen3vl import IMAGE_TOKENS, VISION, with_tower
-from tests.architectures.families.qwen35 import EXPERTS, FULL, LINEAR, PUBLISHED, QWEN35, WITH_DRAFT
+from tests.architectures.families.qwen35 import (
+    EXPERTS,
+    FULL,
+    LINEAR,
+    PUBLISHED,
+    QWEN35,
+    UNKNOWN_TOKEN,
+    WITH_DRAFT,
+)
 from tests.support.llama_cpp import NEWER
 from tests.support.model_folders import edit_json, edit_tensors
 
@@ -67,7 +75,8 @@ CASES = [
         builds=[NEWER],
         vision=VISION,
         converter=Converter(
-            differs={
+            differs=UNKNOWN_TOKEN
+            | {
                 "*.compress_ratios": "the converter looks for an older name of the layers' type",
                 "*.indexer.?_proj.weight": "qtool widens what llama-quantize never narrows",
             },
