@@ -68,3 +68,24 @@ def test_a_release_in_fp8(specimens, tmp_path):
     edit_tensors(plain, lambda tensors: tensors | {n: 3 * np.float32(c) for n, c in codes.items()})
     files.quantize(scaled, path := tmp_path / "model.gguf", type="F32")
     assert files.compare(plain, path, min_sqnr=100)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3vlmoe"])
+def test_statistics_serve_the_converters_file(specimens, name, tmp_path):
+    """It has projections fused that the folder has apart, or experts the other way round."""
+    specimen = specimens(name)
+    options = {"type": "Q4_0", "pure": True, "calibration": specimen.statistics}
+    specimen.assert_quiet(files.quantize(specimen.theirs, tmp_path / "model.gguf", **options))
+
+
+def test_a_restored_folder_prepares_images_as_the_original_does(specimens, tmp_path):
+    from transformers import Qwen2VLImageProcessorPil
+
+    specimen = specimens("qwen3vl")
+    files.dequantize(specimen.exact, f"{tmp_path}/back/")
+    image = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)
+    original, back = (
+        Qwen2VLImageProcessorPil.from_pretrained(folder)(images=image)["pixel_values"]
+        for folder in (specimen.folder, tmp_path / "back")
+    )
+    np.testing.assert_allclose(back, original, atol=1e-6)
