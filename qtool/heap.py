@@ -29,9 +29,18 @@ def undo_eager_trimming() -> None:
     _set(_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
+def release_free_pages() -> None:
+    """Small objects that live long pin the free space around them, which glibc would keep."""
+    _call("malloc_trim", 0)
+
+
 def _set(parameter: int, value: int) -> None:
+    _call("mallopt", parameter, value)
+
+
+def _call(name: str, *arguments: int) -> None:
     if sys.platform == "linux":
         import ctypes
 
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(parameter, value)
+        if function := getattr(ctypes.CDLL(None), name, None):
+            function(*arguments)

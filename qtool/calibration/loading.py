@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.arrays import Array, whole
 from qtool.calibration.matching import match
-from qtool.calibration.reading import is_plausible, read_entries
+from qtool.calibration.reading import Entries, is_plausible, read_entries
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.side_input import open_file
@@ -30,11 +30,14 @@ class Calibration:
         self,
         sources: Sources,
         notes: Notes,
-        path: PathName,
+        given: PathName | Entries,
         source: Checkpoint,
         tensors: Mapping[str, Tensor],
     ) -> None:
-        entries = read_entries(open_file(sources, path, "--calibration", is_plausible))
+        if isinstance(given, Entries):
+            entries = given
+        else:
+            entries = read_entries(open_file(sources, given, "--calibration", is_plausible))
         self.label = entries.label
         #: Whether costs are in nats of KL. An imatrix does not say how much each output matters.
         self.predicts_kl = not entries.is_imatrix

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from qtool.arrays import Array, reshape
+from qtool.calibration.fingerprints import match_by_squares
 from qtool.calibration.reading import Entries
 from qtool.calibration.rearranging import rearranged
 from qtool.calibration.statistics import first_values
@@ -41,6 +42,10 @@ def match(
     if model:
         matcher.match_by_rules(model)
     found = matcher.checked()
+    if not found and not model and source.container == "gguf" and entries.column_squares:
+        if found := match_by_squares(entries, matrices):
+            return found
+        raise _misfit(entries, f"no matrix of {source.label} has the weights that were measured")
     # An output head may be stored by one side and tied by the other.
     unused = [name for name in entries.moments if name not in matcher.used]
     unused = [name for name in unused if name != HEAD and not name.startswith("lm_head.")]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from qtool import formats
+from qtool.arrays import Array
 from qtool.calibration import imatrix, statistics
 from qtool.checkpoints.purposes import STATISTICS_KEY
 from qtool.errors import QtoolError, blame
@@ -17,12 +18,18 @@ class Entries(NamedTuple):
     label: str
     moments: dict[str, Moments]
     samples: dict[str, Data]
+    column_squares: dict[str, Array]
+    row_squares: dict[str, Array]
     #: Its names are then GGUF's, and it has only diagonals, with a stack's experts end to end.
     is_imatrix: bool
 
 
 def is_plausible(head: bytes) -> bool:
     return formats.is_known(head) or imatrix.is_legacy(head)
+
+
+def entries_of(file: statistics.StatisticsFile) -> Entries:
+    return Entries(file.label, *statistics.read(file), is_imatrix=False)
 
 
 def read_entries(file: DataFile) -> Entries:
@@ -33,9 +40,11 @@ def read_entries(file: DataFile) -> Entries:
         else:
             contents = formats.read_file(file) if formats.is_known(head) else None
             if contents and STATISTICS_KEY in contents.metadata:
-                return Entries(file.label, *statistics.read(contents), is_imatrix=False)
+                header = contents.metadata[STATISTICS_KEY]
+                return entries_of(statistics.StatisticsFile(file.label, header, contents.arrays))
             means = imatrix.read_gguf(contents) if contents else {}
         if not means:
             message = "this holds neither statistics from `qtool calibrate` nor a llama.cpp imatrix"
             raise QtoolError("bad_statistics", message)
-    return Entries(file.label, {name: Moments(own) for name, own in means.items()}, {}, True)
+    moments = {name: Moments(own) for name, own in means.items()}
+    return Entries(file.label, moments, {}, {}, {}, is_imatrix=True)

@@ -5,16 +5,32 @@ from the first row or column of the result. So no step needs to know about stati
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from qtool.arrays import Array, Cast, Generated, Stacked, broadcast, crop, reshape, whole
+from qtool.arrays import (
+    Array,
+    Box,
+    Cast,
+    Gathered,
+    Generated,
+    InMemory,
+    Mapped,
+    Stacked,
+    broadcast,
+    crop,
+    extent,
+    reshape,
+    whole,
+)
 from qtool.arrays.boxes import replace_axis
+from qtool.arrays.concatenated import Concatenated
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data, Shape
 from qtool.models.rules.steps import Step, run_rearranging
-from qtool.schemes.moments import Moments
+from qtool.schemes.moments import SPAN, Moments
 from qtool.schemes.scaled import constant
 
 _ROWS, _COLUMNS = -2, -1
@@ -43,15 +59,23 @@ def rearranged(
         wholes = [_spread(each, shape, axis) for each, shape in zip(arrays, shapes, strict=True)]
         return run_rearranging(steps, wholes, backward)
 
-    numbered = [Generated(shape, "int64", partial(_index_along, inputs)) for shape in shapes]
+    def numbered(axis: int, firsts: Sequence[int]) -> list[Array]:
+        pairs = zip(shapes, firsts, strict=True)
+        arrays = [
+            Generated(shape, "int64", partial(_number, axis, first)) for shape, first in pairs
+        ]
+        return run_rearranging(steps, list(arrays), backward)
+
+    row_spans, first_rows = _all_row_spans(statistics, shapes, outputs)
     results: list[Moments | None] = []
-    for input_numbers, diagonal, sensitivity in zip(
-        run_rearranging(steps, list(numbered), backward),
+    for input_numbers, row_numbers, diagonal, sensitivity in zip(
+        numbered(inputs, [0] * len(shapes)),
+        numbered(outputs, first_rows),
         spread("diagonal", inputs),
         spread("sensitivity", outputs),
         strict=True,
     ):
-        axis, is_in_order = _find_inputs(input_numbers)
+        axis, order = find_inputs(input_numbers)
         if axis is None:
             results.append(None)
         elif axis == _ROWS and not backward and known[0].sensitivity:
@@ -59,38 +83,97 @@ def rearranged(
             results.append(Moments(_line(sensitivity, _COLUMNS), None, _line(diagonal, _ROWS)))
         else:
             other = _ROWS if axis == _COLUMNS else _COLUMNS
-            stack = diagonal.shape[:-2]
-            is_intact = is_in_order and diagonal.shape[axis] == shapes[0][inputs]
-            results.append(
-                Moments(
-                    diagonal=_line(diagonal, axis),
-                    correlation=_correlations(statistics, stack) if is_intact else None,
-                    sensitivity=_line(sensitivity, other) if known[0].sensitivity else None,
-                    transposed=axis == _ROWS,
-                )
+            moments = Moments(
+                diagonal=_line(diagonal, axis),
+                sensitivity=_line(sensitivity, other) if known[0].sensitivity else None,
+                transposed=axis == _ROWS,
+                tokens=known[0].tokens,
             )
+            if row_spans and len(diagonal.shape) == 2:
+                rows = corner_line(row_numbers, other, at_end=False)
+                moments = replace(moments, row_correlation=_Reordered(row_spans, rows))
+            results.append(_with_correlations(moments, statistics, order))
     return results
 
 
-def _index_along(axis: int, *indices: Data) -> Data:
-    return indices[axis]
+def _number(axis: int, first: int, *indices: Data) -> Data:
+    return first + indices[axis]
 
 
-def _find_inputs(numbers: Array) -> tuple[int | None, bool]:
-    """The axis along which the inputs' numbers run, and whether they are still 0, 1, 2 and so on.
+def _all_row_spans(
+    statistics: Sequence[Moments | None], shapes: Sequence[Shape], outputs: int
+) -> tuple[Array | None, list[int]]:
+    """All the matrices' row correlations end to end, and where in them each one's rows start.
+
+    A matrix that has none gets negative numbers.
+    """
+    arrays: list[Array] = []
+    firsts = []
+    for moments, shape in zip(statistics, shapes, strict=True):
+        spans = moments.row_correlation if moments else None
+        firsts.append(SPAN * sum(each.shape[0] for each in arrays) if spans else -shape[outputs])
+        arrays += [spans] if spans else []
+    return Concatenated(arrays, axis=0) if arrays else None, firsts
+
+
+def _with_correlations(
+    moments: Moments, statistics: Sequence[Moments | None], order: Data
+) -> Moments:
+    """Add what is known of the inputs together. `order` has the old number of each."""
+    stack, known = moments.diagonal.shape[:-1], [each for each in statistics if each]
+    if not stack and (heavy := [each.heavy for each in known if each.heavy]):
+        # Matrices that are joined must share one Hessian, so theirs are averaged.
+        rows = Concatenated([_as_float32(each) for each in heavy], axis=0)
+        mean = Mapped(partial(np.multiply, len(heavy) ** -0.5), "float32", rows)
+        moments = replace(moments, heavy=Gathered(mean, -1, InMemory(order)))
+    correlation = _per_matrix([each and each.correlation for each in statistics], stack)
+    if np.array_equal(order, np.arange(known[0].diagonal.shape[-1])):
+        directions = _per_matrix([each and each.directions for each in statistics], stack)
+        return replace(moments, correlation=correlation, directions=directions)
+    if correlation and len(correlation.shape) == 3:
+        return replace(moments, correlation=_Reordered(correlation, order))
+    return moments
+
+
+class _Reordered(Array):
+    """Correlations within spans, for a new order of what is correlated.
+
+    `order` has the old number of each. Two that did not share a span count as uncorrelated.
+    """
+
+    __slots__ = ("order", "spans")
+
+    def __init__(self, spans: Array, order: Data) -> None:
+        super().__init__((-(-len(order) // SPAN), SPAN, SPAN), "float32")
+        self.spans, self.order = spans, order
+
+    def read(self, box: Box) -> Data:
+        out = np.zeros((extent(box)[0], SPAN, SPAN), np.float32)
+        for table, span in zip(out, range(box[0].start, box[0].stop), strict=True):
+            old_spans, places = np.divmod(self.order[span * SPAN : (span + 1) * SPAN], SPAN)
+            for old in np.unique(old_spans[old_spans >= 0]).tolist():
+                values = self.spans.values(replace_axis(whole(self.spans.shape), 0, old, old + 1))
+                new = np.flatnonzero(old_spans == old)
+                table[np.ix_(new, new)] = values[0][np.ix_(places[new], places[new])]
+            np.fill_diagonal(table, 1)
+        return np.ascontiguousarray(out[:, box[1], box[2]])
+
+
+def find_inputs(numbers: Array) -> tuple[int | None, Data]:
+    """The axis along which the inputs' numbers run, and those numbers.
 
     The axis is None for a result that is no matrix, or whose parts face different ways.
     """
     if len(numbers.shape) < 2:
-        return None, False
+        return None, np.arange(0)
     for axis in (_COLUMNS, _ROWS):
-        first, last = (_corner_line(numbers, axis, at_end) for at_end in (False, True))
+        first, last = (corner_line(numbers, axis, at_end) for at_end in (False, True))
         if np.array_equal(first, last) and len(np.unique(first)) == len(first):
-            return axis, np.array_equal(first, np.arange(len(first)))
-    return None, False
+            return axis, first
+    return None, np.arange(0)
 
 
-def _corner_line(array: Array, axis: int, at_end: bool) -> Data:
+def corner_line(array: Array, axis: int, at_end: bool) -> Data:
     corner = tuple(slice(n - 1, n) if at_end else slice(0, 1) for n in array.shape)
     return array.read(replace_axis(corner, axis, 0, array.shape[axis])).ravel()
 
@@ -111,9 +194,8 @@ def _line(array: Array, axis: int) -> Array:
     return reshape(first, (*array.shape[:-2], array.shape[axis]))
 
 
-def _correlations(statistics: Sequence[Moments | None], stack: Shape) -> Array | None:
-    """Rearranging rows leaves the correlations of the inputs as they are."""
-    arrays = [moments.correlation if moments else None for moments in statistics]
+def _per_matrix(arrays: Sequence[Array | None], stack: Shape) -> Array | None:
+    """Rearranging rows leaves what is known of the inputs as it is, but may stack it."""
     shapes = {array.shape for array in arrays if array}
     if len(shapes) > 1:
         raise QtoolError("shape", "its parts' statistics differ in shape")

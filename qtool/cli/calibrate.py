@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.command("calibrate")
 @common.path_argument("src")
 @common.path_argument("dst")
-@click.option("--text", metavar="FILE", help="A text in UTF-8.  [default: the model writes one]")
+@click.option("--text", metavar="FILE", help="A text in UTF-8.  [default: see above]")
 @click.option("--tokens", metavar="N", type=int, help="How many to run.  [default: 16384]")
 @click.option("--seed", metavar="N", type=int, help="For all that is sampled.  [default: 0]")
 @common.base_option
@@ -27,8 +27,9 @@ def command(**options: Any) -> int:
     """Measure what errors in each of a model's matrices cost.
 
     SRC is the folder of a language model or an embedder, and DST a small .safetensors file for
-    `quantize --calibration` and `compare --calibration`. With --text the model runs a layer at a
-    time, so it may be larger than memory. This needs the extra `models`.
+    `quantize --calibration` and `compare --calibration`. The model runs a layer at a time, so it
+    may be larger than memory. Without --text it writes its own if it can do so quickly, and
+    otherwise a text that comes with qtool serves. This needs the extra `models`.
 
     \b
     Example, for a model of your own:
@@ -58,5 +59,6 @@ def _announce(nbytes: int) -> None:
 def _headline(result: "Result") -> str:
     summary = result.summary
     text = "its own writing" if summary.own_text else "the text"
+    text = "the bundled text" if summary.bundled_text else text
     tensors = counted(summary.tensors, "tensor")
     return f"statistics of {tensors}, from {summary.tokens:,} tokens of {text}"

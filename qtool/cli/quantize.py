@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool.cli import budget, common, words, writing
+from qtool.cli.evaluate import device_option
 from qtool.cli.output import Column, Printer, Styled
 from qtool.errors import counted
 
@@ -26,6 +27,12 @@ _WORST_ROWS = 12
     "--rules", metavar="JSON", help="These options per tensor, by glob; first match wins."
 )
 @budget.options
+@click.option(
+    "--tune", is_flag=True, help="Run the model while quantizing: slower, and the best result."
+)
+@click.option("--text", metavar="FILE", help="With --tune, a text.  [default: as for calibrate]")
+@click.option("--tokens", metavar="N", type=int, help="With --tune, how many.  [default: 16384]")
+@device_option
 @click.option(
     "--min-rank", metavar="N", type=int, help="Leave tensors of lower rank alone.  [default: 2]"
 )
@@ -78,4 +85,5 @@ def _headline(result: "Result") -> str:
     bits = f" at {summary.bits_per_value:.3g} bits" if summary.bits_per_value else ""
     sqnr = "" if summary.sqnr_db is None else f", SQNR {summary.sqnr_db:.1f} dB"
     tensors = f"{summary.quantized:,} of {counted(summary.tensors, 'tensor')}"
-    return f"{size}; {tensors} quantized{bits}{sqnr}{budget.outcome(result)}"
+    tuned = " and tuned" if summary.get("tuned") else ""
+    return f"{size}; {tensors} quantized{tuned}{bits}{sqnr}{budget.outcome(result)}"

@@ -13,13 +13,11 @@ from qtool.errors import QtoolError, counted, listing
 from qtool.notes import Allow
 from qtool.results.records import Record, Result
 from qtool.runtimes.opening import opened_model
-from qtool.runtimes.text import TextFile
+from qtool.runtimes.text import LEAST_CALIBRATION_TOKENS, TextFile
 from qtool.schemes.settings import whole_number
 
 #: Told the file's expected size in bytes, before the long work. Only the command line sets this.
 announce: ContextVar[Callable[[int], None] | None] = ContextVar("announce", default=None)
-
-_LEAST_TOKENS = 16
 
 
 def calibrate(
@@ -27,15 +25,18 @@ def calibrate(
     dst: PathName,
     *,
     text: PathName | None = None,
-    tokens: int = 16384,
+    tokens: int | None = None,
     seed: int = 0,
     device: str = "cpu",
     base: PathName | None = None,
     allow: Allow = None,
     threads: int | None = None,
 ) -> Result:
-    """Run the model in the folder `src` on `text`, or on its own writing, and save statistics."""
-    tokens = whole_number("--tokens", tokens, _LEAST_TOKENS)
+    """Run the model in the folder `src` on `tokens` (16384) of `text`, and save statistics.
+
+    Without a text, the model writes its own if it can do so quickly, and else a bundled one serves.
+    """
+    tokens = None if tokens is None else whole_number("--tokens", tokens, LEAST_CALIBRATION_TOKENS)
     seed = whole_number("--seed", seed, 0) % (1 << 63)
     with Run(threads, allow=allow) as run:
         run.sources.use_base(base, src)
@@ -48,15 +49,22 @@ def calibrate(
         with opened_model(source, device, run.scheduler.threads) as model:
             from qtool.runtimes.measuring.calibration_run import CalibrationRun
 
-            planned = CalibrationRun(model, passage, tokens, run.notes)
+            planned = CalibrationRun(model, passage, tokens=tokens, seed=seed, notes=run.notes)
             file.check(planned.expected_bytes)
             if tell := announce.get():
                 tell(planned.expected_bytes)
-            measured, unreached = planned.measure(seed)
-        facts = {"tokens": planned.tokens, "own_text": passage is None, "seed": seed}
-        data = statistics.serialized(measured, source.tensors, facts, run.scheduler.threads)
+            measured, unreached = planned.measure()
+        facts = {
+            "tokens": planned.tokens,
+            "own_text": planned.text_kind == "own",
+            "bundled_text": planned.text_kind == "bundled",
+            "seed": seed,
+        }
+        gathered = statistics.gathered(measured, source.tensors, facts, run.scheduler.threads)
+        contents = gathered.laid_out()
         run.sources.verify()
-        file.write(data)
+        with file.writing(contents.size) as stream:
+            statistics.write(contents, stream)
         if unreached:
             message = f"no token reached {counted(len(unreached), 'tensor')}: {listing(unreached)}"
             run.notes.add("no_statistics", "warning", f"{message}; they will be quantized plainly")
@@ -68,4 +76,4 @@ def calibrate(
             )
             for name, own in measured.items()
         ]
-        return run.result({"tensors": len(entries), "bytes": len(data), **facts}, entries)
+        return run.result({"tensors": len(entries), "bytes": contents.size, **facts}, entries)

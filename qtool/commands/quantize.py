@@ -1,6 +1,7 @@
 """`quantize`: floats, or any quantized tensors, as the type asked for."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from qtool.schemes.settings import OUTPUT_KEYS, JsonSource
 
 if TYPE_CHECKING:
     from qtool.calibration.loading import Calibration
+    from qtool.planning.tuning import TuneOptions
 
 
 def quantize(
@@ -31,6 +33,10 @@ def quantize(
     *,
     rules: JsonSource | None = None,
     calibration: PathName | None = None,
+    tune: bool = False,
+    text: PathName | None = None,
+    tokens: int | None = None,
+    device: str | None = None,
     max_size: int | str | None = None,
     max_bits: float | None = None,
     max_kl: float | None = None,
@@ -57,7 +63,7 @@ def quantize(
 
     The further keywords are those of `qtool.quantize`, such as `type` and `group_size`.
     """
-    with Run(threads, cluster, allow=allow) as run:
+    with Run(threads, cluster, allow=allow) as run, ExitStack() as stack:
         run.sources.use_base(base, src)
         # The options come first, so that a slip is found before a pipe is drained.
         others = options | {"pure": pure or None}
@@ -77,6 +83,7 @@ def quantize(
         flags = LayoutFlags(
             activations=activations, pure=pure, set=set, unset=unset, no_vision=no_vision
         )
+        tune_options = _tune_options(run, tune, text=text, tokens=tokens, device=device)
 
         # Open and convert.
         source = run.open(src, params)
@@ -87,6 +94,9 @@ def quantize(
 
         # Match statistics, and choose types.
         statistics = None if calibration is None else _matched(run, output, calibration)
+        tuning = tune_options and stack.enter_context(tune_options.opened(run, output.models[0]))
+        if tuning and not statistics:
+            statistics = tuning.calibrated()
         moments = statistics.moments if statistics else {}
         wanted = wanted_settings(output, request, run.notes, calibrated=statistics is not None)
         if limit:
@@ -97,10 +107,16 @@ def quantize(
         # Encode and commit.
         builders = encoded(output, wanted, moments)
         losses.note_declined(builders, source.label, run.notes)
+        tuned = None
+        if tuning and not dry_run:
+            write(run, output, builders, dry_run=True)  # so that any refusal comes first
+            tuned = tuning.tuned(builders[0].recipes)
+            builders = encoded(output, wanted, moments, tuned.encoded)
         summary = write(run, output, builders, dry_run)
 
         # Report.
         summary |= losses.total_loss(builders, dry_run=dry_run)
+        summary |= {"tuned": tuned.matrices} if tuned else {}
         rows = rows_of(builders, partial(losses.loss_of, dry_run=dry_run))
         if not dry_run:
             losses.warn_of_poor_sqnr(builders, wanted, run.notes)
@@ -123,6 +139,16 @@ def _require_layout(output: Output, layout: str | None) -> None:
             f"that it does not know for weights; choose from {', '.join(WRITERS)}",
             output.source.label,
         )
+
+
+def _tune_options(run: Run, tune: bool, **given: Any) -> "TuneOptions | None":
+    if tune:
+        from qtool.planning.tuning import TuneOptions  # which few runs need
+
+        return TuneOptions.parse(run, **given)
+    if idle := [f"--{name}" for name, value in given.items() if value is not None]:
+        raise QtoolError("usage", f"{idle[0]} is for --tune, which runs the model; add that")
+    return None
 
 
 def _matched(run: Run, output: Output, path: PathName) -> "Calibration":

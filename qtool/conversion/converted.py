@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from qtool.conversion.tensors import Origin
 from qtool.errors import Finding
 from qtool.formats.gguf.values import Keys
 from qtool.jsontext import Json
@@ -40,6 +41,8 @@ class Converted:
     exact_blocks: Callable[[str], Blocks]
     #: What comes before the model's file name. It is "mmproj-" for a vision tower.
     file_prefix: str = ""
+    #: By the name of each tensor that a rule made, that rule and the tensors that it took.
+    origins: dict[str, Origin] = field(default_factory=dict)
     #: An error among them is a refusal, unless its code is allowed.
     findings: list[Finding] = field(default_factory=list)
 

@@ -107,7 +107,7 @@ def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Conve
 
     names = {name: tuple(t.name for t in sources) for name, (_, sources) in origins.items()}
     findings = model.findings + header.findings
-    return Converted(header.keys, made, names, exact_blocks, findings=findings)
+    return Converted(header.keys, made, names, exact_blocks, origins=origins, findings=findings)
 
 
 def _model_and_tensors(source: ModelFolder) -> tuple[Architecture, dict[str, Tensor]]:

@@ -20,6 +20,7 @@ from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
     from qtool.schemes.fitting.batches import Encoder
+    from qtool.schemes.fitting.encoding import Encoded
     from qtool.schemes.moments import Moments
 
 _WIDER_TYPE = "choose a wider type for it"
@@ -44,6 +45,10 @@ class PlanBuilder:
         self.written: dict[str, TensorFacts] = {}
         #: The tensors that the layout would not quantize as asked, by the reason.
         self.declined: dict[str, list[str]] = {}
+        #: How each quantized tensor is encoded.
+        self.recipes: dict[str, Recipe] = {}
+        #: Tensors that `--tune` has encoded already, by those recipes.
+        self.tuned: Mapping[str, Encoded] = {}
         self._writer = model.writer
         self._holds_one_array = model.destination.format.holds_one_array
         # A model's tensors have few shapes, and those that share a recipe are encoded together.
@@ -113,10 +118,14 @@ class PlanBuilder:
         measure: bool = True,
     ) -> TensorFacts:
         """The real values, quantized. `plan.tallies` learns the loss as they are written."""
-        tally = self.plan.tallies[tensor.name] = Tally()
         if moments := self.moments.get(tensor.name):
             recipe = replace(recipe, moments=moments)
-        data = self._encoder.encode(tensor.data, recipe, tally, measure, tensor.file)
+        if tensor.name in self.tuned:
+            data, tally = self.tuned[tensor.name]
+        else:
+            tally = Tally()
+            data = self._encoder.encode(tensor.data, recipe, tally, measure, tensor.file)
+        self.recipes[tensor.name], self.plan.tallies[tensor.name] = recipe, tally
         encoded = Tensor(
             tensor.name,
             data,

@@ -91,6 +91,7 @@ def _converted(
         writer=writer(_target(source, converted.tensors), header, converted.exact_blocks),
         tensors=converted.tensors,
         source_names=converted.source_names,
+        origins=converted.origins,
         keys=header.keys,
         findings=list(converted.findings),
     )

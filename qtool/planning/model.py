@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing.destination import Destination
@@ -12,6 +13,9 @@ from qtool.layouts import writer_for
 from qtool.layouts.writer import Writer, WriteTarget
 from qtool.planning.options import OutputOptions
 from qtool.schemes.tensor import Tensor
+
+if TYPE_CHECKING:
+    from qtool.conversion.tensors import Origin
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,6 +29,8 @@ class PreparedModel:
     tensors: Mapping[str, Tensor]
     #: Where tensors were renamed, the names that each had in the source.
     source_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Where tensors were converted, how each was made.
+    origins: Mapping[str, "Origin"] = field(default_factory=dict)
     #: In a pipeline, the model's subfolder, which comes before the names of its tensors.
     prefix: str = ""
     #: For a GGUF file, the keys of its header.

@@ -15,6 +15,7 @@ from qtool.schemes.settings import KEEP, NO_SETTINGS, Rules, Settings, whole_num
 from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
+    from qtool.schemes.fitting.encoding import Encoded
     from qtool.schemes.moments import Moments
 
 #: The settings of each tensor that is to change, by its name with any pipeline's prefix.
@@ -80,12 +81,15 @@ def wanted_settings(
 
 
 def encoded(
-    output: Output, wanted: Wanted, moments: Mapping[str, "Moments"] | None = None
+    output: Output,
+    wanted: Wanted,
+    moments: Mapping[str, "Moments"] | None = None,
+    tuned: Mapping[str, "Encoded"] | None = None,
 ) -> list[PlanBuilder]:
     """Each model's plan, with the wanted tensors encoded and the others as they are."""
     builders = output.builders(moments)
     for builder in builders:
-        prefix = builder.model.prefix
+        prefix, builder.tuned = builder.model.prefix, tuned or {}
         for tensor in builder.model.tensors.values():
             with blame(tensor.place):
                 settings = wanted.get(prefix + tensor.name)

@@ -39,19 +39,69 @@ def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
     network, seen = torch_models.load(model), []
     network.get_submodule(module).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     network(torch_models.windows_of(model, PASSAGE, 16, 64))
-    inputs = seen[0].detach().double().numpy().reshape(1024, -1)
-    expected = inputs.T @ inputs / 1024
-    roots = np.sqrt(expected.diagonal())
-    ratios = expected / roots / roots[:, None]
-    spans = [ratios[at : at + 256, at : at + 256] for at in range(0, len(ratios), 256)]
+    inputs = seen[0].detach().double().numpy().reshape(16, 64, -1)
+    counted = inputs if module == "lm_head" else inputs[:, 1:]
+    ratios = correlations_of(counted.reshape(-1, inputs.shape[-1]))
 
     path, _ = calibrated(model, text)
     arrays, name = read_safetensors(path), f"{name or module}.weight"
     entry = entries_of(path)[name]
     assert entry.get("transposed", False) == (kind == "gpt2")
-    np.testing.assert_allclose(arrays[f"{name}.moments"], expected.diagonal(), rtol=0.04)
-    packed = np.concatenate([span[np.triu_indices(len(span), 1)] for span in spans])
-    np.testing.assert_allclose(arrays[entry["correlations"]], packed, atol=0.02)
+    np.testing.assert_allclose(arrays[f"{name}.moments"], (inputs**2).mean((0, 1)), rtol=0.04)
+    np.testing.assert_allclose(arrays[entry["correlations"]], packed(ratios), atol=0.03)
+    if len(ratios) > 256:
+        directions = arrays[entry["directions"]] * arrays[entry["direction_scales"]]
+        strongest = np.linalg.eigvalsh(ratios)[::-1][: len(ratios) // 8]
+        np.testing.assert_allclose((directions**2).sum(0), strongest, rtol=0.06)
+        assert np.linalg.eigvalsh(ratios - directions @ directions.T).min() > -0.2
+
+
+def correlations_of(rows):
+    products = rows.T @ rows
+    return products / np.sqrt(np.outer(products.diagonal(), products.diagonal()))
+
+
+def packed(ratios):
+    spans = [ratios[at : at + 256, at : at + 256] for at in range(0, len(ratios), 256)]
+    return np.concatenate([span[np.triu_indices(len(span), 1)] for span in spans])
+
+
+@pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.down_proj"])
+def test_gradients_are_those_of_a_plain_backward_pass(module, text, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("qtool.runtimes.tasks.language.sample", lambda logits, _: logits.argmax(-1))
+    monkeypatch.setattr("qtool.runtimes.measuring.watching.takes_gradients", lambda position: True)
+    monkeypatch.setattr("qtool.runtimes.measuring.watching.fastest_dtype", lambda _: torch.float32)
+    model, name = torch_models.make(tmp_path / "model"), f"model.layers.0.{module}"
+    network, seen = torch_models.load(model), []
+    network.get_submodule(name).register_forward_hook(lambda _, x, y: seen.extend([x[0], y]))
+    logits = network(torch_models.windows_of(model, PASSAGE, 16, 64)).logits.flatten(0, 1)
+    loss = torch.nn.functional.cross_entropy(logits, logits.argmax(-1), reduction="sum")
+    inputs = seen[0].detach().flatten(0, 1).numpy()
+    gradients = torch.autograd.grad(loss, seen[1])[0].flatten(0, 1).numpy()
+    weighted = inputs * np.linalg.norm(gradients, axis=1, keepdims=True) / np.linalg.norm(gradients)
+
+    stored = qtool.load(calibrated(model, text)[0])
+    sensitivity = np.asarray(stored[f"{name}.weight.sensitivity"])
+    np.testing.assert_allclose(sensitivity, (gradients**2).mean(0), rtol=1e-3)
+    heavy = qtool.dequantize(stored[f"{name}.weight.heavy"], "float32")
+    heaviest = np.argsort(-np.linalg.norm(weighted, axis=1))[:16]
+    np.testing.assert_allclose(heavy, weighted[heaviest], rtol=0.01, atol=1e-5)
+    if "k_proj" in module:
+        rows = np.asarray(stored[f"{name}.weight.row_correlations"])
+        np.testing.assert_allclose(rows, packed(correlations_of(gradients)), atol=2e-3)
+
+
+def test_each_layer_is_read_once_for_all_the_batches(text, tmp_path, monkeypatch):
+    """And once more for each backward pass, of which there are two here."""
+    from qtool.runtimes.streaming.weights import ParameterSource
+
+    model, loads, load = torch_models.make(tmp_path / "model"), [], ParameterSource.load
+    monkeypatch.setattr("qtool.runtimes.tasks.base.BATCH_TOKENS", 128)
+    monkeypatch.setattr(ParameterSource, "load", lambda *a: loads.append(a[1]) or load(*a))
+    calibrated(model, text, 512)
+    assert loads.count("model.layers.0.mlp.up_proj.weight") == 1 + 2
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral"])
@@ -99,18 +149,10 @@ def test_the_size_is_told_first_and_experts_keep_it_small(kind, text, tmp_path):
     assert len(homes) == 2  # one for all gate and up matrices; each down's own, or none
 
 
-def idle_expert(model):
-    """Every hidden state has a large first element, which expert 3's router dislikes."""
-    model.model.embed_tokens.weight[:, 0] = 10
-    for layer in model.model.layers:
-        layer.mlp.gate.weight[:, 0] = 0
-        layer.mlp.gate.weight[3, 0] = -10
-
-
 @pytest.mark.parametrize("stacked", [False, True])
 def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp_path):
     model = torch_models.make(
-        tmp_path / "model", "mixtral", change=idle_expert, num_experts_per_tok=3
+        tmp_path / "model", "mixtral", change=torch_models.idle_expert, num_experts_per_tok=3
     )
     if stacked:
         torch_models.load(model).save_pretrained(model, save_original_format=False)
@@ -126,11 +168,28 @@ def test_an_expert_that_no_token_reaches_is_quantized_plainly(stacked, text, tmp
     assert [(ours == plain).all() for ours, plain in zip(*values, strict=True)] == [0, 0, 0, 1]
 
 
-def test_a_model_that_cannot_fit_needs_a_text(text, tmp_path, monkeypatch):
+def test_a_model_that_cannot_fit_gets_the_bundled_text(text, tmp_path, monkeypatch):
     model, path = torch_models.make(tmp_path / "model"), tmp_path / "stats.safetensors"
     monkeypatch.setattr("qtool.runtimes.tasks.generation._available_memory", lambda device: 1000)
-    assert "--text" in refused("calibrate", model, path)
-    run("calibrate", model, path, "--text", text, "--tokens=64")
+    assert "128 tokens of the bundled text" in run("calibrate", model, path, "--tokens=128").out
+
+
+def test_a_chat_models_text_has_conversations(text, tmp_path):
+    import transformers
+
+    from qtool.runtimes.tasks.bundled_text import bundled_text, chat_openings
+
+    torch_models.save_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert "\nUser: My sourdough" in bundled_text(tokenizer).contents[:4000]
+    assert chat_openings(tokenizer) == []
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    contents = bundled_text(tokenizer).contents
+    assert "\n[user]My sourdough" in contents[:4000] and "@user" not in contents
+    assert chat_openings(tokenizer)[0].endswith("What am I doing wrong?[assistant]")
 
 
 def test_a_failure_loses_nothing(text, tmp_path):

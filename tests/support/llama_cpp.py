@@ -42,7 +42,7 @@ def program(name, *arguments, build=B9222):
     return done
 
 
-def _output_with(ending, name, *arguments, build):
+def output_with(ending, name, *arguments, build=B9222):
     """Run a program until its output has `ending`. It can exit before its log is all written."""
     for _ in range(20):
         done = program(name, *arguments, build=build)
@@ -76,7 +76,7 @@ def stop_tokens(model, build=B9222):
     """The ids at which llama.cpp stops generating."""
     verbose = ["-v"] if build == NEWER else []
     arguments = "llama-tokenize", "-m", model, "-p", "a", *verbose
-    log = _output_with("max token length", *arguments, build=build).stderr
+    log = output_with("max token length", *arguments, build=build).stderr
     return {int(number) for number in re.findall(r"EOG token += (\d+)", log)}
 
 
@@ -101,7 +101,7 @@ def predictions(model, text, build=B9222, context=256):
 def embedding(model, text, build=B9222):
     """The text's embedding, of length one."""
     options = "-p", text, "--no-escape", "-c", 256, "--embd-output-format", "array", *EXACT
-    output = _output_with("]]\n", "llama-embedding", "-m", model, *options, build=build).stdout
+    output = output_with("]]\n", "llama-embedding", "-m", model, *options, build=build).stdout
     (vector,) = json.loads(output)
     return np.array(vector)
 

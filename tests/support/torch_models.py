@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 PASSAGE = " ".join(topics["types"].split())
-_SIZES = {
+SIZES = {
     "vocab_size": 288,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -21,17 +21,22 @@ _GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
 _EXPERTS = {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}
 KINDS = {
     "llama": {**_GROUPED, "intermediate_size": 288, "tie_word_embeddings": False},
-    "gpt2": {},
+    "gpt2": {"n_inner": 96},
     "gpt_neox": {},
     "gemma2": {**_GROUPED, "final_logit_softcapping": 2.0, "sliding_window": 8},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "pad_token_id": 1},
     "mixtral": _EXPERTS,
-    "qwen3_moe": {**_EXPERTS, "num_local_experts": 20, "moe_intermediate_size": 32},
+    "qwen3_moe": {
+        **_EXPERTS,
+        "num_local_experts": 20,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
     "gpt_oss": _EXPERTS,
 }
 
 
-def save_tokenizer(folder, adds_bos=False):
+def save_tokenizer(folder, adds_bos=False, **special_tokens):
     import tokenizers
     import transformers
 
@@ -44,7 +49,7 @@ def save_tokenizer(folder, adds_bos=False):
         template = tokenizers.processors.TemplateProcessing
         tokenizer.post_processor = template("<s> $A", special_tokens=[("<s>", 256)])
     wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="<s>"
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="<s>", **special_tokens
     )
     wrapped.save_pretrained(folder)
 
@@ -55,7 +60,7 @@ def make(folder, kind="llama", seed=0, adds_bos=False, change=None, **options):
     import transformers
 
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | KINDS.get(kind, {}) | options)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {}) | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
     if change:
         with torch.no_grad():
@@ -65,11 +70,27 @@ def make(folder, kind="llama", seed=0, adds_bos=False, change=None, **options):
     return folder
 
 
+def make_multimodal(folder, kind, text_options, vision_options):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    parts = {"text_config": SIZES | text_options, "vision_config": dict(vision_options)}
+    config = transformers.AutoConfig.for_model(kind, **parts)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
 def load(folder):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    auto = (
+        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def windows_of(folder, text, count, length):
@@ -101,3 +122,11 @@ def judged_plainly(reference, candidate, windows):
         "same_top": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
         "perplexity": (-q.gather(-1, windows[:, half + 1 :, None])).mean().exp().item(),
     }
+
+
+def idle_expert(model):
+    """Every hidden state has a large first element, which expert 3's router dislikes."""
+    model.model.embed_tokens.weight[:, 0] = 10
+    for layer in model.model.layers:
+        layer.mlp.gate.weight[:, 0] = 0
+        layer.mlp.gate.weight[3, 0] = -10

@@ -7,11 +7,14 @@ from math import prod
 import numpy as np
 import torch
 
-from qtool.calibration.statistics import Measured, packed_length
+from qtool.calibration.statistics import Correlations, Measured, correlation_bytes, packed_length
 from qtool.errors import QtoolError
 from qtool.kernels.operands import Data
+from qtool.models.roles import is_expert
+from qtool.runtimes.measuring.correlations import InputProducts
+from qtool.runtimes.measuring.gradients import HEAVY_TOKENS
 from qtool.runtimes.measuring.watching import (
-    InputProducts,
+    QUERIES_OR_KEYS,
     MatrixSums,
     Watcher,
     correlation_key,
@@ -19,13 +22,14 @@ from qtool.runtimes.measuring.watching import (
 )
 from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.tasks.base import Sequences, TaskModel
-from qtool.schemes.moments import SPAN
 
-#: Estimates from fewer tokens than these are drawn towards "all alike" and "uncorrelated".
-_TOKENS_FOR_MOMENTS, _TOKENS_FOR_CORRELATIONS = 64, 4 * SPAN
+#: Estimates from fewer tokens than this are drawn towards "all alike".
+_TOKENS_FOR_MOMENTS = 64
+#: The tokens that are not heavy keep at least this share, as in a short run there may be none.
+_LEAST_SHARE = 1e-3
 #: Matrices that usually have the input of the one before, and so add no correlations to the file.
 _SHARES_INPUT = re.compile(r"\.([kv]_proj|key|value|up_proj|w3|in_proj_[abz])\.weight$")
-_HEADER_BYTES_PER_TENSOR = 400
+_HEADER_BYTES_PER_TENSOR = 650
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
@@ -58,9 +62,12 @@ def expected_bytes(streamed: StreamedNetwork) -> int:
         # Each matrix has two floats for every input, and one for every output.
         floats = 2 * max(experts, len(stored)) * width + prod(shape) // width
         total += 4 * floats + _HEADER_BYTES_PER_TENSOR * len(stored)
+        if len(shape) == 2 and not is_expert(name) and streamed.is_in_layer(name):
+            total += (2 * HEAVY_TOKENS + 4) * width + _HEADER_BYTES_PER_TENSOR
+            total += 2 * packed_length(prod(shape) // width) if QUERIES_OR_KEYS.search(name) else 0
         if not _SHARES_INPUT.search(name):
             widths |= {correlation_key(streamed, name, expert): width for expert in range(experts)}
-    return total + sum(2 * packed_length(width) for key, width in widths.items() if key)
+    return total + sum(correlation_bytes(width) for key, width in widths.items() if key)
 
 
 def progress_tokens(lengths: list[int]) -> int:
@@ -89,10 +96,16 @@ def unreached(streamed: StreamedNetwork, measured: dict[str, Measured]) -> list[
     return names
 
 
+def _means(squares: torch.Tensor, tokens: int) -> Data:
+    means, trust = squares / max(1, tokens), min(1.0, tokens / _TOKENS_FOR_MOMENTS)
+    drawn: Data = (trust * means + (1 - trust) * means.mean()).cpu().numpy()
+    return drawn
+
+
 class _Summary:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._weights = watcher, watcher.streamed.weights
-        self._packed: dict[InputProducts, Data] = {}
+        self._scratch = watcher.streamed.scratch
 
     def by_tensor(self) -> dict[str, Measured]:
         sums, weights = self._watcher.sums, self._weights
@@ -126,28 +139,23 @@ class _Summary:
             sums = self._watcher.sums.get((parameter, part.expert))
             if sums and sums.tokens and not sums.transposed:
                 joined = self._matrix(sums)
-                found[part.name] = joined._replace(sensitivity=joined.sensitivity[part.rows])
+                sensitivity = joined.sensitivity[part.rows]
+                found[part.name] = joined._replace(sensitivity=sensitivity, row_correlations=None)
         return found
 
     def _matrix(self, sums: MatrixSums) -> Measured:
-        moments = sums.input_squares / max(1, sums.tokens)
-        trust = min(1.0, sums.tokens / _TOKENS_FOR_MOMENTS)
+        tokens = sums.tokens + sums.sink_tokens
+        heavy = sums.heavy.finish() if sums.heavy else None
+        light = _means(sums.input_squares, sums.tokens)
         return Measured(
-            moments=(trust * moments + (1 - trust) * moments.mean()).cpu().numpy(),
+            moments=_means(sums.input_squares + sums.sink_squares, tokens),
             sensitivity=(sums.gradient_squares / self._watcher.loss_terms).cpu().numpy(),
-            correlations=self._correlations(sums.products) if sums.products else None,
+            correlations=sums.products.finish(self._scratch) if sums.products else None,
             transposed=sums.transposed,
+            heavy=heavy[0] if heavy else None,
+            light_moments=light * np.float32(max(1 - heavy[1], _LEAST_SHARE)) if heavy else None,
+            row_correlations=sums.rows.finish() if sums.rows else None,
         )
-
-    def _correlations(self, products: InputProducts) -> Data:
-        if products not in self._packed:
-            trust, parts = min(1.0, products.tokens / _TOKENS_FOR_CORRELATIONS), []
-            for span in products.spans:
-                roots = span.diagonal().sqrt()
-                ratios = (span / roots / roots[:, None]).nan_to_num(0, 0, 0).clamp(-1, 1) * trust
-                parts.append(ratios.cpu().numpy()[np.triu_indices(len(span), 1)])
-            self._packed[products] = np.concatenate(parts).astype(np.float16)
-        return self._packed[products]
 
     def _stack(self, experts: list[MatrixSums | None]) -> Measured:
         """An expert that no token reached has zeros."""
@@ -159,10 +167,11 @@ class _Summary:
             return np.stack([getattr(own, field) if own else zeros for own in reached])
 
         pooled = all(own.correlations is first.correlations for own in reached if own)
+        each = [own and own.correlations for own in reached]
         return Measured(
             moments=stacked("moments"),
             sensitivity=stacked("sensitivity"),
-            correlations=first.correlations if pooled else stacked("correlations"),
+            correlations=first.correlations if pooled else Correlations.stacked(each),
             transposed=first.transposed,
         )
 
@@ -175,7 +184,6 @@ class _Summary:
             return uses[0]
         first, tokens = uses[0], max(sums.tokens for sums in uses)
         products = InputProducts(len(first.input_squares), first.input_squares.device)
-        products.tokens = tokens
         squares = torch.zeros_like(first.input_squares)
         shares = torch.zeros_like(first.gradient_squares)
         for sums in uses:
@@ -183,7 +191,6 @@ class _Summary:
             squares += weight * sums.input_squares
             shares += sums.gradient_squares * sums.input_squares.sum() / sums.tokens
             assert sums.products
-            for total, span in zip(products.spans, sums.products.spans, strict=True):
-                total += weight * span
+            products.add_weighted(sums.products, float(weight))
         shares /= shares.sum().clamp(min=torch.finfo().tiny)
         return MatrixSums(squares * tokens, shares, products, first.transposed, tokens)

@@ -5,8 +5,10 @@ Every weight belongs to a *unit*: its layer, or outside the layers its own modul
 from outside its unit spoils the result visibly, and never gives a wrong figure.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +17,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from qtool.runtimes.streaming.pausing import stop_if_cancelled
+from qtool.runtimes.streaming.scratch import SavedTensor, Scratch
 from qtool.runtimes.streaming.session import TorchSession, translating_errors
 from qtool.runtimes.streaming.weights import ParameterSource
 from qtool.schemes.tensor import Tensor
 
 #: Given an embedding's name, the rows looked up and what was found, it returns the last anew.
 LookupHook = Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor]
+#: The tokens of the batch that is running.
+_batch_tokens: ContextVar[int] = ContextVar("batch_tokens", default=0)
 
 
 class LoadedParameter(NamedTuple):
@@ -46,12 +52,17 @@ class StreamedNetwork:
         #: The parameters that are loaded just now, by the address of their memory.
         self.loaded: dict[int, LoadedParameter] = {}
         self.on_lookup: LookupHook | None = None
+        #: Called with each layer that is about to run, before its weights are loaded.
+        self.on_layer: Callable[[torch.nn.Module], None] | None = None
         #: In force whenever the network runs.
         self.mode: AbstractContextManager[Any] = nullcontext()
+        #: In force when the backward pass runs a layer again.
+        self.rerun_mode: AbstractContextManager[Any] = nullcontext()
+        self.scratch = Scratch()
         self._units: dict[torch.nn.Module, list[str]] = {}
-        self._held: set[torch.nn.Module] = set()
+        self._holders: Counter[torch.nn.Module] = Counter()
+        self._unloading: dict[torch.nn.Module, ExitStack] = {}
         self._layers: set[torch.nn.Module] = set()
-        self._tokens_per_layer = 0.0
         self._vocabulary: int = network.get_input_embeddings().weight.shape[0]
         self._divide_into_units(parameters)
 
@@ -98,34 +109,43 @@ class StreamedNetwork:
     @contextmanager
     def running(self, tokens: int = 0) -> Iterator[None]:
         """Surrounds each call of the network. `tokens` go through its layers, for the progress."""
-        self._tokens_per_layer = tokens / max(1, len(self._layers))
+        earlier = _batch_tokens.set(tokens)
         with translating_errors("run the model", self.label), self.mode:
             yield
-        self._tokens_per_layer = 0.0
+        _batch_tokens.reset(earlier)
+
+    def is_in_layer(self, parameter: str) -> bool:
+        return any(parameter in self._units[layer] for layer in self._layers)
+
+    def parameters_of(self, unit: torch.nn.Module) -> list[str]:
+        return self._units.get(unit, [])
 
     @contextmanager
     def holding(self, unit: torch.nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-        """Keep the weights of one unit loaded."""
-        if unit in self._held:
-            yield
-            return
-        stand_ins = {name: self._get(name) for name in self._units.get(unit, ())}
-        addresses = []
-        self._held.add(unit)
+        """Keep the weights of one unit loaded. Batches that run in step may all hold it at once."""
+        self._holders[unit] += 1
         try:
-            for name, stand_in in stand_ins.items():
-                is_float = stand_in.is_floating_point()
-                value = self._load(name, dtype if dtype and is_float else stand_in.dtype)
-                self._set(name, value)
-                addresses.append(value.untyped_storage().data_ptr())
-                self.loaded[addresses[-1]] = LoadedParameter(name, value)
+            if self._holders[unit] == 1:
+                unloading = self._unloading[unit] = ExitStack()
+                for name in self.parameters_of(unit):
+                    unloading.enter_context(self._loading(name, dtype))
             yield
         finally:
-            self._held.remove(unit)
-            for address in addresses:
-                self.loaded.pop(address, None)
-            for name, stand_in in stand_ins.items():
-                self._set(name, stand_in)
+            self._holders[unit] -= 1
+            if not self._holders[unit]:
+                self._unloading.pop(unit).close()
+
+    @contextmanager
+    def _loading(self, name: str, dtype: torch.dtype | None) -> Iterator[None]:
+        stand_in = self._get(name)
+        is_float = stand_in.is_floating_point()
+        value = self._load(name, dtype if dtype and is_float else stand_in.dtype)
+        address = value.untyped_storage().data_ptr()
+        self._set(name, value)
+        self.loaded[address] = LoadedParameter(name, value)
+        yield
+        self.loaded.pop(address, None)
+        self._set(name, stand_in)
 
     @contextmanager
     def holding_all(self, dtype: torch.dtype) -> Iterator[None]:
@@ -142,20 +162,31 @@ class StreamedNetwork:
 
     def _run_unit(self, unit: torch.nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any) -> Any:
+            stop_if_cancelled()
             with self.holding(unit):
                 return forward(*args, **kwargs)
 
         if unit not in self._layers:
             return run(*args)
-        self.session.advance(self._tokens_per_layer)
-        if torch.is_grad_enabled():
-            # The backward pass needs the layer's weights and activations, so it runs it again.
-            return checkpoint(run, *args, use_reentrant=False)
-        return run(*args)
+        if self.on_layer:
+            self.on_layer(unit)
+        self.session.advance(_batch_tokens.get() / len(self._layers))
+        if not torch.is_grad_enabled():
+            return run(*args)
+        # The backward pass needs the layer's weights and activations, so it runs it again.
+        # Until then the layer's input waits on disk.
+        with torch.autograd.graph.saved_tensors_hooks(self.scratch.save, SavedTensor.load):
+            return checkpoint(
+                run,
+                *args,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                context_fn=lambda: (nullcontext(), self.rerun_mode),
+            )
 
     def _run_embedding(self, unit: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Of a table with a row for each token, only the rows that are looked up are read."""
-        if unit in self._held:
+        if self._holders[unit]:
             return forward(*args, **kwargs)
         name, *others = self._units[unit]
         by_rows = not others and unit.weight.shape[0] >= self._vocabulary

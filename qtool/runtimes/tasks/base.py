@@ -13,7 +13,7 @@ from qtool.notes import Notes
 from qtool.runtimes.scores import Scores
 from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.streaming.session import TorchSession
-from qtool.runtimes.text import TextFile
+from qtool.runtimes.text import Text
 from qtool.schemes.tensor import Tensor
 
 #: Tokens that go through the layers at once. The weights are read again for each such batch.
@@ -70,6 +70,9 @@ class TaskModel(ABC):
     streamed: StreamedNetwork
     #: The last matrix, if it is so large that calibration should not multiply by it needlessly.
     head: torch.nn.Module | None = None
+    #: Whether each sequence's first token is an attention sink, whose activations are far larger
+    #: than any other's and would swamp an average.
+    starts_with_sink = False
 
     def __init__(self, setup: ModelSetup, label: str) -> None:
         self.setup, self.label = setup, label
@@ -80,7 +83,7 @@ class TaskModel(ABC):
         """The same network on a candidate's `tensors`, which have the reference's names."""
 
     @abstractmethod
-    def inputs(self, text: TextFile, tokens: int, context: int | None, notes: Notes) -> Sequences:
+    def inputs(self, text: Text, tokens: int, context: int | None, notes: Notes) -> Sequences:
         """The first `tokens` of the text, in sequences of at most `context`."""
 
     @abstractmethod

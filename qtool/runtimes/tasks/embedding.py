@@ -19,7 +19,7 @@ from qtool.runtimes.scores import EmbeddingScores
 from qtool.runtimes.streaming.loading import empty_network
 from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.tasks.base import DEFAULT_CONTEXT, ModelSetup, Sequences, TaskModel, TokenBatch
-from qtool.runtimes.text import TextFile
+from qtool.runtimes.text import Text
 from qtool.schemes.tensor import Tensor
 
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
@@ -55,7 +55,7 @@ class Embedder(TaskModel):
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.name not in taken}
         return type(self)(self.setup, self._pipeline, dense, tensors, candidate.label)
 
-    def inputs(self, text: TextFile, tokens: int, context: int | None, notes: Notes) -> Sequences:
+    def inputs(self, text: Text, tokens: int, context: int | None, notes: Notes) -> Sequences:
         paragraphs = self._paragraphs(text, tokens, context)
         self._texts |= {tuple(paragraph.tokens): paragraph.text for paragraph in paragraphs}
         sequences = [paragraph.tokens for paragraph in paragraphs]
@@ -69,7 +69,7 @@ class Embedder(TaskModel):
         """The paragraph behind one of the `inputs`."""
         return self._texts[tuple(sequence)]
 
-    def _paragraphs(self, text: TextFile, tokens: int, context: int | None) -> list[Paragraph]:
+    def _paragraphs(self, text: Text, tokens: int, context: int | None) -> list[Paragraph]:
         """The first that have `tokens` in all; sorted by length, which keeps padding small."""
         limits = (self.tokenizer.model_max_length, self.max_positions)
         longest = self._pipeline.max_tokens or min(filter(None, limits))

@@ -9,31 +9,33 @@ from pathlib import Path
 import torch
 import transformers
 
-from qtool.errors import QtoolError
 from qtool.runtimes.streaming.loading import added_bos
 from qtool.runtimes.streaming.session import fastest_dtype, translating_errors
 from qtool.runtimes.tasks.base import Sequences
+from qtool.runtimes.tasks.bundled_text import chat_openings
 from qtool.runtimes.tasks.language import LanguageModel, sample
 
 #: What the keys and values of the windows that are written side by side may take, in bytes.
 _CACHE_BYTES = 1 << 30
+#: Room for that cache, and for torch itself.
+_RESERVED_BYTES = 2 * _CACHE_BYTES
 _MOST_WINDOWS = 32
 _UNWRITTEN = -1
-#: Every fourth window starts as a document does; the others with any token of the vocabulary.
-_FRESH_START_INTERVAL = 4
+#: Of every four windows, one starts as a document does, and for a chat model one as a conversation.
+#: The others start with any token of the vocabulary.
+_START_INTERVAL = 4
+#: Writing goes a token at a time. On a processor, a larger model would take longer to write its
+#: text than to be measured on it, by many minutes.
+_MOST_VALUES_ON_CPU = 250_000_000
 
 
-def require_memory(model: LanguageModel) -> None:
+def can_write(model: LanguageModel) -> bool:
+    """Whether the whole model fits in memory, and would write quickly enough."""
     device = model.session.device
     values = sum(map(math.prod, model.streamed.shapes.values()))
-    needed = values * fastest_dtype(device).itemsize + _CACHE_BYTES
-    if needed > (room := _available_memory(device)):
-        message = (
-            f"to write its own text the whole model must be in memory, which takes "
-            f"{needed / 1e9:.1f} GB, and {device} has {room / 1e9:.1f} GB; "
-            "with --text it runs a layer at a time"
-        )
-        raise QtoolError("memory", message, model.label)
+    if device.type == "cpu" and values > _MOST_VALUES_ON_CPU:
+        return False
+    return values * fastest_dtype(device).itemsize + _RESERVED_BYTES <= _available_memory(device)
 
 
 def _available_memory(device: torch.device) -> int:
@@ -61,9 +63,13 @@ def generate(model: LanguageModel, windows: int, length: int, random: torch.Gene
     words = min(model.vocabulary, len(tokenizer))
     tokens[:, int(bos is not None)] = torch.randint(words, (windows,), generator=random)
     if bos is not None:
-        tokens[:, 0], tokens[::_FRESH_START_INTERVAL, 1] = bos, _UNWRITTEN
+        tokens[:, 0], tokens[::_START_INTERVAL, 1] = bos, _UNWRITTEN
     elif starts := [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]:
-        tokens[::_FRESH_START_INTERVAL, 0] = min(starts[0], words - 1)
+        tokens[::_START_INTERVAL, 0] = min(starts[0], words - 1)
+    for window, opening in zip(tokens[1::_START_INTERVAL], chat_openings(tokenizer), strict=False):
+        prompt = tokenizer.encode(opening, add_special_tokens=False)[:length]
+        model.require_known_tokens([prompt])
+        window[: len(prompt)] = torch.tensor(prompt)
     dtype = fastest_dtype(model.session.device)
     with (
         model.streamed.holding_all(dtype),

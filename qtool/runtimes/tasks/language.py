@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from qtool.runtimes.scores import TokenScores
 from qtool.runtimes.streaming.loading import added_bos, empty_network
 from qtool.runtimes.streaming.network import StreamedNetwork
 from qtool.runtimes.tasks.base import DEFAULT_CONTEXT, ModelSetup, Sequences, TaskModel, TokenBatch
-from qtool.runtimes.text import TextFile
+from qtool.runtimes.text import Text
 from qtool.schemes.tensor import Tensor
 
 #: Logits that are in memory at once.
@@ -25,6 +26,8 @@ _LOGITS_AT_ONCE = 1 << 23
 #: More characters than nearly any token has, so that one pass of the tokenizer is usually enough.
 _CHARACTERS_PER_TOKEN = 8
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+#: While this is set, the body returns it and does not run.
+_known_body_output: ContextVar[Any] = ContextVar("known_body_output", default=None)
 
 
 def language_model_class(config: Any, label: str) -> Any:
@@ -50,6 +53,7 @@ class LanguageModel(TaskModel):
     """It runs in two steps, the body and then the head, since a batch's logits are too large."""
 
     head: torch.nn.Module
+    starts_with_sink = True
 
     def __init__(self, setup: ModelSetup, tensors: Mapping[str, Tensor], label: str) -> None:
         super().__init__(setup, label)
@@ -60,6 +64,7 @@ class LanguageModel(TaskModel):
         #: How many tokens go through the head at once.
         self.head_tokens = max(64, _LOGITS_AT_ONCE // self.vocabulary)
         self._body = _body_of(network)
+        self._body.forward = partial(_unless_known, self._body.forward)
         self._body_output_type: Any = None
         needed = _text_parameters(network)
         self.streamed = StreamedNetwork(setup.session, network, needed, tensors, label)
@@ -77,7 +82,7 @@ class LanguageModel(TaskModel):
             raise QtoolError("usage", message)
         return context
 
-    def inputs(self, text: TextFile, tokens: int, context: int | None, notes: Notes) -> Sequences:
+    def inputs(self, text: Text, tokens: int, context: int | None, notes: Notes) -> Sequences:
         """Whole windows. If the tokenizer adds BOS, that replaces the first token of each."""
         length, bos = self.window_length(tokens, context), added_bos(self.tokenizer)
         wanted = tokens // length * length
@@ -97,7 +102,7 @@ class LanguageModel(TaskModel):
         self.require_known_tokens(windows)
         return windows
 
-    def opening_of(self, text: TextFile, tokens: int) -> str:
+    def opening_of(self, text: Text, tokens: int) -> str:
         """Enough of the text that its first `tokens` are those of the whole."""
         size = _CHARACTERS_PER_TOKEN * (tokens + 64)
         while size < len(text.contents):
@@ -122,8 +127,12 @@ class LanguageModel(TaskModel):
         """
         output = self._body_output_type(last_hidden_state=states[None])
         tokens = torch.zeros((1, len(states)), dtype=torch.long, device=states.device)
-        with patch.object(self._body, "forward", lambda *_, **__: output), self.streamed.running():
-            logits: torch.Tensor = self.streamed.network(input_ids=tokens, use_cache=False).logits
+        earlier = _known_body_output.set(output)
+        try:
+            with self.streamed.running():
+                logits = self.streamed.network(input_ids=tokens, use_cache=False).logits
+        finally:
+            _known_body_output.reset(earlier)
         return logits[0]
 
     def outputs(self, batch: TokenBatch) -> torch.Tensor:
@@ -165,6 +174,11 @@ class LanguageModel(TaskModel):
                 gradients += torch.autograd.grad(loss, part)
         states.backward(torch.cat(gradients))
         return batch.size
+
+
+def _unless_known(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    known = _known_body_output.get()
+    return forward(*args, **kwargs) if known is None else known
 
 
 def _body_of(network: Any) -> Any:

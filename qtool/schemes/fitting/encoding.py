@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from qtool.schemes.fitting.tally import Loss, Tally
 from qtool.schemes.ggml import Blocks
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, code_dtype
+
+
+class Encoded(NamedTuple):
+    """A tensor whose codes have been made already, and what that lost."""
+
+    data: Scaled | Blocks
+    tally: Tally
 
 
 def encode(

@@ -1,0 +1,72 @@
+"""`quantize --tune`: the options, and the model that runs while its tensors are encoded."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from qtool.calibration import statistics
+from qtool.calibration.loading import Calibration
+from qtool.calibration.reading import entries_of
+from qtool.checkpoints.reading.source import PathName
+from qtool.errors import QtoolError
+from qtool.planning.context import Context
+from qtool.planning.model import PreparedModel
+from qtool.runtimes.opening import opened_model
+from qtool.runtimes.text import LEAST_CALIBRATION_TOKENS, Text, TextFile
+from qtool.schemes.recipe import Recipe
+from qtool.schemes.settings import whole_number
+
+if TYPE_CHECKING:
+    from qtool.runtimes.measuring.calibration_run import CalibrationRun
+    from qtool.runtimes.tuning.tuner import Tuned
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions:
+    text: Text | None
+    tokens: int | None
+    device: str
+
+    @staticmethod
+    def parse(
+        run: Context, *, text: PathName | None, tokens: int | None, device: str | None
+    ) -> "TuneOptions":
+        if run.scheduler.cluster is not None:
+            raise QtoolError("usage", "--tune runs the model on one machine; leave out --cluster")
+        if tokens is not None:
+            tokens = whole_number("--tokens", tokens, LEAST_CALIBRATION_TOKENS)
+        passage = None if text is None else TextFile(run.sources, text)
+        return TuneOptions(text=passage, tokens=tokens, device=device or "cpu")
+
+    @contextmanager
+    def opened(self, run: Context, model: PreparedModel) -> Iterator["Tuning"]:
+        if model.prefix or model.source.container == "gguf":
+            message = "--tune runs the model, so the source must be one model's Hugging Face folder"
+            raise QtoolError("usage", message, model.source.label)
+        with opened_model(model.source, self.device, run.scheduler.threads) as running:
+            from qtool.runtimes.measuring.calibration_run import CalibrationRun
+
+            inputs = CalibrationRun(running, self.text, tokens=self.tokens, seed=0, notes=run.notes)
+            yield Tuning(run, model, inputs)
+
+
+class Tuning:
+    """The source as a model that runs. It is calibrated and tuned on the same tokens."""
+
+    def __init__(self, run: Context, model: PreparedModel, inputs: "CalibrationRun") -> None:
+        self._run, self._model, self._inputs = run, model, inputs
+
+    def calibrated(self) -> Calibration:
+        """What `qtool calibrate` would write, kept in scratch space."""
+        source, inputs = self._model.source, self._inputs
+        facts, threads = {"tokens": inputs.tokens}, self._run.scheduler.threads
+        file = statistics.gathered(inputs.measure().measured, source.tensors, facts, threads)
+        run, tensors = self._run, self._model.tensors
+        return Calibration(run.sources, run.notes, entries_of(file), source, tensors)
+
+    def tuned(self, recipes: Mapping[str, Recipe]) -> "Tuned":
+        from qtool.runtimes.tuning.tuner import Tuner
+
+        tuner = Tuner(self._inputs.model, self._model.tensors, self._model.origins, recipes)
+        return tuner.run(self._inputs.sequences())
