@@ -24,6 +24,8 @@ from qtool.schemes.tensor import Tensor
 
 #: The cosine between sampled weights. Fine-tuning and quantizing stay far above it.
 _LEAST_LIKENESS = 0.5
+#: A head may be tied by one side, and an embedder's folder keeps its dense layers apart.
+_OPTIONAL_MODULES = ("lm_head.", "dense_")
 
 
 def match(
@@ -46,9 +48,8 @@ def match(
         if found := match_by_squares(entries, matrices):
             return found
         raise _misfit(entries, f"no matrix of {source.label} has the weights that were measured")
-    # An output head may be stored by one side and tied by the other.
     unused = [name for name in entries.moments if name not in matcher.used]
-    unused = [name for name in unused if name != HEAD and not name.startswith("lm_head.")]
+    unused = [name for name in unused if name != HEAD and not name.startswith(_OPTIONAL_MODULES)]
     is_part = source.single or (not source.is_folder and source.config)
     if not found or (unused and not is_part):
         why = f"{source.label} has nothing like {listing(unused or entries.moments)}"

@@ -54,13 +54,14 @@ def calibrate(
             if tell := announce.get():
                 tell(planned.expected_bytes)
             measured, unreached = planned.measure()
+            tensors = model.streamed.weights.tensors
         facts = {
             "tokens": planned.tokens,
             "own_text": planned.text_kind == "own",
             "bundled_text": planned.text_kind == "bundled",
             "seed": seed,
         }
-        gathered = statistics.gathered(measured, source.tensors, facts, run.scheduler.threads)
+        gathered = statistics.gathered(measured, tensors, facts, run.scheduler.threads)
         contents = gathered.laid_out()
         run.sources.verify()
         with file.writing(contents.size) as stream:
@@ -71,7 +72,7 @@ def calibrate(
         entries = [
             Record(
                 name=name,
-                shape=list(source.tensors[name].shape),
+                shape=list(tensors[name].shape),
                 correlations=own.correlations is not None,
             )
             for name, own in measured.items()

@@ -59,11 +59,12 @@ class Tuning:
 
     def calibrated(self) -> Calibration:
         """What `qtool calibrate` would write, kept in scratch space."""
-        source, inputs = self._model.source, self._inputs
-        facts, threads = {"tokens": inputs.tokens}, self._run.scheduler.threads
-        file = statistics.gathered(inputs.measure().measured, source.tensors, facts, threads)
-        run, tensors = self._run, self._model.tensors
-        return Calibration(run.sources, run.notes, entries_of(file), source, tensors)
+        run, model, inputs = self._run, self._model, self._inputs
+        measured, stored = inputs.measure().measured, inputs.model.streamed.weights.tensors
+        file = statistics.gathered(
+            measured, stored, {"tokens": inputs.tokens}, run.scheduler.threads
+        )
+        return Calibration(run.sources, run.notes, entries_of(file), model.source, model.tensors)
 
     def tuned(self, recipes: Mapping[str, Recipe]) -> "Tuned":
         from qtool.runtimes.tuning.tuner import Tuner

@@ -58,7 +58,7 @@ def test_wide_types_lose_nothing_by_it(text, tmp_path):
         assert tuned < max(1.1 * calibrated, 1e-7)
 
 
-@pytest.mark.parametrize("type", ["Q2_K", "Q4_K_M"])
+@pytest.mark.parametrize("type", ["IQ2_XS", "Q4_K_M"])
 def test_an_expert_that_no_token_reaches(type, text, tmp_path):
     options = WIDE | {"num_experts_per_tok": 3, "change": torch_models.idle_expert}
     model = torch_models.make(tmp_path / "model", "mixtral", **options)

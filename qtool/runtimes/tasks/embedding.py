@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch.nn import functional
 
-from qtool.arrays import whole
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import QtoolError, counted
 from qtool.models.sentence_transformers import DenseLayer, SentencePipeline
@@ -45,6 +44,12 @@ class Embedder(TaskModel):
         is_pair = setup.config.is_encoder_decoder
         auto_class = transformers.AutoModelForTextEncoding if is_pair else transformers.AutoModel
         network = empty_network(auto_class, setup.config, label)
+        # The dense layers join the network, so that they are measured and tuned as its own are.
+        for layer, (weight, bias) in zip(pipeline.dense_layers, dense, strict=True):
+            linear = torch.nn.Linear(layer.inputs, layer.outputs, bias is not None, device="meta")
+            network.add_module(layer.module, linear)
+            own = {layer.weight: weight, f"{layer.module}.bias": bias}
+            tensors = {**tensors, **{name: each for name, each in own.items() if each}}
         # BERT's own pooler plays no part, and converters leave it out.
         needed = [name for name in network.state_dict() if not name.startswith("pooler.")]
         self.streamed = StreamedNetwork(setup.session, network, needed, tensors, label)
@@ -98,22 +103,17 @@ class Embedder(TaskModel):
             )
             states = output.last_hidden_state.float()
             vectors = torch.cat([_pooled(states, batch.mask, m) for m in self._pipeline.pooling], 1)
-            for layer, weights in zip(self._pipeline.dense_layers, self._dense, strict=True):
-                vectors = self._through_dense(vectors, layer, weights)
+            for layer in self._pipeline.dense_layers:
+                vectors = self._through_dense(vectors, layer)
         return vectors
 
-    def _through_dense(
-        self, vectors: torch.Tensor, layer: DenseLayer, weights: DenseWeights
-    ) -> torch.Tensor:
+    def _through_dense(self, vectors: torch.Tensor, layer: DenseLayer) -> torch.Tensor:
         if layer.activation not in _ACTIVATIONS:
             message = f"{layer.folder} has the activation {layer.activation!r:.60}"
             raise QtoolError("unsupported", f"{message}, which qtool does not run", self.label)
-        weight, bias = (
-            tensor and vectors.new_tensor(tensor.data.values(whole(tensor.shape)))
-            for tensor in weights
-        )
+        linear = self.streamed.network.get_submodule(layer.module)
         vectors = functional.normalize(vectors) if layer.after_normalizing else vectors
-        return getattr(torch.nn, layer.activation)()(functional.linear(vectors, weight, bias))
+        return getattr(torch.nn, layer.activation)()(linear(vectors))
 
     def predictions(self, outputs: torch.Tensor) -> Iterator[torch.Tensor]:
         yield outputs

@@ -64,7 +64,7 @@ class Places:
             if origin := origins.get(name):
                 sources = tuple(tensor.name for tensor in origin.sources)
                 conversion = _Conversion(sources, origin.rule.steps, origin.rule.targets)
-            elif name in self._weights.tensors and not origins:
+            elif name in self._weights.tensors:
                 conversion = _Conversion((name,), (), (name,))
             else:
                 continue

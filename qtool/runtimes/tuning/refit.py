@@ -1,7 +1,7 @@
 """The matrix that best gives the float model's output from the quantized model's input.
 
-With `x` and `q` a token's input in the float and the quantized stream, the refitted matrix `V` makes
-the mean of `|W x - V q|^2` least, plus a price on moving away from `W`. That is a ridge regression.
+With `x` and `q` a token's input in the float and the quantized stream, the refitted matrix `V`
+makes the mean of `|W x - V q|^2` least, plus a price on moving from `W`: a ridge regression.
 Where the output is added to the residual stream, `V` also makes up for how far that has drifted.
 """
 
