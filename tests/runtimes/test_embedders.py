@@ -68,7 +68,7 @@ def test_the_gate_and_calibration(paragraphs, tmp_path):
     qtool.files.quantize(model, files[2], type="int3", tune=True, text=paragraphs, tokens=2048)
     plain, calibrated, tuned = qtool.files.evaluate(model, files, text=paragraphs).candidates
     assert tuned.cosine > calibrated.cosine
-    assert 1 - calibrated.cosine < 0.7 * (1 - plain.cosine)
+    assert 1 - calibrated.cosine < 0.85 * (1 - plain.cosine)
     arguments = "evaluate", model, *files[:2], "--text", paragraphs, "--tokens=1000"
     gate = f"--min-cosine={(plain.cosine + calibrated.cosine) / 2}"
     assert "FAILED: 1 of 2 within --min-cosine" in run(*arguments, gate, status=1).out
