@@ -88,6 +88,7 @@ def rearranged(
                 sensitivity=_line(sensitivity, other) if known[0].sensitivity else None,
                 transposed=axis == _ROWS,
                 tokens=known[0].tokens,
+                input_peak=max(filter(None, (each.input_peak for each in known)), default=None),
             )
             if row_spans and len(diagonal.shape) == 2:
                 rows = corner_line(row_numbers, other, at_end=False)

@@ -66,6 +66,7 @@ class Measured(NamedTuple):
     sensitivity: Data
     correlations: Correlations | None  # the same object for tensors that share them
     transposed: bool
+    input_peak: float = 0.0  # 0 for an embedding, which has no inputs
     heavy: Array | None = None  # bfloat16 [tokens, inputs]
     light_moments: Data | None = None  # what the other tokens add to those
     row_correlations: Array | None = None  # float16 [pairs]
@@ -125,6 +126,7 @@ def gathered(
         arrays[f"{name}.sensitivity"] = InMemory(own.sensitivity)
         arrays[f"{name}.column_squares"] = InMemory(squares)
         entries[name] = {"transposed": True} if own.transposed else {}
+        entries[name] |= {"input_peak": own.input_peak} if own.input_peak else {}
         if own.heavy and own.light_moments is not None:
             arrays[f"{name}.heavy"] = own.heavy
             arrays[f"{name}.light_moments"] = InMemory(own.light_moments)
@@ -200,12 +202,13 @@ def _moments(contents: StatisticsFile, name: str, entry: Json) -> Moments:
     lengths = [(packed_length(inputs),), (*stack, packed_length(inputs))]
     if list(sensitivity.shape[:-1]) != stack or (packed and packed.shape not in lengths):
         raise QtoolError("damaged", f"the arrays of '{name}' disagree about its shape")
-    label = contents.label
+    label, peak = contents.label, entry.get("input_peak")
     moments = Moments(
         diagonal=diagonal,
         correlation=packed and _Unpacked(packed, inputs, label),
         sensitivity=sensitivity,
         transposed=entry.get("transposed") is True,
+        input_peak=peak if isinstance(peak, float) and 0 < peak < math.inf else None,
     )
 
     def shaped(array: Array | None, *shape: int) -> Array:

@@ -51,6 +51,8 @@ class Moments:
     row_correlation: Array | None = None
     #: How many tokens were measured. The fewer, the less their correlations are trusted.
     tokens: int = 16384
+    #: The largest magnitude of any input at any token, for runtimes that round activations.
+    input_peak: float | None = None
 
     @property
     def input_axis(self) -> int:

@@ -46,6 +46,7 @@ def test_moments_are_those_of_the_inputs(kind, module, name, text, tmp_path):
     path, _ = calibrated(model, text)
     arrays, name = read_safetensors(path), f"{name or module}.weight"
     entry = entries_of(path)[name]
+    assert entry["input_peak"] == pytest.approx(np.abs(inputs).max(), rel=0.02)
     assert entry.get("transposed", False) == (kind == "gpt2")
     np.testing.assert_allclose(arrays[f"{name}.moments"], (inputs**2).mean((0, 1)), rtol=0.04)
     np.testing.assert_allclose(arrays[entry["correlations"]], packed(ratios), atol=0.03)

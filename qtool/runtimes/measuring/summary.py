@@ -152,6 +152,7 @@ class _Summary:
             sensitivity=(sums.gradient_squares / self._watcher.loss_terms).cpu().numpy(),
             correlations=sums.products.finish(self._scratch) if sums.products else None,
             transposed=sums.transposed,
+            input_peak=sums.input_peak,
             heavy=heavy[0] if heavy else None,
             light_moments=light * np.float32(max(1 - heavy[1], _LEAST_SHARE)) if heavy else None,
             row_correlations=sums.rows.finish() if sums.rows else None,
@@ -173,6 +174,7 @@ class _Summary:
             sensitivity=stacked("sensitivity"),
             correlations=first.correlations if pooled else Correlations.stacked(each),
             transposed=first.transposed,
+            input_peak=max(own.input_peak for own in reached if own),
         )
 
     def _tied(self, uses: list[MatrixSums]) -> MatrixSums:
@@ -192,5 +194,6 @@ class _Summary:
             shares += sums.gradient_squares * sums.input_squares.sum() / sums.tokens
             assert sums.products
             products.add_weighted(sums.products, float(weight))
+        peak = max(sums.input_peak for sums in uses)
         shares /= shares.sum().clamp(min=torch.finfo().tiny)
-        return MatrixSums(squares * tokens, shares, products, first.transposed, tokens)
+        return MatrixSums(squares * tokens, shares, products, first.transposed, tokens, peak)

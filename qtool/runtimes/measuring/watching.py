@@ -40,6 +40,7 @@ class MatrixSums:
     products: InputProducts | None
     transposed: bool = False
     tokens: int = 0
+    input_peak: float = 0.0
     heavy: HeavyTokens | None = None
     rows: RowProducts | None = None
     #: Where heavy tokens are kept, attention sinks are left out of all the above but the gradients.
@@ -178,6 +179,8 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         rows = self.as_rows(product.features_last(inputs.detach()))
         key = product.parameter, expert
         sums = self.sums[key] = self.sums.get(key) or self._new_sums(product, expert, rows, last)
+        if rows.numel():
+            sums.input_peak = max(sums.input_peak, -float(rows.min()), float(rows.max()))
         if sums.heavy and self.model.starts_with_sink and len(rows) == self._mask.sum():
             is_sink = (self._mask.cumsum(1) == 1)[self._mask]
             sums.sink_squares += rows[is_sink].square().sum(0)
