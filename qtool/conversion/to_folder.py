@@ -45,7 +45,7 @@ def to_folder(
     add_sentence_files(restored, model)
     if projector:
         add_tower(restored, keys, projector)
-    elif TEXT in config:
+    elif TEXT in config and not model.fillers():
         message = (
             "transformers has this model only with a vision tower, and no mmproj file for it is "
             "read; the folder runs on text, and loads with random weights in the tower"

@@ -11,6 +11,7 @@ from qtool.layouts.producers.gguf import mixes
 from qtool.layouts.producers.gguf.mixer import Mixer
 from qtool.layouts.producers.gguf.writer import WRITTEN_TYPES
 from qtool.models.architectures import ARCHITECTURES
+from qtool.models.identify import quantizer_rules_of
 from qtool.planning.model import PreparedModel
 from qtool.schemes.tensor import Tensor
 
@@ -67,6 +68,9 @@ def mixed_types(
         findings.append(Finding("fallback", "note", f"{message}; used {instead}"))
     # What a mix never quantizes may be FP8 in a folder, and no GGML type holds those codes.
     types |= {t.name: "float32" for t in tensors.values() if t.name not in types and _is_fp8(t)}
+    if mix.type == "float32" and model.source.container != "gguf":
+        rules = quantizer_rules_of(str(values.get("general.architecture")))
+        types |= dict.fromkeys(filter(rules.spares, tensors), "float32")
     if name:  # encoding blocks again as the same type could only lose
         types = {tensor: type for tensor, type in types.items() if type != tensors[tensor].type}
     return types, findings

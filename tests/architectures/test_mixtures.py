@@ -44,6 +44,7 @@ RELATIVES = {
     "deepseek-v3-resaved": ("deepseek-v3", FUSED | {"verbatim": False}),
     "deepseek-v4-float": ("deepseek-v4", {"publish": None, "verbatim": False}),
     "deepseek-v4-fused": ("deepseek-v4", FUSED),
+    "glm5-next-resaved": ("glm5-next", FUSED | {"verbatim": False}),
     "minimax-m2-resaved": ("minimax-m2", FUSED | {"verbatim": False}),
     "youtu": (
         "deepseek-v3",
@@ -75,6 +76,15 @@ def test_predictions_of_other_classes_and_forms(name, tmp_path):
 def test_predictions_of_deepseek_in_block_fp8(tmp_path):
     specimen = relative("deepseek-v3", tmp_path, publish=with_block_fp8)
     specimen.assert_computes_alike(specimen.exact, llama_cpp.B9222)
+
+
+def test_glm5_in_block_fp8_gets_floats_where_no_mix_quantizes(tmp_path):
+    folder = relative("glm5-next", tmp_path, publish=with_block_fp8).folder
+    files.quantize(folder, path := tmp_path / "model.gguf", type="Q4_K_M")
+    names = ("attn_kv_a_mqa", "attn_k_b", "indexer.proj", "attn_q_b")
+    types = [File(path).types[f"blk.1.{name}.weight"] for name in names]
+    assert types == ["F32", "F32", "F32", "Q8_0"]
+    llama_cpp.complete(path, "the", 1, llama_cpp.NEWER)
 
 
 def test_predictions_of_deepseek_v4_beyond_its_heavy_compression(specimens):

@@ -40,12 +40,13 @@ def with_block_fp8(folder, block=16):
     """
 
     def quantized(tensors):
-        for name in [name for name in tensors if "_proj" in name and "eh_proj" not in name]:
+        matrices = [name for name, tensor in tensors.items() if tensor.ndim == 2]
+        for name in [name for name in matrices if "_proj" in name and "visual" not in name]:
             values = tensors[name].astype(np.float32)
             rows, columns = (np.arange(0, length, block) for length in values.shape)
             largest = np.maximum.reduceat(np.abs(values), rows, axis=0)
             scales = 2 ** np.ceil(np.log2(np.maximum.reduceat(largest, columns, axis=1) / 448))
-            spread = scales.repeat(block, 0).repeat(block, 1)
+            spread = scales.repeat(block, 0).repeat(block, 1)[: len(values), : values.shape[1]]
             tensors[name] = (values / spread).astype(ml_dtypes.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = scales
         return tensors

@@ -8,6 +8,7 @@ from qtool.models.architectures import (
     gemma4,
     gemma_embedding,
     glm4_moe,
+    glm5_next,
     gpt2,
     gpt_neox,
     gpt_oss,
@@ -66,6 +67,7 @@ _TABLE: tuple[type[Architecture], ...] = (
     glm4_moe.Glm4Moe,
     minimax.MiniMaxM2,
     deepseek4.DeepSeek4,
+    glm5_next.Glm5Next,
 )
 
 #: By `general.architecture`.

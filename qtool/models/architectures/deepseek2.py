@@ -113,6 +113,7 @@ _KIMI_K25 = replace(
     _V3,
     model_type="kimi_k25",
     classes=("Kimi_K25ForConditionalGeneration", "KimiK25ForConditionalGeneration"),
+    defaults=_V3_DEFAULTS | {"tie_word_embeddings": True},
 )
 
 
