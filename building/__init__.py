@@ -1,0 +1,1 @@
+"""Building the C kernels where no compiler is installed, and building wheels."""
