@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Self
@@ -100,6 +101,12 @@ def listing(names: Iterable[str], most: int = 3) -> str:
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(f"'{name}'" for name in names[:most]) + more
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Orders `layer2` before `layer10`."""
+    parts = re.split(r"([0-9]{1,30})", name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
 def counted(count: int, noun: str) -> str:

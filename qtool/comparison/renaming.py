@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.dense_layers import with_dense_layers
 from qtool.checkpoints.reading.projectors import projector_of
+from qtool.comparison.diffusion import pair_diffusion
 from qtool.errors import Finding
 from qtool.formats.base import Contents
 from qtool.schemes.tensor import Tensor
@@ -20,6 +21,8 @@ class CommonNames(NamedTuple):
 
 
 def undo_renaming(a: Checkpoint, b: Checkpoint) -> CommonNames:
+    if diffusion := pair_diffusion(a, b):
+        return CommonNames(*diffusion)
     are_unrelated = a.tensors.keys().isdisjoint(b.tensors)
     if all(each.is_folder or (each.container == "gguf" and not each.single) for each in (a, b)):
         a, b = (replace(each, tensors=with_dense_layers(each)) for each in (a, b))

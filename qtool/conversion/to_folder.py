@@ -12,6 +12,7 @@ from qtool.errors import Finding, listing
 from qtool.formats.gguf.values import Keys
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import audit_gguf
+from qtool.models.diffusion.recognising import is_diffusion_model
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_gguf
 from qtool.models.rules.architecture import Architecture
 from qtool.models.rules.tensors import zeros
@@ -26,8 +27,14 @@ def to_folder(
 
     A `projector` must fit the model.
     """
+    name = keys[ARCHITECTURE_KEY].plain if ARCHITECTURE_KEY in keys else ""
+    if is_diffusion_model(name, tensors):
+        message = (
+            "this is a diffusion model, and no program would load the folder; name a .safetensors "
+            "file as DST, which ComfyUI and diffusers' from_single_file load"
+        )
+        return Restored({}, dict(tensors), {}, {}, [Finding("gguf_names", "error", message)])
     if (reading := model_of_gguf(keys, tensors)) is None:
-        name = keys[ARCHITECTURE_KEY].plain if ARCHITECTURE_KEY in keys else ""
         which = "this kind of model in the" if str(name) in ARCHITECTURES else "the"
         message = (
             f"qtool does not know {which} architecture {name!r:.60}, so the folder would have "

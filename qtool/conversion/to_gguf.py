@@ -19,6 +19,7 @@ from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import Keys, value_of
 from qtool.models.architectures import ARCHITECTURES
 from qtool.models.audit import Audit, audit_checkpoint, by_standard_name
+from qtool.models.diffusion.families import FAMILY_TITLES
 from qtool.models.identify import ARCHITECTURE_KEY, model_of_folder
 from qtool.models.identify_tower import image_processor_settings, tower_of_folder
 from qtool.models.roles import Role, role_of
@@ -43,8 +44,9 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
     if not config or files is None:
         raise QtoolError(
             "usage",
-            "a GGUF file is a whole model, so the source must be another GGUF file, or a Hugging "
-            "Face folder with its config.json and tokenizer",
+            "a GGUF file is a whole model, so the source must be another GGUF file, a Hugging Face "
+            "folder with its config.json and tokenizer, or a diffusion model of one of these "
+            f"families: {FAMILY_TITLES}",
         )
     model, tensors = _model_and_tensors(source)
     audit = audit_checkpoint(model, tensors)

@@ -15,6 +15,7 @@ from qtool.description.outline import Outline, outline_of_config, outline_of_key
 from qtool.errors import Finding, QtoolError
 from qtool.formats.gguf.values import Keys, plain_values
 from qtool.jsontext import Json
+from qtool.models.diffusion.recognising import is_diffusion_model
 from qtool.models.gguf_names import EMBEDDING
 from qtool.models.identify import model_of_folder, model_of_gguf
 from qtool.models.identify_tower import tower_of_folder, tower_of_gguf
@@ -68,7 +69,8 @@ class FolderDescription:
 
     @property
     def states_a_model(self) -> bool:
-        return bool(self.outline.layers and self.outline.width)
+        has_sizes = self.outline.layers and self.outline.width
+        return bool(has_sizes and not is_diffusion_model(None, self.tensors))
 
     @property
     def embedding_rows(self) -> int | None:
@@ -120,6 +122,8 @@ class GgufDescription:
     @property
     def states_a_model(self) -> bool:
         """A vocabulary alone is no model. A model that has lost a key is one, and a faulty one."""
+        if is_diffusion_model(self.outline.architecture, self.tensors):
+            return False  # its loaders read none of the keys, and llama.cpp's rules do not apply
         has_sizes = self.outline.layers and self.outline.width
         is_language_model = "tokenizer.ggml.model" in self.keys and EMBEDDING in self.tensors
         return bool(self.tensors and (has_sizes or is_language_model))

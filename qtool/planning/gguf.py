@@ -6,9 +6,11 @@ from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.dense_layers import with_dense_layers
 from qtool.checkpoints.writing.destination import Destination
 from qtool.conversion.converted import Converted, ModelFolder
+from qtool.conversion.diffusion import diffusion_to_gguf, refuse_diffusers_model
 from qtool.conversion.edits import KeyEdits
 from qtool.errors import Finding, QtoolError, blame
 from qtool.layouts.producers.gguf import mixes, rewriter
+from qtool.layouts.producers.gguf.diffusion import ConvertedDiffusionWriter, DiffusionRewriter
 from qtool.layouts.producers.gguf.writer import (
     ConvertedWriter,
     GgufHeader,
@@ -16,6 +18,7 @@ from qtool.layouts.producers.gguf.writer import (
     ProjectorWriter,
 )
 from qtool.layouts.writer import WriteTarget
+from qtool.models.diffusion.recognising import diffusion_model_of, family_under_diffusers_names
 from qtool.planning.model import PreparedModel
 from qtool.planning.options import OutputOptions, as_texts
 from qtool.schemes.tensor import Tensor
@@ -33,6 +36,14 @@ def as_gguf(
     mix = mixes.mix_named(options.mix) if options.mix else None
     if any(contents.container == "gguf" for contents in source.files):
         return [_rewritten(source, destination, edits, mix)]
+    if diffusion := diffusion_model_of(source.tensors):
+        if destination.max_shard_size:
+            message = "the loaders of diffusion models read one file; leave out --max-shard-size"
+            raise QtoolError("usage", message, destination.label)
+        converted = diffusion_to_gguf(diffusion, source.tensors, source.config, source.metadata)
+        header = GgufHeader(edits.applied(converted.keys), edits.edited, mix)
+        return [_converted(ConvertedDiffusionWriter, source, destination, converted, header)]
+    refuse_diffusers_model(source.tensors, source.config, source.label)
 
     from qtool.conversion.to_gguf import to_gguf  # which takes long to import
 
@@ -47,6 +58,18 @@ def as_gguf(
         model.findings.append(Finding("left_behind", "warning", message))
         return [model]
     return [model, *(_beside(source, destination, tower) for tower in towers)]
+
+
+def refuse_pipeline(models: Mapping[str, Checkpoint], label: str) -> None:
+    """Say what to start from instead, if a pipeline has a diffusion model that qtool knows."""
+    for model in models.values():
+        if diffusion_model_of(model.tensors):
+            message = (
+                "a GGUF file holds a pipeline's diffusion model alone; name its folder as the "
+            )
+            raise QtoolError("usage", f"{message}source: {model.label}", label)
+        if family_under_diffusers_names(model.tensors):
+            refuse_diffusers_model(model.tensors, model.config, label)
 
 
 def _target(source: Checkpoint, tensors: Mapping[str, Tensor]) -> WriteTarget:
@@ -69,10 +92,11 @@ def _rewritten(
         raise QtoolError("usage", message, source.label)
     tensors = rewriter.as_stored(contents, source.tensors)
     header = GgufHeader(edits.applied(rewriter.keys_of(contents)), edits.edited, mix)
+    writer = DiffusionRewriter if diffusion_model_of(tensors) else rewriter.GgufRewriter
     return PreparedModel(
         source=source,
         destination=destination,
-        writer=rewriter.GgufRewriter(_target(source, tensors), header, contents),
+        writer=writer(_target(source, tensors), header, contents),
         tensors=tensors,
         keys=header.keys,
     )

@@ -76,6 +76,10 @@ def prepare_output(
         raise QtoolError("usage", message, destination.label)
     sources = models_of(source)
     if "" not in sources and destination.kind != "folder":
+        if destination.is_gguf:
+            from qtool.planning.gguf import refuse_pipeline
+
+            refuse_pipeline(sources, source.label)
         message = f"a pipeline is written to a folder; end DST with /, or name {listing(sources)}"
         raise QtoolError("usage", f"{message} as the source", source.label)
 

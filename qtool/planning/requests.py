@@ -117,11 +117,17 @@ def _mix_of(
     """For a GGUF file, the type of each tensor that its mix changes."""
     if not model.destination.is_gguf:
         return None
+    from qtool.layouts.producers.gguf.diffusion import DiffusionWriter
+    from qtool.planning.diffusion_mixing import diffusion_types
     from qtool.planning.mixing import mixed_types
 
-    types, findings = mixed_types(
-        model, request.mix, pure=request.pure, calibrated=calibrated, for_budget=request.has_budget
-    )
+    mix, pure = request.mix, request.pure
+    if isinstance(model.writer, DiffusionWriter):
+        types, findings = diffusion_types(model.writer, mix, pure=pure)
+    else:
+        types, findings = mixed_types(
+            model, mix, pure=pure, calibrated=calibrated, for_budget=request.has_budget
+        )
     model.findings += findings
     return types
 

@@ -6,8 +6,8 @@ from qtool import formats
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.reading.index import is_part
-from qtool.checkpoints.reading.listing import Listing, natural_key
-from qtool.errors import Finding, QtoolError, listing
+from qtool.checkpoints.reading.listing import Listing
+from qtool.errors import Finding, QtoolError, listing, natural_key
 from qtool.formats import dump
 from qtool.formats.base import Contents
 from qtool.schemes.settings import Rules

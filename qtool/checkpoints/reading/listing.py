@@ -7,7 +7,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import NoReturn
 
 from qtool.checkpoints.purposes import Purpose, purpose_of_file
-from qtool.errors import QtoolError, listing
+from qtool.errors import QtoolError, listing, natural_key
 from qtool.formats import accidents, dump
 from qtool.jsontext import Json, read_object
 from qtool.storage.location import Location, Url
@@ -63,12 +63,6 @@ class Listing:
 
 def is_index(path: Location) -> bool:
     return path.name.lower().endswith(INDEX_SUFFIX)
-
-
-def natural_key(name: str) -> list[str | int]:
-    """Orders `layer2` before `layer10`."""
-    parts = re.split(r"([0-9]{1,30})", name)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
 def visible_files(folder: Location) -> list[Location]:

@@ -24,12 +24,16 @@ from qtool.storage.opening import open_data_file
 Types = dict[int, BlockType]
 
 _PART = re.compile(r"(.*-)(\d{5})(-of-\d{5}\.gguf)", re.IGNORECASE)
+#: ComfyUI takes a model's settings from this entry of a safetensors header, or this key of GGUF's.
+SETTINGS_ENTRY = "config"
 
 
 def read(file: DataFile) -> Contents:
     contents = _read_part(file)
     whole = _joined(contents) if contents.facts.count("split.count") > 1 else contents
     whole.keys = whole.facts.values
+    if isinstance(settings := whole.keys.get(SETTINGS_ENTRY), str):
+        whole.metadata = {SETTINGS_ENTRY: settings}
     return whole
 
 

@@ -46,7 +46,7 @@ def finite_only(array: Array, block: BlockType | None) -> Array:
 
 
 def _refusal() -> QtoolError:
-    message = "it holds NaN or infinity, which llama.cpp cannot compute with; mend the source"
+    message = "it holds NaN or infinity, which no model can compute with; mend the source"
     return QtoolError("nonfinite", message)
 
 

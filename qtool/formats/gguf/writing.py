@@ -20,7 +20,8 @@ from qtool.kernels.ggml import BLOCK_TYPES, BlockType
 from qtool.schemes.tensor import Tensor
 
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-_MAX_RANK, _MAX_PARTS = 4, 65_535
+GGML_MAX_RANK = 4
+_MAX_PARTS = 65_535
 _NUMBERS = {name: number for number, name in PLAIN_TYPES.items()}
 _NUMBERS |= {block.name: number for number, block in BLOCK_TYPES.items()}
 
@@ -31,6 +32,8 @@ class Description(NamedTuple):
     keys: Keys
     #: The type of each array that is rows of blocks.
     blocks: dict[str, BlockType]
+    #: The most axes that the program which is to load the file takes.
+    max_rank: int = GGML_MAX_RANK
 
     def part(self, number: int, count: int, arrays: int) -> "Description":
         """For one of `count` files, from 0, that hold `arrays` in all. The first has the keys."""
@@ -58,7 +61,7 @@ class _Sink(Sink):
             header += counted_text(key) + value.data
         offset = 0
         for name, array in arrays.items():
-            header += _entry(name, array, description.blocks.get(name), offset)
+            header += _entry(name, array, description, offset)
             offset += padded(array.nbytes, self.alignment)
         header += bytes(-len(header) % self.alignment)
         super().__init__(header, arrays)
@@ -73,11 +76,12 @@ class _Sink(Sink):
         self._stream.write(bytes(self._padding))
 
 
-def _entry(name: str, array: Array, block: BlockType | None, offset: int) -> bytes:
+def _entry(name: str, array: Array, description: Description, offset: int) -> bytes:
+    block = description.blocks.get(name)
     shape, type = array.shape, block.name if block else array.dtype
     if block:
         shape = (*shape[:-1], shape[-1] // block.nbytes * block.values)
-    if type not in _NUMBERS or len(shape) > _MAX_RANK:
+    if type not in _NUMBERS or len(shape) > description.max_rank:
         what = f"{len(shape)} axes" if type in _NUMBERS else f"the type {type}"
         raise QtoolError("unsupported", f"GGUF cannot hold {what}", place_of("", name))
     numbers = len(shape), *shape[::-1], _NUMBERS[type], offset

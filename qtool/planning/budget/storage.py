@@ -110,6 +110,8 @@ class OptionFinder:
             tensor: settings
             for tensor, settings in members.items()
             if self._pins.get(*self._model.names(tensor.name)).type
+            # A mix decodes what it never quantizes, if the output cannot hold the source's codes.
+            or (tensor.quantized and tensor.layout != "gguf" and settings.type in OUTPUT_FLOATS)
         }
         if len({settings.type for settings in pinned.values()}) > 1:
             names = listing(tensor.name for tensor in pinned)

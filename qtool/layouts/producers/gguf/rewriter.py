@@ -37,6 +37,8 @@ class GgufRewriter(GgufWriter):
     def __init__(self, target: WriteTarget, header: GgufHeader, source: Contents) -> None:
         super().__init__(target, header)
         self._source_blocks = source.facts.types
+        # A file that has more axes than ggml takes is meant for another program.
+        self.max_rank = max([self.max_rank, *(len(t.shape) for t in target.tensors.values())])
 
     def float_dtype(self, tensor: Tensor, wanted: str, is_chosen: bool = False) -> str:
         return wanted if wanted == tensor.type else super().float_dtype(tensor, wanted, is_chosen)

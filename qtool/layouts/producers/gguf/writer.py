@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from qtool.errors import Finding, QtoolError, listing
 from qtool.formats.gguf.values import Keys, alignment_of, plain_values, value_of
-from qtool.formats.gguf.writing import Description
+from qtool.formats.gguf.writing import GGML_MAX_RANK, Description
 from qtool.kernels.dtypes import FLOAT8
 from qtool.kernels.ggml import BlockType
 from qtool.layouts.producers.gguf import mixes
@@ -44,6 +44,7 @@ class GgufWriter(Writer):
 
     name = "gguf"
     takes = ("pure", "set", "unset", "no_vision")
+    max_rank = GGML_MAX_RANK
 
     def __init__(self, target: WriteTarget, header: GgufHeader) -> None:
         super().__init__(target)
@@ -93,7 +94,7 @@ class GgufWriter(Writer):
         is_first = shard.number == 0
         keys = self._keys_for(shard.all_tensors, shard.forms) if is_first else self.header.keys
         blocks = {t.name: block for t in shard.tensors if (block := shard.forms.get(t.name))}
-        description = Description(keys, blocks)
+        description = Description(keys, blocks, self.max_rank)
         if shard.shard_count == 1:
             return description
         arrays = sum(len(tensor.stored) for tensor in shard.all_tensors)

@@ -1,0 +1,1 @@
+"""Diffusion models: `families` is the table of them, and `recognising` finds one by its names."""
