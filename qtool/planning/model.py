@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.writing.destination import Destination
 from qtool.errors import Finding
-from qtool.formats.gguf.values import Keys
 from qtool.layouts import writer_for
 from qtool.layouts.writer import Writer, WriteTarget
 from qtool.planning.options import OutputOptions
@@ -16,6 +15,7 @@ from qtool.schemes.tensor import Tensor
 
 if TYPE_CHECKING:
     from qtool.conversion.tensors import Origin
+    from qtool.formats.gguf.values import Keys
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,7 +34,7 @@ class PreparedModel:
     #: In a pipeline, the model's subfolder, which comes before the names of its tensors.
     prefix: str = ""
     #: For a GGUF file, the keys of its header.
-    keys: Keys = field(default_factory=dict)
+    keys: "Keys" = field(default_factory=dict)
     #: For a folder, the small files that conversion has made, by name.
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     #: What to tell the user once the model is written.

@@ -3,11 +3,8 @@
 from dataclasses import replace
 
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.projectors import projector_of
 from qtool.checkpoints.writing.destination import Destination
-from qtool.conversion.converted import GgufFile
 from qtool.errors import blame
-from qtool.layouts.producers.gguf.rewriter import keys_of
 from qtool.models.config import rewritten
 from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
@@ -23,7 +20,11 @@ def is_gguf_model(source: Checkpoint) -> bool:
 def as_folder(
     source: Checkpoint, destination: Destination, options: OutputOptions
 ) -> PreparedModel:
-    from qtool.conversion.to_folder import to_folder  # which takes long to import
+    # These load every architecture, which other jobs need not wait for.
+    from qtool.checkpoints.reading.projectors import projector_of
+    from qtool.conversion.converted import GgufFile
+    from qtool.conversion.to_folder import to_folder
+    from qtool.layouts.producers.gguf.rewriter import keys_of
 
     beside, findings = (None, []) if options.flags.no_vision else projector_of(source)
     projector = GgufFile(beside.label, keys_of(beside.files[0]), beside.tensors) if beside else None

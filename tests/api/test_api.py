@@ -137,9 +137,11 @@ def test_commands_import_nothing_slow(tmp_path):
         "invoke(['quantize', 'samples/float.safetensors', sys.argv[1], '--type', 'fp8'])\n"
         "invoke(['compare', 'samples/float.safetensors', sys.argv[1]])\n"
         "invoke(['dequantize', 'samples/int8.safetensors', sys.argv[1]])\n"
-        "print(sorted(sys.modules.keys() & {'ml_dtypes', 'rich', 'jinja2', 'torch', 'gguf'}))"
+        "print(sorted(sys.modules.keys() & sys.argv[2:]))"
     )
-    command = [sys.executable, "-c", script, tmp_path / "q.safetensors"]
+    slow = ["ml_dtypes", "rich", "jinja2", "torch", "gguf", "hashlib"]
+    slow += ["qtool.models.architectures", "qtool.conversion", "qtool.formats.gguf"]
+    command = [sys.executable, "-c", script, tmp_path / "q.safetensors", *slow]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "[]" and done.stderr == ""
 

@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING
 from qtool.arrays.pipeline import Job
 from qtool.checkpoints.purposes import Purpose, purpose_of
 from qtool.checkpoints.sources import Sources
-from qtool.checkpoints.writing.fingerprint import fingerprint_of
 from qtool.checkpoints.writing.guards import FileKind, refuse_to_replace, tensor_file
 from qtool.checkpoints.writing.output_file import OutputFile
 from qtool.checkpoints.writing.plan import Plan
@@ -106,6 +105,8 @@ def _staging(plan: Plan, fingerprint: str, stale: list[str]) -> "Staging | Objec
 
 
 def _commit_staged(plan: Plan, scheduler: Scheduler, sources: Sources, dry_run: bool) -> None:
+    from qtool.checkpoints.writing.fingerprint import fingerprint_of  # which loads OpenSSL
+
     shards, destination = plan.shards, plan.destination
     fingerprint = fingerprint_of(plan, sources)
     stale = _stale_names(plan, sources)
