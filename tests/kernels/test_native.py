@@ -21,8 +21,7 @@ def instruction_set(request, monkeypatch):
 
 @pytest.mark.parametrize("kernel", kernel_cases.KERNELS)
 def test_random_calls(kernel):
-    is_slow_in_numpy = kernel is kernel_cases.fit_codebook
-    kernel_cases.assert_backends_agree(kernel, range(12 if is_slow_in_numpy else 200))
+    kernel_cases.assert_backends_agree(kernel, range(200))
 
 
 @pytest.mark.parametrize(
