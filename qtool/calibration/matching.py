@@ -70,6 +70,8 @@ def _model(
     entries: Entries, source: Checkpoint, tensors: Mapping[str, Tensor]
 ) -> Architecture | None:
     """The model, with rules that follow the forms in which each side has its tensors."""
+    if entries.is_imatrix and source.container == "gguf":
+        return None  # both sides have the same names, whatever the settings
     measured = {name: _matrix_of(name, moments) for name, moments in entries.moments.items()}
     if source.container == "gguf":
         return pairing_model(source.files[0].facts.keys(), tensors, {}, measured)

@@ -50,7 +50,7 @@ def _fours(entries: Data, bits: int) -> Data:
 
 def _signs_and_step(parts: CodebookParts) -> Data:
     """32 bits for each group. The eighth sign of a vector follows from the other seven."""
-    words = _fours(parts.signs & 127, 7) | parts.steps << 28
+    words: Data = _fours(parts.signs & 127, 7) | parts.steps << 28
     return words.astype("<u4").view(np.uint8)
 
 
@@ -62,7 +62,7 @@ def _iq1_s(parts: CodebookParts) -> list[Data]:
 
 def _iq1_m(parts: CodebookParts) -> list[Data]:
     unit, steps, indices, signs = parts
-    unit_nibbles = unit >> np.arange(0, 16, 4, np.uint32) & 15
+    unit_nibbles = unit >> np.arange(0, 16, 4, dtype=np.uint32) & 15
     scales = _fours(steps, 3) | unit_nibbles << 12
     return [_bytes(indices), _bit_fields(indices >> 8 | signs << 3, 4), _words(scales)]
 

@@ -150,7 +150,8 @@ def _row_costs(errors: Data, matrix: MatrixMoments) -> Data:
     if not matrix.diagonal().any():
         return total
     if not matrix.moments.correlation:
-        return total + np.square(errors) @ matrix.mean_squares()
+        total += np.square(errors) @ matrix.mean_squares()
+        return total
     hessian = Hessian(matrix)
     along_directions = np.zeros((len(errors), hessian.rank), np.float32)
     for span in spans(slice(0, errors.shape[1])):

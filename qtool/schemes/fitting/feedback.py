@@ -53,7 +53,7 @@ class Span(NamedTuple):
 RoundSpan = Callable[[Data | slice, Span, Data], Data]
 
 
-class Plan:
+class FeedbackPlan:
     """The spans of one matrix in their turn. They are factored once, when first needed."""
 
     def __init__(self, rounds: Collection[Rounds]) -> None:
@@ -99,18 +99,18 @@ def _without_feedback(matrix: MatrixMoments) -> list[Span]:
 
 # Every piece of a matrix needs the same plan, which takes tens of megabytes for wide rows. So only
 # those in use are kept, and the latest.
-_in_use: WeakValueDictionary[object, Plan] = WeakValueDictionary()
-_latest: WeakKeyDictionary[Moments, Plan] = WeakKeyDictionary()
+_in_use: WeakValueDictionary[object, FeedbackPlan] = WeakValueDictionary()
+_latest: WeakKeyDictionary[Moments, FeedbackPlan] = WeakKeyDictionary()
 _plans_lock = threading.Lock()
 
 
-def plan_of(matrix: MatrixMoments, rounds: Collection[Rounds]) -> Plan:
+def plan_of(matrix: MatrixMoments, rounds: Collection[Rounds]) -> FeedbackPlan:
     """Whoever will encode a matrix in several types can hold on to a plan that serves them all."""
     key = id(matrix.moments), matrix.index
     with _plans_lock:
         plan = _in_use.get(key)
         if plan is None or not set(rounds) <= set(plan.rounds):
-            plan = _in_use[key] = Plan(rounds)
+            plan = _in_use[key] = FeedbackPlan(rounds)
             _latest.clear()
             _latest[matrix.moments] = plan
     return plan
