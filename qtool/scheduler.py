@@ -29,6 +29,18 @@ def no_progress(total: int, in_bytes: bool = True) -> AbstractContextManager[Adv
 progress: ContextVar[Callable[..., AbstractContextManager[Advance]]] = ContextVar(
     "progress", default=no_progress
 )
+#: What is being done, and to which file. A progress bar starts with it.
+activity: ContextVar[str] = ContextVar("activity", default="")
+
+
+@contextmanager
+def doing(description: str) -> Iterator[None]:
+    """Label the progress bars of the work in this block, as in "Writing model.gguf"."""
+    token = activity.set(description)
+    try:
+        yield
+    finally:
+        activity.reset(token)
 
 
 class Inputs(Protocol):

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from qtool.cli import common, output, signals
-from qtool.errors import QtoolError, from_os_error, suggest
+from qtool.errors import QtoolError, from_os_error, listing, suggest
 from qtool.version import VERSION
 
 #: Each is a module here with a `command`. It is imported only when it is run, or for help.
@@ -54,7 +54,27 @@ class _Commands(click.Group):
         for at, argument in enumerate(rest):
             if argument.startswith("-::") and not (at and rest[at - 1] in valued):
                 rest[at] = common.NO_OPTION + argument
+        if command and not ctx.resilient_parsing:
+            _refuse_contradictions(options, rest)
         return name, command, rest
+
+
+def _refuse_contradictions(options: list[click.Option], arguments: list[str]) -> None:
+    """click would take the last value of an option that is given twice, and say nothing."""
+    repeatable: list[click.Parameter] = [
+        click.Option([*option.opts, str(option.name)], is_flag=True)
+        if option.is_flag
+        else click.Option([*option.opts, str(option.name)], multiple=True)
+        for option in options
+    ]
+    collector = click.Command(None, params=repeatable)
+    given = collector.make_context(None, list(arguments), resilient_parsing=True).params
+    for option in options:
+        if not option.is_flag and not option.multiple:
+            values = dict.fromkeys(given.get(str(option.name)) or ())
+            if len(values) > 1:
+                message = f"{option.opts[-1]} is given more than once, as {listing(values)}"
+                raise click.UsageError(f"{message}; it takes one value")
 
 
 def _print_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:

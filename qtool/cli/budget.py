@@ -1,6 +1,7 @@
 """The options and the report that calibration and budgets add to `qtool quantize`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -29,8 +30,7 @@ _KL = Column("predicted KL", right=True)
 def table(result: "Result", out: Printer) -> None:
     """Each tensor's type, unless a terminal would rather show only the totals for each type."""
     if result.summary.dry_run or not out.is_terminal:
-        rows = ([*writing.tensor_cells(entry), _kl([entry])] for entry in result.tensors)
-        out.table([*writing.TENSOR_COLUMNS, _KL], rows)
+        writing.list_tensors(result, out, {_KL: _kl})
     if not out.is_terminal:
         return
     types: dict[str, list[Record]] = defaultdict(list)
@@ -46,7 +46,7 @@ def table(result: "Result", out: Printer) -> None:
     )
 
 
-def _kl(entries: list["Record"]) -> str:
+def _kl(entries: Sequence["Record"]) -> str:
     known = [entry.predicted_kl for entry in entries if entry.predicted_kl is not None]
     return words.number(sum(known) if known else None, ".2g")
 

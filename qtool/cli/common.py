@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from qtool.cli import output, progress, signals
+from qtool.cli.ordering import sort_layers
 from qtool.cli.output import Printer
 from qtool.errors import QtoolError
 from qtool.notes import ALLOWABLE
@@ -95,9 +96,11 @@ def perform(
     from qtool import scheduler
 
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
-    token = scheduler.progress.set(
-        progress.bar if sys.stderr.isatty() and not quiet else scheduler.no_progress
+    shows_notes = not (as_json and output.stdout_is_data)  # the JSON then goes to stderr
+    display = progress.ProgressDisplay(
+        shows_bars=sys.stderr.isatty() and not quiet, notes_backend=shows_notes and not quiet
     )
+    token = scheduler.progress.set(display)
     try:
         with signals.unwinding():
             result = function(**{key: value for key, value in options.items() if value is not None})
@@ -110,9 +113,10 @@ def perform(
     if as_json:
         output.results().json(result)
     elif report_is_the_point or not quiet or not result.ok:
+        sort_layers(result.tensors)
         render(result, output.results())
     for note in result.notes:
         is_minor = note.severity == "note" and note.code not in _LOSSES
-        if not (quiet and is_minor) and not (as_json and output.stdout_is_data):
+        if not (quiet and is_minor) and shows_notes:
             Printer(sys.stderr).message(note.severity, note.message)
     return 0 if result.ok else 1

@@ -20,7 +20,6 @@ _WHOLE_LIST = 16
 _WORST = 5
 _EXPLAINED = 3
 _KINDS = 9
-_WIDE = 110  # columns that leave room for all the metrics
 
 _NAME = Column("name", wrap=True)
 _SQNR = Column("SQNR", right=True)
@@ -82,7 +81,7 @@ def render(
     tensors = [tensor for tensor in result.tensors if not (only_failures and tensor["ok"])]
     by_cost = sorted(tensors, key=_cheapness)
     if not out.is_terminal:
-        _table(by_cost, out, wide=True)
+        _table(by_cost, out)
         for tensor in by_cost:
             for finding in tensor["findings"]:
                 if finding["code"] not in ("missing", "extra"):
@@ -90,7 +89,7 @@ def render(
                         f"{finding.severity}: {tensor.name}: {finding.code}: {finding.message}"
                     )
     elif list_all or len(tensors) <= _WHOLE_LIST:
-        _table(by_cost, out, wide=out.console.width >= _WIDE)
+        _table(by_cost, out)
         _explain([t for t in by_cost if t["findings"] and is_paired(t)], out)
         if tensors:
             out.line()
@@ -122,7 +121,7 @@ def _digest(tensors: list["Record"], kinds: list["Record"], out: Printer) -> Non
         _kinds(kinds, out, _KINDS // 2 if leaders else _KINDS)
         out.line()
     if worst:
-        _table(worst, out, wide=out.console.width >= _WIDE, title="worst tensors")
+        _table(worst, out, title="worst tensors")
         _explain([t for t in worst if t.name in ahead][:_EXPLAINED], out, most=1)
         out.line()
     if sum(not tensor["ok"] for tensor in paired) > 1 and (first := first_failure(paired)):
@@ -171,14 +170,13 @@ def _kinds(kinds: list["Record"], out: Printer, most: int) -> None:
     )
 
 
-def _table(tensors: list["Record"], out: Printer, wide: bool, title: str = "name") -> None:
+def _table(tensors: list["Record"], out: Printer, title: str = "name") -> None:
     """Where there is little room, the name needs it more than the lesser metrics do."""
     costs = [_KL] * any(map(_cost, tensors))
     columns = [_NAME._replace(title=title), *costs, _SQNR, Column("max_error", right=True)]
     has_nodes = not out.is_terminal and any("node" in tensor for tensor in tensors)
-    if wide:
-        columns += [Column("steps", right=True), Column("at"), Column("cosine", right=True)]
-        columns += [Column("type")]
+    columns += [Column("steps", right=True, spare=2), Column("at", spare=3)]
+    columns += [Column("cosine", right=True, spare=4), Column("type", spare=1)]
 
     def row(tensor: "Record") -> list[Cell]:
         cells: list[Cell] = [
@@ -186,14 +184,11 @@ def _table(tensors: list["Record"], out: Printer, wide: bool, title: str = "name
             *_cost(tensor),
             "-" if "nonfinite" in _codes(tensor) else words.decibels(tensor["sqnr_db"]),
             words.number(tensor["max_abs_error"], ".3g"),
+            words.number(tensor["worst_steps"], ".3g"),
+            ",".join(map(str, tensor["worst_index"] or "-")),
+            words.number(tensor["cosine"], ".6f"),
+            tensor["type_b"] or "-",
         ]
-        if wide:
-            cells += [
-                words.number(tensor["worst_steps"], ".3g"),
-                ",".join(map(str, tensor["worst_index"] or "-")),
-                words.number(tensor["cosine"], ".6f"),
-                tensor["type_b"] or "-",
-            ]
         return [*cells, _status(tensor, out.is_terminal), *[tensor.get("node", "")] * has_nodes]
 
     if tensors:
@@ -214,16 +209,12 @@ def _status(tensor: "Record", in_colour: bool) -> Cell:
 
 
 def _explain(tensors: list["Record"], out: Printer, most: int | None = None) -> None:
-    from textwrap import wrap
-
-    width = max(40, out.console.width) - 2
     if tensors:
         out.line()
     for tensor in tensors:
         out.line(Styled(tensor.name, "yellow" if tensor.ok else "red"))
         for finding in tensor.findings[:most]:
-            for line in wrap(finding.message, width, break_on_hyphens=False):
-                out.line("  ", line)
+            out.indented(finding.message)
 
 
 def _verdict(result: "Result", out: Printer) -> None:

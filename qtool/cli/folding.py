@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from qtool.cli.words import label
+from qtool.cli.words import label, shape
+from qtool.errors import natural_key
 
 if TYPE_CHECKING:
     from qtool.results.records import Record
@@ -20,6 +21,11 @@ _NUMBER = re.compile(r"([0-9]{1,18})")
 class Row(NamedTuple):
     label: str
     tensors: Sequence["Record"] = ()  # none in a heading
+
+    def shared_shape(self, key: str) -> str:
+        """The `shape` or `block_shape` that all its tensors have."""
+        first = self.tensors[0][key]
+        return shape(first) if all(tensor[key] == first for tensor in self.tensors) else "vary"
 
 
 class _Family(NamedTuple):
@@ -54,7 +60,7 @@ def _families(
     groups: dict[tuple[object, ...], list[Record]] = {}
     for tensor in tensors:
         words = number.split(_telling(tensor))[::2]
-        key = (*words, bool(tensor.findings), *(str(tensor[fact]) for fact in alike_in))
+        key = (*words, bool(tensor.get("findings")), *(str(tensor[fact]) for fact in alike_in))
         groups.setdefault(key, []).append(tensor)
     return [_family(group, number) for group in groups.values()]
 
@@ -85,6 +91,6 @@ def _rows(families: list[_Family]) -> Iterator[Row]:
         heading = f"{stem}{{{span[0]}..{span[-1]}}}"
         if len(members) > 1:
             yield Row(heading)
-        for _, _, rest, tensors in sorted(members, key=lambda family: family.rest):
+        for _, _, rest, tensors in sorted(members, key=lambda family: natural_key(family.rest)):
             text = f"  {rest}" if len(members) > 1 else heading + rest
             yield Row(text if len(tensors) == len(span) else f"{text} ({len(tensors):,})", tensors)

@@ -109,16 +109,13 @@ def _cells(row: Row) -> dict[str, Cell]:
     first = row.tensors[0]
     values, nbytes = sum(prod(t.shape) for t in row.tensors), sum(t.bytes for t in row.tensors)
 
-    def shared(key: str) -> str:
-        return words.shape(first[key]) if all(t[key] == first[key] for t in row.tensors) else "vary"
-
     one_scale = all(tensor.block_shape == tensor.shape for tensor in row.tensors)
     colour = "yellow" if first.findings else "cyan" if first.block_shape is not None else ""
     cells: dict[str, Cell] = {
         "name": row.label,
         "type": Styled(first.type, colour),
-        "shape": shared("shape"),
-        "blocks": "whole" if one_scale else shared("block_shape"),
+        "shape": row.shared_shape("shape"),
+        "blocks": "whole" if one_scale else row.shared_shape("block_shape"),
         "layout": first.layout or "-",
         "bits": words.number(8 * nbytes / values if values else None, ".3g"),
         "size": words.size(nbytes),

@@ -45,6 +45,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def elided(text: str, limit: int) -> str:
+    """Text without its middle, if it is longer than the limit."""
+    if len(text) <= limit:
+        return text
+    head = limit // 3
+    return f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - limit :]}"
+
+
+def _wrapped(text: str, width: int, hanging: int = 0) -> list[str]:
+    """Lines, of which all but the first leave room for an indent. A path or a name stays whole."""
+    if len(text) <= width:
+        return [text]
+    first, *others = textwrap.wrap(
+        text, width, subsequent_indent=" " * hanging, break_long_words=False, break_on_hyphens=False
+    ) or [""]
+    return [first, *(line[hanging:] for line in others)]
+
+
 class Printer:
     """Writes to one stream. Whatever it is given is shown as text, never obeyed as markup."""
 
@@ -66,15 +84,24 @@ class Printer:
         return self.console.width if self.is_terminal else sys.maxsize
 
     def line(self, *cells: Cell) -> None:
-        if self.is_terminal and any(isinstance(cell, Styled) for cell in cells):
-            self.console.print(*map(_rich, cells), sep="", soft_wrap=True)
-        else:
-            self._write("".join(map(_plain, cells)) + "\n")
+        """A terminal gets it broken between words, and a pipe as one line."""
+        text = "".join(map(_plain, cells))
+        if not self.is_terminal:
+            self._write(text + "\n")
+            return
+        from rich.text import Text
+
+        styled, start = Text.assemble(*map(_rich, cells)), 0
+        for number, part in enumerate(_wrapped(text, self.width, hanging=2)):
+            start = text.index(part, start)
+            margin, words = "  " * bool(number), styled[start : start + len(part)]
+            self.console.print(margin, words, sep="", soft_wrap=True)
+            start += len(part)
 
     def indented(self, text: str, indent: int = 2) -> None:
         """A sentence under a heading, which a terminal breaks between words."""
         margin, width = " " * indent, max(self.width, indent + 20)
-        lines = textwrap.wrap(printable(text), width - indent, break_on_hyphens=False)
+        lines = _wrapped(printable(text), width - indent)
         self._write("".join(f"{margin}{line}\n" for line in lines))
 
     def table(self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> None:
@@ -124,6 +151,8 @@ class Printer:
         for row in rows:
             table.add_row(*(_rich(row[at], limits.get(at)) for at in kept))
         self.console.print(table)
+        if titles := [column.title for at, column in enumerate(columns) if at not in kept]:
+            self.line(Styled(f"No room for {', '.join(titles)}; a pipe gets every column", "dim"))
 
     def json(self, document: dict[str, Any]) -> None:
         if self.is_terminal and len(document.get("tensors", ())) <= 1000:
@@ -184,10 +213,7 @@ def _fitting(columns: Sequence[Column], widths: list[int], room: int) -> tuple[l
 def _rich(cell: Cell, limit: int | None = None) -> Any:
     from rich.text import Text
 
-    text = _plain(cell)
-    if limit and len(text) > limit:
-        head = limit // 3
-        text = f"{text[:head]}\N{HORIZONTAL ELLIPSIS}{text[head + 1 - limit :]}"
+    text = elided(_plain(cell), limit) if limit else _plain(cell)
     return Text(text, style=cell.style if isinstance(cell, Styled) else "")
 
 

@@ -65,8 +65,11 @@ def _table(result: "Result", out: Printer) -> None:
     if "rules" in result:
         budget.table(result, out)
         return
+    if out.is_terminal and result.summary.dry_run:
+        writing.list_tensors(result, out)
+        return
     entries = result.tensors
-    if out.is_terminal and len(entries) > _SCREEN_ROWS and not result.summary.dry_run:
+    if out.is_terminal and len(entries) > _SCREEN_ROWS:
         measured = (entry for entry in entries if entry.sqnr_db is not None)
         entries = sorted(measured, key=lambda entry: entry.sqnr_db)[:_WORST_ROWS]
         out.line(

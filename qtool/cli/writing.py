@@ -1,17 +1,18 @@
 """What the commands that write have in common: their options, and their closing line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from qtool.cli import common, output, words
-from qtool.cli.output import Column, Printer, Styled
+from qtool.cli.folding import Row, fold
+from qtool.cli.output import Cell, Column, Printer, Styled
 from qtool.errors import counted
 
 if TYPE_CHECKING:
-    from qtool.results.records import Result
+    from qtool.results.records import Record, Result
 
 destination_options = common.together(
     click.option(
@@ -97,7 +98,7 @@ def perform(
     def render(result: "Result", out: Printer) -> None:
         summary = result.summary
         if table or summary.dry_run:
-            (table or _list_tensors)(result, out)
+            (table or list_tensors)(result, out)
         shards = f" in {counted(summary.files, 'shard')}" if summary.files > 1 else ""
         out.line(
             Styled("Would write " if summary.dry_run else "Wrote ", "bold"),
@@ -129,5 +130,30 @@ def _sizes(shape: tuple[int, ...], blocks: tuple[int, ...] | None, nbytes: int) 
     return words.shape(shape), words.shape(blocks), words.size(nbytes)
 
 
-def _list_tensors(result: "Result", out: Printer) -> None:
-    out.table(TENSOR_COLUMNS, map(tensor_cells, result.tensors))
+def list_tensors(
+    result: "Result",
+    out: Printer,
+    more: Mapping[Column, Callable[[Sequence["Record"]], str]] | None = None,
+) -> None:
+    """Each tensor as it is written. A terminal gets like layers folded into one row.
+
+    `more` has further columns, each with what it says of a row's tensors.
+    """
+    tensors, more = result.tensors, more or {}
+    if not out.is_terminal:
+        cells = ([*tensor_cells(t), *(cell([t]) for cell in more.values())] for t in tensors)
+        out.table([*TENSOR_COLUMNS, *more], cells)
+        return
+
+    def folded_cells(row: Row) -> list[Cell]:
+        if not row.tensors:
+            return [Styled(row.label, "bold"), *[""] * (len(TENSOR_COLUMNS) + len(more) - 1)]
+        shapes = row.shared_shape("shape"), row.shared_shape("block_shape")
+        size = words.size(sum(tensor.bytes for tensor in row.tensors))
+        extras = (cell(row.tensors) for cell in more.values())
+        return [row.label, row.tensors[0].type, *shapes, size, *extras]
+
+    rows = fold(tensors)
+    out.table([*TENSOR_COLUMNS, *more], map(folded_cells, rows))
+    if hidden := len(tensors) - sum(len(row.tensors) for row in rows):
+        out.line(Styled(f"and {counted(hidden, 'smaller tensor')}; a pipe gets them all", "dim"))

@@ -14,6 +14,7 @@ from qtool.notes import Allow
 from qtool.results.records import Record, Result
 from qtool.runtimes.opening import opened_model
 from qtool.runtimes.text import LEAST_CALIBRATION_TOKENS, TextFile
+from qtool.scheduler import doing
 from qtool.schemes.settings import whole_number
 
 #: Told the file's expected size in bytes, before the long work. Only the command line sets this.
@@ -53,7 +54,8 @@ def calibrate(
             file.check(planned.expected_bytes)
             if tell := announce.get():
                 tell(planned.expected_bytes)
-            measured, unreached = planned.measure()
+            with doing(f"Calibrating {source.label}"):
+                measured, unreached = planned.measure()
             tensors = model.streamed.weights.tensors
         facts = {
             "tokens": planned.tokens,

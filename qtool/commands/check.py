@@ -17,7 +17,7 @@ from qtool.inspection.scan import Scan, scanned
 from qtool.notes import Allow, Notes
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, records
-from qtool.scheduler import Cluster
+from qtool.scheduler import Cluster, doing
 from qtool.schemes.selection import Globs, select
 from qtool.schemes.settings import JsonSource, Rules
 from qtool.schemes.tensor import Tensor
@@ -51,14 +51,16 @@ def check(
         tensors, scales = [known[n] for n in names], list(structure.activation_scales(checkpoint))
         is_whole = not (include or exclude or split_source(src)[1])
         hashed = digests.start_hashing(checkpoint) if is_whole else []
-        found = scanned(run.scheduler, tensors, values.health_scan, _tensor_findings)
-        sides = (
-            scanned(run.scheduler, scales, values.health_scan, values.side_finding)
-            if scales
-            else []
-        )
+        with doing(f"Checking {checkpoint.label}"):
+            found = scanned(run.scheduler, tensors, values.health_scan, _tensor_findings)
+            sides = (
+                scanned(run.scheduler, scales, values.health_scan, values.side_finding)
+                if scales
+                else []
+            )
         overall = [*_file_findings(checkpoint), *filter(None, sides)]
-        overall += digests.digest_findings(run.scheduler, hashed)
+        with doing(f"Verifying the checksums of {checkpoint.label}"):
+            overall += digests.digest_findings(run.scheduler, hashed)
         if is_whole:
             is_sound = all(f.severity != "error" for each in (overall, *found) for f in each)
             overall += integrity.damaged_members(checkpoint)

@@ -25,7 +25,7 @@ from qtool.errors import QtoolError, listing
 from qtool.kernels.dtypes import OUTPUT_FLOATS, integer_bits
 from qtool.notes import Allow
 from qtool.results.records import Result, records
-from qtool.scheduler import Cluster
+from qtool.scheduler import Cluster, doing
 from qtool.schemes.selection import Globs, require_readable
 from qtool.schemes.settings import JsonSource, Rules
 from qtool.schemes.types import type_name
@@ -107,10 +107,12 @@ def compare(
         for source in run.sources.checkpoints:
             source.tensors, source.files = {}, []
         overall += pairing_findings(pairs)
-        examined = _examined(run, pairs, everything, method)
+        with doing(f"Comparing {second.label} with {first.label}"):
+            examined = _examined(run, pairs, everything, method)
         del pairs, everything
         flow = traces.follow(examined, traced)
-        kls = None if calibration is None else costs.predict(examined, method)
+        with doing(f"Predicting the KL of {second.label}"):
+            kls = None if calibration is None else costs.predict(examined, method)
         ledger = Ledger(kls)
         shortlist = None if html is None else report.Shortlist(by_kl=any((kls or {}).values()))
         for pair, outcome in _drained(examined):
@@ -125,7 +127,9 @@ def compare(
             kinds=ledger.kinds(),
         )
         if shortlist:
-            report.write_report(run.scheduler, page, result, shortlist, (first.label, second.label))
+            with doing(f"Drawing {page.path}"):
+                labels = first.label, second.label
+                report.write_report(run.scheduler, page, result, shortlist, labels)
         return result
 
 

@@ -20,6 +20,7 @@ from qtool.results.size_chart import size_chart
 from qtool.runtimes.opening import opened_model, pipeline_of
 from qtool.runtimes.scores import Scores
 from qtool.runtimes.text import TextFile
+from qtool.scheduler import doing
 from qtool.schemes.settings import whole_number
 
 if TYPE_CHECKING:
@@ -160,10 +161,11 @@ def _scored(
     run: Run, evaluation: "Evaluation", candidates: list[_Candidate], gates: _Gates
 ) -> Iterator[tuple[Record, Scores]]:
     for checkpoint, model, findings in candidates:
-        if model is None:
-            scores, on_token_ids = evaluation.score_in_llama_cpp(checkpoint)
-        else:
-            scores, on_token_ids = evaluation.score_in_transformers(model), []
+        with doing(f"Evaluating {checkpoint.label}"):
+            if model is None:
+                scores, on_token_ids = evaluation.score_in_llama_cpp(checkpoint)
+            else:
+                scores, on_token_ids = evaluation.score_in_transformers(model), []
         findings = run.notes.graded([*findings, *on_token_ids])
         entry = Record(
             source=checkpoint.label,

@@ -16,6 +16,7 @@ from qtool.layouts import without_layout
 from qtool.notes import Allow
 from qtool.planning.entry import describe, drained
 from qtool.results.records import Record, Result, bits_per_value, finite, records
+from qtool.scheduler import doing
 from qtool.schemes.selection import Globs, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Activation, Tensor
@@ -51,7 +52,8 @@ def inspect(
         model = None if include or exclude else _model(checkpoint)
         outcomes: list[Any] = [None] * len(tensors)
         if stats:
-            outcomes = scanned(run.scheduler, tensors, summary_scan, _outcome)
+            with doing(f"Reading {checkpoint.label}"):
+                outcomes = scanned(run.scheduler, tensors, summary_scan, _outcome)
         return run.result(
             summary,
             starmap(_entry, drained(checkpoint, tensors, outcomes)),

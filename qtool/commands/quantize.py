@@ -1,5 +1,6 @@
 """`quantize`: floats, or any quantized tensors, as the type asked for."""
 
+import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -25,6 +26,9 @@ from qtool.schemes.settings import OUTPUT_KEYS, JsonSource
 if TYPE_CHECKING:
     from qtool.calibration.loading import Calibration
     from qtool.planning.tuning import TuneOptions
+
+#: The names of GGML's types, and of llama-quantize's mixes.
+_GGUF_TYPE = re.compile(r"[IT]?Q\d_\w+|MXFP4_MOE")
 
 
 def quantize(
@@ -68,8 +72,10 @@ def quantize(
         # The options come first, so that a slip is found before a pipe is drained.
         others = options | {"pure": pure or None}
         limit = Limit.parse(max_size, max_bits, max_kl, choose_from, others)
-        is_gguf = parse_destination(dst, source_is_folder=True).is_gguf
-        mix = options.pop("type", None) if is_gguf else None
+        named = parse_destination(dst, source_is_folder=True)
+        if not named.is_gguf:
+            _refuse_gguf_types([options.get("type"), *(limit.types if limit else ())], named.label)
+        mix = options.pop("type", None) if named.is_gguf else None
         request = QuantizeRequest(
             flags=run.options.settings(options, OUTPUT_KEYS),
             rules=run.options.rules(rules, "--rules", OUTPUT_KEYS),
@@ -128,6 +134,13 @@ def quantize(
             row["predicted_kl"] = finite(predicted.get(row.name))
         kl = summary["predicted_kl"] = finite(sum(predicted.values())) if predicted else None
         return run.result(summary, rows, predicted_kl=kl, rules=as_rules(output, wanted))
+
+
+def _refuse_gguf_types(types: list[object], label: str) -> None:
+    for name in (str(type).strip().upper() for type in types):
+        if _GGUF_TYPE.fullmatch(name):
+            message = f"{name} is a type of GGUF files alone; name a DST that ends in .gguf"
+            raise QtoolError("usage", message, label)
 
 
 def _require_layout(output: Output, layout: str | None) -> None:

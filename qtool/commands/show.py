@@ -20,6 +20,7 @@ from qtool.kernels.operands import Data, Shape
 from qtool.notes import Allow
 from qtool.planning.entry import describe
 from qtool.results.records import Record, Result
+from qtool.scheduler import doing
 from qtool.schemes.selection import Globs, require_readable, select
 from qtool.schemes.settings import JsonSource
 from qtool.schemes.tensor import Tensor
@@ -128,7 +129,8 @@ def _histogram(run: Run, tensor: Tensor, statistics: ValueSummary) -> Record | N
 
 
 def _outcome(run: Run, scan: Scan[Summary]) -> Summary:
-    run.scheduler.execute(scan.tasks(), scan.tensor.nbytes)
+    with doing(f"Reading {scan.tensor.file}"):
+        run.scheduler.execute(scan.tasks(), scan.tensor.nbytes)
     if scan.problem:
         raise scan.problem
     return scan.summary

@@ -17,6 +17,7 @@ from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
 from qtool.planning.restoring import as_folder, is_gguf_model
 from qtool.results.records import Record
+from qtool.scheduler import doing
 from qtool.schemes.selection import Globs, require_readable, selector
 
 if TYPE_CHECKING:
@@ -126,7 +127,9 @@ def write(
         run.notes.add("left_behind", "note", message)
     of_layouts = [finding for builder in builders for finding in builder.plan.layout_findings]
     run.notes.enforce(_errors(of_layouts))
-    commit(plan, run.scheduler, run.sources, dry_run)
+    label = output.destination.label
+    with doing(f"Writing {'stdout' if label == '-' else label}"):
+        commit(plan, run.scheduler, run.sources, dry_run)
     of_models = [finding for each in (*output.models, *output.towers) for finding in each.findings]
     run.notes.relay([*plan.findings, *of_models, *of_layouts])
     return summary

@@ -14,6 +14,7 @@ from qtool.planning.context import Context
 from qtool.planning.model import PreparedModel
 from qtool.runtimes.opening import opened_model
 from qtool.runtimes.text import LEAST_CALIBRATION_TOKENS, Text, TextFile
+from qtool.scheduler import doing
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import whole_number
 
@@ -60,7 +61,8 @@ class Tuning:
     def calibrated(self) -> Calibration:
         """What `qtool calibrate` would write, kept in scratch space."""
         run, model, inputs = self._run, self._model, self._inputs
-        measured, stored = inputs.measure().measured, inputs.model.streamed.weights.tensors
+        with doing(f"Calibrating {model.source.label}"):
+            measured, stored = inputs.measure().measured, inputs.model.streamed.weights.tensors
         file = statistics.gathered(
             measured, stored, {"tokens": inputs.tokens}, run.scheduler.threads
         )
@@ -70,4 +72,5 @@ class Tuning:
         from qtool.runtimes.tuning.tuner import Tuner
 
         tuner = Tuner(self._inputs.model, self._model.tensors, self._model.origins, recipes)
-        return tuner.run(self._inputs.sequences())
+        with doing(f"Tuning {self._model.source.label}"):
+            return tuner.run(self._inputs.sequences())

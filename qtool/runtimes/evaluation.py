@@ -14,6 +14,7 @@ from qtool.runtimes.scores import Scores
 from qtool.runtimes.streaming.rounding import round_inputs
 from qtool.runtimes.tasks.base import Sequences, TaskModel
 from qtool.runtimes.text import TextFile
+from qtool.scheduler import doing
 from qtool.schemes.tensor import Tensor
 
 
@@ -67,5 +68,6 @@ class Evaluation:
         if (key := repr(sequences)) not in self._runs:
             self._model.streamed.weights.fetch()
             spool = self._scratch_files.enter_context(TemporaryFile(prefix="qtool-"))  # noqa: SIM115
-            self._runs[key] = ReferenceRun(self._model, sequences, spool)
+            with doing(f"Running {self._model.label}"):
+                self._runs[key] = ReferenceRun(self._model, sequences, spool)
         return self._runs[key]

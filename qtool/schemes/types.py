@@ -1,5 +1,6 @@
 """The table of types that users can name."""
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,6 +105,10 @@ def type_name(name: object, allowed: tuple[str, ...] = (), option: str = "type")
     text = _ALIASES.get(text, text)
     if text not in allowed and text.upper() in allowed:
         return text.upper()
+    if mix := re.fullmatch(r"(Q\d_K)_[SML]|IQ[23]_M|IQ3_XS|MXFP4_MOE", text.upper()):
+        message = f"{mix[0]} is a mix of types for a whole GGUF file, so give it to quantize's "
+        advice = f"; one tensor may be {mix[1]}" if mix[1] in allowed else ""
+        raise QtoolError("usage", f"{message}--type, with a DST that ends in .gguf{advice}")
     if text not in allowed:
         raise QtoolError(
             "usage",

@@ -18,15 +18,17 @@ HOSTILE_NAMES = [
 ]
 
 
-class _Terminal(io.StringIO):
+class Terminal(io.StringIO):
     def isatty(self):
         return True
 
 
-def on_screen(*arguments, columns=80, status=0):
-    """The lines that a terminal of this width shows, with the colours taken out."""
-    out = _Terminal()
+def on_screen(*arguments, columns=80, status=0, stream="stdout"):
+    """The lines that a terminal of this width shows, less colours and cursor movements."""
+    out, other = Terminal(), io.StringIO()
+    stdout, stderr = (out, other) if stream == "stdout" else (other, out)
     environment = mock.patch.dict(os.environ, COLUMNS=str(columns), LINES="50", TERM="xterm")
-    with environment, redirect_stdout(out), redirect_stderr(io.StringIO()):
+    with environment, redirect_stdout(stdout), redirect_stderr(stderr):
         assert invoke(list(map(str, arguments))) == status
-    return [line.rstrip() for line in re.sub(r"\x1b\[[0-9;]*m", "", out.getvalue()).splitlines()]
+    text = re.sub(r"\x1b\[[0-9;?]*[mhlAK]", "", out.getvalue())
+    return [line.rstrip() for line in text.splitlines()]

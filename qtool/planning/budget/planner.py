@@ -15,6 +15,7 @@ from qtool.planning.context import Context
 from qtool.planning.mixing import REQUANTIZED
 from qtool.planning.output import Output
 from qtool.planning.requests import Wanted, encoded
+from qtool.scheduler import doing
 from qtool.schemes.moments import Moments
 from qtool.schemes.settings import KEEP, Rules
 
@@ -43,7 +44,11 @@ def choose(
         for model in output.models
         for group in OptionFinder(model, limit.types, pins, moments).groups(open_to_change)
     ]
-    picks = _within_kl(run, limit, groups) if limit.kl else _within_size(run, output, limit, groups)
+    with doing(f"Trying types on {output.source.label}"):
+        if limit.kl:
+            picks = _within_kl(run, limit, groups)
+        else:
+            picks = _within_size(run, output, limit, groups)
     chosen = [(member, at) for group, at in zip(groups, picks, strict=True) for member in group]
     if any(member.trial.tensor.quantized and member.options[at].recipe for member, at in chosen):
         run.notes.add(*REQUANTIZED)
