@@ -44,6 +44,11 @@ class _LinearLayers(KeyRule):
     def write(self, config: ModelConfig, header: HeaderWriter) -> None:
         types = config.layer_types
         header.put(_RECURRENT, [kind == LINEAR for kind in types] + [False] * draft_count(config))
+        if len(set(types)) == 1:
+            header.refuse(
+                f"every layer in config.json has {types[0]}, but llama.cpp aborts on this "
+                "architecture unless it has layers of both kinds"
+            )
         interval = types.index(FULL) + 1 if FULL in types else config.layers + 1
         if types == periodic_layer_types(config.layers, interval, LINEAR):
             header.put(_INTERVAL, interval)

@@ -30,7 +30,11 @@ EXPERTS = {
 }
 WITH_DRAFT = {"mtp_num_hidden_layers": 1}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-LAYER_TYPES = [{"layer_types": [LINEAR, FULL, LINEAR]}, {"full_attention_interval": ABSENT}]
+LAYER_TYPES = [
+    {"layer_types": [LINEAR, FULL, LINEAR]},
+    {"full_attention_interval": ABSENT},
+    {"full_attention_interval": 1},
+]
 
 INTERVAL = {
     "*.full_attention_interval": "transformers saves only layer_types, and the converter assumes 4"
