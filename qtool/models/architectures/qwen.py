@@ -59,7 +59,9 @@ _LAST = (CAUSAL, Rope(), IgnoredWindow(), SILU, Pooling())
 
 class Qwen2(Decoder):
     name = "qwen2"
-    variants = (Variant("qwen2", ("Qwen2ForCausalLM", "Qwen2Model"), QWEN_DEFAULTS),)
+    variants: ClassVar[Variants] = (
+        Variant("qwen2", ("Qwen2ForCausalLM", "Qwen2Model"), QWEN_DEFAULTS),
+    )
     key_rules: KeyRules = (*DECODER, HeadSize(must_fill_width=True), *_LAST)
     quantizer_rules = QuantizerRules(layers_of_70b=80)
 
