@@ -40,7 +40,7 @@ CASES = [
         publish=with_mxfp4_experts,
         warnings={"already quantized": "a budget may give the experts another type"},
         draws={
-            "rope": [*ROPES[:2], *ROPES[5:8:2]],
+            "rope": ROPES[1::2],
             "window": layer_types(2),
             "heads": USUAL["heads"],
             "biases": USUAL["biases"],
