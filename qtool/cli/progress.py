@@ -13,8 +13,8 @@ from qtool.cli.output import Printer, elided, printable
 _PATIENCE_SECONDS = 0.5
 #: With NumPy's kernels, so many bytes of GGUF's blocks take several seconds to encode.
 _LONG_JOB_BYTES = 16 << 20
-#: The characters that the bar and the figures need, with and without sizes and speed.
-_ROOM_WITH_BYTES, _ROOM_WITHOUT = 48, 24
+#: Widths in characters. The figures are the share that is done, the speed and the time left.
+_FIGURES, _SIZES, _LEAST_BAR, _WIDEST_BAR, _LEAST_LABEL = 26, 16, 10, 40, 24
 
 Advance = Callable[[int], None]
 
@@ -69,11 +69,16 @@ def _progress(label: str, total: int, done: int, in_bytes: bool) -> Any:
     from rich.console import Console
 
     console = Console(file=sys.stderr)
+    room = console.width - _FIGURES
+    label = elided(printable(label), max(room - _LEAST_BAR, _LEAST_LABEL))
+    shows_sizes = in_bytes and room - len(label) >= _SIZES + _LEAST_BAR
+    room -= len(label) + _SIZES * shows_sizes
     display = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
+        progress.BarColumn(min(max(room, 1), _WIDEST_BAR)),
         progress.TaskProgressColumn(),
-        *(progress.DownloadColumn(), progress.TransferSpeedColumn()) * in_bytes,
+        *[progress.DownloadColumn()] * shows_sizes,
+        *[progress.TransferSpeedColumn()] * in_bytes,
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,
@@ -81,6 +86,5 @@ def _progress(label: str, total: int, done: int, in_bytes: bool) -> Any:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    room = max(console.width - (_ROOM_WITH_BYTES if in_bytes else _ROOM_WITHOUT), 24)
-    display.add_task(elided(printable(label), room), total=total, completed=done)
+    display.add_task(label, total=total, completed=done)
     return display

@@ -111,8 +111,8 @@ def perform(
 TENSOR_COLUMNS = (
     Column("name", wrap=True),
     Column("type"),
-    Column("shape"),
-    Column("blocks"),
+    Column("shape", spare=1),
+    Column("blocks", spare=2),
     Column("size", right=True),
 )
 

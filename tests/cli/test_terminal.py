@@ -57,7 +57,7 @@ def test_a_bar_shows_its_label_as_text_on_one_line(columns, monkeypatch):
     shown = on_screen("quantize", FLOAT, name, columns=columns, stream="stderr")
     bars = [line for line in shown if "%" in line]
     assert bars and all(len(line) <= columns for line in bars)
-    assert all(re.match(r"Writing l.*….*\[bold\]\.safetensors .*kB", line) for line in bars)
+    assert all(re.match(r"Writing l.*….*\[bold\]\.safetensors .{10} +\d+%", line) for line in bars)
 
 
 @pytest.mark.parametrize("columns", [40, 80, 120])

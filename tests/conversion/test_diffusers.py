@@ -84,13 +84,10 @@ def test_diffusers_runs_each_family(name):
     case = CASES[name]
     shapes = write_release(case)
     expected = output_of(case, "release.safetensors")
-    errors = {}
     for type, dtype, limit in (("Q8_0", "float32", 0.02), ("Q4_K_M", "bfloat16", 0.2)):
         result = run("quantize", "release.safetensors", f"{type}.gguf", "--type", type, "--json")
         assert {note["code"] for note in result.json["notes"]} <= {"fallback"}
-        errors[type] = relative_error(output_of(case, f"{type}.gguf", dtype), expected)
-        assert 0 < errors[type] < limit
-    print(name, errors)
+        assert 0 < relative_error(output_of(case, f"{type}.gguf", dtype), expected) < limit
 
     architecture, tensors = as_comfyui_loads("Q4_K_M.gguf")
     assert architecture == case.architecture

@@ -252,6 +252,12 @@ def test_what_the_loaders_would_get_wrong_is_refused():
     assert "one file" in refused(*command, "--max-shard-size", "1kB")
 
 
+def test_hunyuan_video_under_comfyuis_names_is_not_taken_for_flux():
+    shapes = {QKV: (48, 256), PROJECTION: (16, 256), "img_in.proj.weight": (256, 4, 1, 2, 2)}
+    (note,) = quantized(random_weights(shapes, prefix="model.model."))["notes"]
+    assert as_comfyui_loads("out.gguf")[0] == "hyvid" and "diffusers does not" in note["message"]
+
+
 def test_what_training_left_in_a_checkpoint_is_dropped():
     shapes = {"blocks.0.mlp.layer1.weight": (16, 256)}
     shapes["blocks.0.adaln_modulation_cross_attn.1.weight"] = (16, 256)
