@@ -7,10 +7,12 @@ import numpy as np
 from qtool.arrays import Array, whole
 from qtool.calibration.matching import match
 from qtool.calibration.reading import Entries, is_plausible, read_entries
+from qtool.calibration.rearranging import rearranged
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.side_input import open_file
 from qtool.checkpoints.sources import Sources
+from qtool.conversion.tensors import Origin
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
 from qtool.models.gguf_names import draft_prefixes
@@ -23,7 +25,8 @@ from qtool.schemes.tensor import Tensor
 class Calibration:
     """Statistics or an imatrix, refused unless they are sound and fit the model.
 
-    `tensors` are the source's, or the same model's under the names of a GGUF file.
+    `tensors` are the source's, or the same model's under the names of a GGUF file. Where they have
+    been converted otherwise, `origins` say how.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Calibration:
         given: PathName | Entries,
         source: Checkpoint,
         tensors: Mapping[str, Tensor],
+        origins: Mapping[str, Origin] | None = None,
     ) -> None:
         if isinstance(given, Entries):
             entries = given
@@ -46,7 +50,8 @@ class Calibration:
         self._notes = notes
         self._drafts = ("mtp.", *draft_prefixes(tensors))
         self._idle: dict[str, list[str]] = {}
-        for name, moments in match(entries, source, tensors).items():
+        found = _carried(entries, source, origins) if origins else match(entries, source, tensors)
+        for name, moments in found.items():
             if moments.sensitivity:
                 self._squares(name, moments.sensitivity)
             reached = self._squares(name, moments.diagonal).any(-1)
@@ -74,3 +79,19 @@ class Calibration:
                 f" or expert{'s' * (len(missing) > 1)}, quantized plainly: {listing(missing)}"
             )
             self._notes.add("no_statistics", "warning", message)
+
+
+def _carried(
+    entries: Entries, source: Checkpoint, origins: Mapping[str, Origin]
+) -> dict[str, Moments]:
+    """The statistics of the source's tensors, taken through the steps that convert those."""
+    stored = {tensor.name: tensor for origin in origins.values() for tensor in origin.sources}
+    measured, carried = match(entries, source, stored), {}
+    for name, (rule, sources) in origins.items():
+        statistics = [measured.get(tensor.name) for tensor in sources]
+        if name == rule.targets[0] and any(statistics):
+            if rule.steps:
+                statistics = rearranged(rule.steps, [each.shape for each in sources], statistics)
+            pairs = zip(rule.targets, statistics, strict=True)
+            carried |= {target: moments for target, moments in pairs if moments}
+    return carried

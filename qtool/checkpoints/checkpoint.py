@@ -55,6 +55,8 @@ class Checkpoint:
     faults: list[Finding] = field(default_factory=list)
     #: Files in its folder that could have been taken for the model just as well.
     rivals: list[Location] = field(default_factory=list)
+    #: Whether it is an MLX folder whose tensors have been given transformers' names and shapes.
+    is_restored: bool = False
 
     @property
     def side_files(self) -> SideFiles | None:

@@ -24,13 +24,13 @@ destination_options = common.together(
 layout_option = click.option(
     "--layout",
     metavar="NAME",
-    help="How codes are stored: qtool, compressed-tensors, block-fp8 or comfyui.",
+    help="How codes are stored: qtool, compressed-tensors, block-fp8, mlx or comfyui.",
 )
 
 activations_option = click.option(
     "--activations",
     metavar="T",
-    help="Have compressed-tensors' loaders quantize activations too: fp8 or int8.",
+    help="Have compressed-tensors' loaders quantize activations too: fp8, int8 or nvfp4.",
 )
 
 gguf_options = common.together(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from qtool.calibration import statistics
+from qtool.checkpoints.mlx_names import in_transformers
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.destination import parse_destination
 from qtool.checkpoints.writing.guards import STATISTICS
@@ -45,7 +46,7 @@ def calibrate(
         if destination.kind == "folder" or destination.container != statistics.CONTAINER:
             raise QtoolError("usage", "statistics go in a .safetensors file", destination.label)
         passage = None if text is None else TextFile(run.sources, text)
-        source = run.open(src)
+        source = in_transformers(run.open(src)).checkpoint
         file = OutputFile(destination, STATISTICS, run.sources)
         with opened_model(source, device, run.scheduler.threads) as model:
             from qtool.runtimes.measuring.calibration_run import CalibrationRun

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from qtool.arrays import Array
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.mlx_names import comparable
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.sources import Source
 from qtool.commands.run import Run
@@ -146,7 +147,7 @@ def _opened(
             unwanted: dict[str, Array] = {}
             for tensor in opened[side].tensors.values():
                 tensor.stored = unwanted  # only values are compared, whatever they are stored as
-    return opened[0], opened[1]
+    return comparable(opened[0], opened[1]), comparable(opened[1], opened[0])
 
 
 def _examined(run: Run, pairs: list[Pair], everything: list[Pair], method: Method) -> Examined:

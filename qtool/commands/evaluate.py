@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.mlx_names import comparable, in_transformers
 from qtool.checkpoints.reading.source import PathName
 from qtool.checkpoints.writing.guards import MARKDOWN, SVG
 from qtool.checkpoints.writing.output_file import OutputFile
@@ -81,7 +82,8 @@ def evaluate(
     with Run(threads, allow=allow) as run:
         run.sources.use_base(base, reference, *paths)
         passage = TextFile(run.sources, text)
-        original, others = run.open(reference), [run.open(path) for path in paths]
+        original = in_transformers(run.open(reference)).checkpoint
+        others = [comparable(run.open(path), original) for path in paths]
         _require_fitting_options(original, others, gates, runtime)
         reports = [
             (OutputFile(path, kind, run.sources, option), render)

@@ -166,10 +166,10 @@ def _tune_options(run: Run, tune: bool, **given: Any) -> "TuneOptions | None":
 
 def _matched(run: Run, output: Output, path: PathName) -> "Calibration":
     """The statistics of `--calibration`, under the names that the tensors have in the output."""
-    from qtool.calibration.loading import Calibration  # which few runs need
+    from qtool.planning.statistics import matched  # which few runs need
 
     model = output.models[0]
     if model.prefix:
         message = "--calibration is for one language model, and this is a pipeline"
         raise QtoolError("usage", message, output.source.label)
-    return Calibration(run.sources, run.notes, path, model.source, model.tensors)
+    return matched(run, model, path)

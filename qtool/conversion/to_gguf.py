@@ -48,7 +48,7 @@ def to_gguf(source: ModelFolder, edits: Mapping[str, str], vision: bool = True) 
             "folder with its config.json and tokenizer, or a diffusion model of one of these "
             f"families: {FAMILY_TITLES}",
         )
-    model, tensors = _model_and_tensors(source)
+    model, tensors = model_and_tensors(source)
     audit = audit_checkpoint(model, tensors)
     converted = convert_tensors(model, tensors)
     findings = converted.findings
@@ -112,7 +112,7 @@ def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Conve
     return Converted(header.keys, made, names, exact_blocks, origins=origins, findings=findings)
 
 
-def _model_and_tensors(source: ModelFolder) -> tuple[Architecture, dict[str, Tensor]]:
+def model_and_tensors(source: ModelFolder) -> tuple[Architecture, dict[str, Tensor]]:
     """The model, and its tensors by standard name, with a head only if it is not the embedding."""
     config = source.config
     if lora := [name for name in source.tensors if _UNMERGED_LORA.search(name)]:

@@ -110,5 +110,3 @@ def _excuse_other_forms(audit: Audit, model: Architecture, folder: FolderDescrip
     if sum(prod(shapes[name]) for name in absent) == sum(folder.tensors[n].size for n in stored):
         audit.absent = [name for name in audit.absent if name not in absent]
         audit.left_over = [name for name in audit.left_over if name not in stored]
-    if folder.is_mlx:
-        audit.excuse_order_of_axes()

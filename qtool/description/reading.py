@@ -8,6 +8,7 @@ from functools import cached_property
 
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.checkpoints.dense_layers import with_dense_layers
+from qtool.checkpoints.mlx_names import in_transformers
 from qtool.checkpoints.reading.projectors import projector_of
 from qtool.conversion import tokenizers
 from qtool.conversion.tokenizers import TokenizerDescription
@@ -35,8 +36,6 @@ class FolderDescription:
     config: Json
     tensors: Mapping[str, Tensor]
     files: SideFiles | None
-    #: MLX orders the axes of a convolution in its own way.
-    is_mlx: bool = False
 
     @cached_property
     def model(self) -> Architecture | None:
@@ -139,6 +138,7 @@ Description = FolderDescription | GgufDescription
 
 def description_of(checkpoint: Checkpoint, with_projector: bool = False) -> Description:
     """For a checkpoint that `may_be_a_model`."""
+    checkpoint = in_transformers(checkpoint, like={}).checkpoint
     tensors = dict(with_dense_layers(checkpoint))
     if checkpoint.container == "gguf" and len(checkpoint.files) == 1:
         file = GgufDescription(checkpoint.files[0].facts.keys(), tensors, checkpoint.label)
@@ -148,8 +148,7 @@ def description_of(checkpoint: Checkpoint, with_projector: bool = False) -> Desc
                 keys = beside.files[0].facts.keys()
                 file.projector = GgufDescription(keys, beside.tensors, beside.label)
         return file
-    is_mlx = checkpoint.metadata.get("format") == "mlx"
-    return FolderDescription(checkpoint.config, tensors, checkpoint.side_files, is_mlx)
+    return FolderDescription(checkpoint.config, tensors, checkpoint.side_files)
 
 
 def is_excerpt(description: Description) -> bool:

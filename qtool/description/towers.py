@@ -29,8 +29,6 @@ def _folder_faults(folder: FolderDescription) -> Iterator[Finding]:
         yield Finding("vision", "note", "config.json declares a vision tower, which is not stored")
         return
     audit = audit_tower(folder.tower, by_standard_name(folder.model, folder.tensors))
-    if folder.is_mlx:
-        audit.excuse_order_of_axes()
     left_over, audit.left_over = audit.left_over, []
     yield from audit.findings()
     audit.absent, audit.misshapen, audit.left_over = [], [], left_over

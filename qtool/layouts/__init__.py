@@ -88,7 +88,7 @@ LAYOUTS = (
         endings=("__nf4", "__fp4", "quant_map", "absmax", "SCB"),
     ),
     Layout("gpt_oss", ("mxfp4",), endings=("_blocks", ".blocks")),
-    Layout("mlx", endings=("scales", "biases")),
+    Layout("mlx", endings=("scales", "biases"), written="mlx"),
     Layout("quanto", ("quanto",), ("quanto_qmap.json",), endings=("._data", "._scale", "._shift")),
     Layout("torchao", ("torchao",), metadata=("tensor_names",), endings=("_qdata",)),
     Layout("handmade", containers=("safetensors", "npz", "pytorch", "npy", "raw")),

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qtool.arrays import Array
 from qtool.errors import Finding
 from qtool.jsontext import Json
+from qtool.kernels.operands import Shape
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
@@ -24,6 +25,8 @@ class WriteTarget:
     container: str
     is_folder: bool  # whether the destination has room for a config
     activations: str | None = None  # `--activations`
+    #: From `--calibration`, by a matrix's name: the largest magnitude among its inputs.
+    input_peaks: Mapping[str, float] = field(default_factory=dict)
     keeps_codes: bool = False  # whether quantized tensors must keep their codes and scales
 
 
@@ -56,6 +59,10 @@ class LayoutDescription(NamedTuple):
     config_dtype: str | None = None
     #: An error among them is a refusal, unless its code is allowed.
     findings: Sequence[Finding] = ()
+    #: Other entries for `config.json`.
+    more_config: Json | None = None
+    #: What they are all added to, if not to the source's config.
+    base_config: Json | None = None
 
 
 class Writer(ABC):
@@ -88,6 +95,14 @@ class Writer(ABC):
     def with_defaults(self, given: Settings) -> Settings:
         """The user's settings over this layout's own, refused if it can never hold them."""
         return given
+
+    def usual_blocks(self, shape: Shape) -> Shape | None:
+        """The blocks of a tensor whose settings name none, if not those of its type."""
+        return None
+
+    def tensor_scale(self, tensor: Tensor) -> Array | None:
+        """nvfp4's factor for a whole tensor, unless that may be fitted to the tensor alone."""
+        return None
 
     def declines(self, tensor: Tensor, settings: Settings, recipe: Recipe) -> str | None:
         """Why this tensor must stay float, as in "its loaders take only linear layers"."""

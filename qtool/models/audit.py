@@ -30,14 +30,6 @@ class Audit:
     #: Those that are left over, but without which the model is whole, by the reason.
     spare: dict[Spare, list[str]] = field(default_factory=dict)
 
-    def excuse_order_of_axes(self) -> None:
-        """MLX orders the axes of a convolution in its own way."""
-        self.misshapen = [
-            each
-            for each in self.misshapen
-            if len(each.shape) < 3 or sorted(each.shape) != sorted(each.expected)
-        ]
-
     def findings(self) -> list[Finding]:
         """Each kind of fault, as an error."""
         messages = []

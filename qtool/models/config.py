@@ -11,6 +11,9 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization
 _TELLING_KEYS = ("quant_method", "quant_algo", "bits", "w_bit", "qformat_weight")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MAX_DEPTH = 4
+#: transformers skips a `quant_method` that it does not know, and makes up the weights that it then
+#: misses. But it stops if this entry names no safetensors file, and shows the text.
+STOP_FOR_TRANSFORMERS = {"transformers_weights": "layout qtool; run `qtool dequantize` first"}
 
 
 def _sections(config: Json, depth: int = 0) -> Iterator[Json]:
@@ -80,6 +83,8 @@ def rewritten(config: Json, quantization: Json | None, dtype: str | None = None)
             del section["expert_dtype"]
         if dtype:
             section.update({key: dtype for key in _DTYPE_KEYS if key in section})
+    for key, _ in [entry for entry in STOP_FOR_TRANSFORMERS.items() if entry in config.items()]:
+        del config[key]
     if dtype and not any(key in config for key in _DTYPE_KEYS):
         config["dtype"] = dtype
     if quantization:

@@ -62,15 +62,18 @@ class PlanBuilder:
 
     def _complete(self, shape: Shape, given: Settings) -> tuple[Settings, Recipe]:
         settings = self._writer.with_defaults(given)
-        return settings, recipe_for(shape, settings)
+        return settings, recipe_for(shape, settings, self._writer.usual_blocks(shape))
 
     def recipe(self, tensor: Tensor, given: Settings) -> Recipe | Declined:
         """How the tensor would be encoded, given settings that name no float type."""
         if given.type == "bool":
             raise QtoolError("usage", "quantize does not make booleans; see `qtool elementwise`")
         settings, recipe = self._completed(tensor.shape, given)
-        reason = self._writer.declines(tensor, settings, recipe)
-        return Declined(reason) if reason else recipe
+        if reason := self._writer.declines(tensor, settings, recipe):
+            return Declined(reason)
+        if recipe.qtype.name == "nvfp4":
+            return replace(recipe, tensor_scale=self._writer.tensor_scale(tensor))
+        return recipe
 
     def float_type(self, tensor: Tensor) -> str:
         """The dtype of a tensor that is left float."""

@@ -24,7 +24,8 @@ def note_declined(builders: Sequence[PlanBuilder], label: str, notes: Notes) -> 
         if not any(builder.plan.tallies for builder in builders):
             layout = builders[0].model.writer.name
             message = f"layout {layout} can quantize nothing here; {message}"
-            raise QtoolError("nothing_to_do", f"{message}; layout qtool takes any tensor", label)
+            advice = "layout qtool takes any tensor, but only qtool reads it"
+            raise QtoolError("nothing_to_do", f"{message}; {advice}", label)
         notes.add("left_float", "note", message)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from qtool.checkpoints.checkpoint import Checkpoint
+from qtool.checkpoints.mlx_names import InTransformers, in_transformers
 from qtool.checkpoints.reading.pipelines import models_of
 from qtool.checkpoints.writing.commit import commit
 from qtool.checkpoints.writing.destination import Destination
@@ -13,6 +14,7 @@ from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.planning.builder import PlanBuilder
 from qtool.planning.checking import description_faults
 from qtool.planning.context import Context
+from qtool.planning.mlx import into_mlx
 from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
 from qtool.planning.restoring import as_folder, is_gguf_model
@@ -75,6 +77,7 @@ def prepare_output(
         message = "workers each write a file of their own, so --cluster needs several: "
         message += "name a folder, or split a GGUF file with --max-shard-size"
         raise QtoolError("usage", message, destination.label)
+    source, mlx_names, findings = _with_usual_names(source, destination, options)
     sources = models_of(source)
     if "" not in sources and destination.kind != "folder":
         if destination.is_gguf:
@@ -98,12 +101,28 @@ def prepare_output(
             as_it_is(each, destination.within(prefix), options, prefix)
             for prefix, each in sources.items()
         ]
+    if models[0].writer.name == "mlx":
+        models = list(map(into_mlx, models))
+    elif mlx_names and not destination.is_gguf:
+        models[0].source_names = mlx_names
+    models[0].findings += findings
     options.flags.require_only([*models[0].writer.takes, *more_flags], models[0].writer.name)
     models[0].findings += description_faults(models[0])
     run.notes.enforce(
         _errors(f for each in (*models, *towers) for f in each.findings), source.label
     )
     return Output(source, destination, models, towers)
+
+
+def _with_usual_names(
+    source: Checkpoint, destination: Destination, options: OutputOptions
+) -> InTransformers:
+    """An MLX model gets transformers' names, unless it stays one or goes into a single file."""
+    layout = str(options.layout or "").strip().lower()
+    stays = layout == "mlx" or (options.keeps_codes and not layout)
+    if destination.is_gguf or (destination.kind == "folder" and not stays):
+        return in_transformers(source)
+    return InTransformers(source, {}, [])
 
 
 def write(

@@ -12,6 +12,7 @@ from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError
 from qtool.planning.context import Context
 from qtool.planning.model import PreparedModel
+from qtool.planning.statistics import matched
 from qtool.runtimes.opening import opened_model
 from qtool.runtimes.text import LEAST_CALIBRATION_TOKENS, Text, TextFile
 from qtool.scheduler import doing
@@ -66,7 +67,7 @@ class Tuning:
         file = statistics.gathered(
             measured, stored, {"tokens": inputs.tokens}, run.scheduler.threads
         )
-        return Calibration(run.sources, run.notes, entries_of(file), model.source, model.tensors)
+        return matched(run, model, entries_of(file))
 
     def tuned(self, recipes: Mapping[str, Recipe]) -> "Tuned":
         from qtool.runtimes.tuning.tuner import Tuner

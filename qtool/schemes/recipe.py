@@ -27,6 +27,7 @@ class Recipe:
     fits_zero_point: bool = False
     scale: Array | None = None  # given, so not fitted
     zero_point: Array | None = None  # given, or the midpoint of a symmetric unsigned type
+    tensor_scale: Array | None = None  # nvfp4's factor for the whole tensor, if that is given
     negative: bool = False  # whether a fitted scale may be negative
     saturate: bool = True
     #: Whether NaN and infinity are encoded as best they can be, and not refused.

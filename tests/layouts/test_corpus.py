@@ -33,6 +33,8 @@ def steps(array):
 def assert_conforms(case, tmp_path):
     source = case["root"] / case["input"]
     out = tmp_path / ("out" if source.is_dir() else "out.safetensors")
+    if case["name"] == "mlx-moe":  # a folder would get transformers' names
+        out = tmp_path / "out.safetensors"
     assert "warning" not in run("dequantize", source, out, "--dtype", case["dtype"]).err
     listed = run("inspect", source, "--json").json["tensors"]
     actual, expected = read_safetensors(out), read_safetensors(case["root"] / case["expected"])
@@ -88,3 +90,13 @@ def test_transformers_loads_the_dequantized_folder(name, tmp_path):
     )
     assert not any(report.values()), report
     assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", [each for each in corpus_cases("layouts") if "mlx-" in each.id])
+def test_transformers_loads_a_dequantized_mlx_folder(case, tmp_path):
+    run("dequantize", case["root"] / case["input"], tmp_path / "out")
+    loader = pytest.importorskip("transformers").AutoModelForCausalLM
+    _, report = loader.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values()), report

@@ -128,11 +128,12 @@ class Plan:
 
     def _config(self, description: LayoutDescription) -> dict[str, Json]:
         """The new `config.json`; nothing if the old one is still true, or there is none."""
-        quantization = description.quantization_config
-        if not quantization and (self.keeps_layout or not self.source.has_config):
+        quantization, base = description.quantization_config, description.base_config
+        if not (quantization or base) and (self.keeps_layout or not self.source.has_config):
             return {}
         dtype = description.config_dtype or self.config_dtype
-        return {"config.json": rewritten(self.source.config, quantization, dtype)}
+        config = rewritten(base or self.source.config, quantization, dtype)
+        return {"config.json": config | (description.more_config or {})}
 
     def _side_configs(self) -> dict[str, Json]:
         """Other files that describe the model stay, less what they say of a layout that is gone."""

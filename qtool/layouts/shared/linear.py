@@ -40,7 +40,8 @@ class LinearWriter(Writer):
         #: The dtype in which the layout stores scales.
         self.scale_dtype = "float32"
         if target.container != "safetensors":
-            raise self.refusal(f"is for safetensors, not .{target.container}; use --layout qtool")
+            advice = "end DST with .safetensors, or with / for a folder"
+            raise self.refusal(f"is for safetensors, not .{target.container}; {advice}")
 
     def refusal(self, predicate: str) -> QtoolError:
         return QtoolError("unsupported", f"layout {self.name} {predicate}")
@@ -76,7 +77,7 @@ class LinearWriter(Writer):
 
     def with_defaults(self, given: Settings) -> Settings:
         type = given.type or "int8"
-        self._require_type(type, "choose one of those, or --layout qtool")
+        self._require_type(type, "choose one of those")
         if given.scale_dtype not in (None, self.scale_dtype):
             raise self.refusal(f"stores these scales as {self.scale_dtype}; omit --scale-dtype")
         return given if TYPES[type].scale_format else replace(given, scale_dtype=self.scale_dtype)
@@ -110,7 +111,7 @@ class LinearWriter(Writer):
             raise QtoolError(
                 "inexact",
                 f"layout {self.name} stores scales as {self.scale_dtype}, which would round these "
-                f"{scale.dtype} ones; have them fitted anew, or use --layout qtool",
+                f"{scale.dtype} ones; have them fitted anew, with `qtool quantize`",
             )
         return exactly(scale, self.scale_dtype)
 

@@ -59,8 +59,8 @@ class Fitter:
 
     __slots__ = (
         "_fitted_runs",
+        "_known_tensor_scale",
         "_spools",
-        "_tensor_peak",
         "fits_while_encoding",
         "grid",
         "has_huge_values",
@@ -84,8 +84,8 @@ class Fitter:
             role: Spool(prod(shape) * CARRIERS[dtype].itemsize)
             for role, (shape, dtype) in self._parameter_forms().items()
         }
-        #: nvfp4 alone needs the tensor's largest magnitude. It is None until that is known.
-        self._tensor_peak = None if "tensor_scale" in self._spools else 0.0
+        #: nvfp4 alone has a scale for the whole tensor. It is None until that is known.
+        self._known_tensor_scale = None if "tensor_scale" in self._spools else np.float32(1)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Fitter, (self.source, self.recipe)
@@ -138,7 +138,7 @@ class Fitter:
 
     def can_fit(self, box: Box) -> bool:
         """Whether `fit` takes the box: it must be whole blocks, in one run of the grid."""
-        if not self.fits_while_encoding or self._tensor_peak is None:
+        if not self.fits_while_encoding or self._known_tensor_scale is None:
             return False
         blocks, _ = touched(box, self.recipe.block_shape)
         last_block = tuple([slice(part.stop - 1, part.stop) for part in blocks])
@@ -157,13 +157,13 @@ class Fitter:
 
     def _passes(self, fits_while_encoding: bool) -> Iterator[Task]:
         shape, blocks = self.source.shape, self.recipe.block_shape
-        if self._tensor_peak is None:
+        if self._known_tensor_scale is None:
             found: list[BlockRanges] = []
-            for box in pieces(shape):
+            for box in () if self.recipe.tensor_scale else pieces(shape):
                 _, blocking = touched(box, one_block(shape))
                 work = partial(self._ranges, box, blocking)
                 yield Task(work, done=found.append, size=prod(extent(box)))
-            yield Task(partial(self._set_tensor_peak, found), late=True)
+            yield Task(partial(self._set_tensor_scale, found), late=True)
             yield BARRIER
         if fits_while_encoding:
             return
@@ -265,15 +265,17 @@ class Fitter:
             if needed.max() > _LARGEST_FLOAT16:
                 raise float16_scale_error(peak, recipe.qtype.name, "use --scale-dtype float32")
 
-    def _set_tensor_peak(self, found: list[BlockRanges]) -> None:
-        self._tensor_peak = max(
-            (max(-each.low.item(), each.high.item()) for each in found), default=0.0
-        )
+    def _set_tensor_scale(self, found: list[BlockRanges]) -> None:
+        if given := self.recipe.tensor_scale:
+            self._known_tensor_scale = np.float32(given.load().item())
+        else:
+            peak = max((max(-each.low.item(), each.high.item()) for each in found), default=0.0)
+            self._known_tensor_scale = nvfp4_tensor_scale(peak)
         self._spools["tensor_scale"].write(0, np.asarray(self._tensor_scale))
 
     @property
     def _tensor_scale(self) -> np.float32:
-        return nvfp4_tensor_scale(self._tensor_peak or 0.0)
+        return self._known_tensor_scale or np.float32(1)
 
     def _candidates(self, low: Data, high: Data) -> Iterator[FittedScales]:
         return mse.candidates(low, high, self.recipe, self._tensor_scale)
@@ -293,7 +295,7 @@ class Fitter:
         return np.full(fit.scale.shape, midpoint.load().item(), np.int32) if midpoint else None
 
     def _scaling(self, blocking: Blocking, fit: FittedScales) -> Scaling:
-        scale = np.asarray(fit.scale * self._tensor_scale) if self._tensor_peak else fit.scale
+        scale = fit.scale if self._tensor_scale == 1 else np.asarray(fit.scale * self._tensor_scale)
         zero_point = self._midpoint(fit) if fit.zero_point is None else fit.zero_point
         return Scaling(blocking, scale, zero_point)
 

@@ -124,6 +124,7 @@ def test_smollm2(transformers, tmp_path, type):
         f"{CT} --type fp8 --block-shape 96,96",
         f"{CT} --type mxfp4",
         f"{CT} --type mxfp8",
+        f"{CT} --type nvfp4",
         f"{CT} --rules {json.dumps(MIXED, separators=',:')}",
         "block-fp8",
         "block-fp8 --block-shape 64,32 --exclude *.o_proj.*",
@@ -192,6 +193,7 @@ def test_tied_head_of_another_name(transformers, tmp_path):
         f'{CT} --rules {{"*.experts.*":{{"type":"int4"}},"*":{{"type":"fp8"}}}}',
         "block-fp8",
         f"{CT} --type mxfp4",
+        f"{CT} --type nvfp4",
     ],
 )
 def test_mixture_of_experts(transformers, tmp_path, type, options):
@@ -199,6 +201,16 @@ def test_mixture_of_experts(transformers, tmp_path, type, options):
     experts = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 2}
     source = saved(transformers, tmp_path / "in", type, **SMALL, **sizes, **experts)
     assert_loads(transformers, quantized(source, tmp_path, *options.split()))
+
+
+@pytest.mark.parametrize("type", ["mxfp4", "nvfp4"])
+def test_four_bit_floats_in_a_float16_model(transformers, tmp_path, type):
+    source = saved(transformers, tmp_path / "in", "llama", "float16", **SMALL)
+    out = quantized(source, tmp_path, CT, "--type", type)
+    run("dequantize", out, f"{out}-float/")
+    auto = "AutoModelForCausalLM"
+    (_, actual), (_, expected) = (outputs(transformers, f, auto) for f in (out, f"{out}-float"))
+    assert (actual - expected).norm() < 0.01 * expected.norm()  # it decodes by way of bfloat16
 
 
 def test_stacked_experts_stay_float(transformers, tmp_path):

@@ -10,8 +10,9 @@ import sys
 
 import pytest
 
+from tests.support.calibrated_models import write_statistics
 from tests.support.float_models import decoder, model_folder
-from tests.support.helpers import ROOT, refused, run
+from tests.support.helpers import ROOT, read_safetensors, refused, run
 
 MODELS = {
     "dense": {"shapes": decoder()},
@@ -32,6 +33,10 @@ RUNS = {
     f"dense {CT} --type fp8 --block-shape 128,128": "W8A16Fp8",
     f"dense {CT} --type mxfp4": "W4A4Mxfp4",
     f"dense {CT} --type mxfp8": "W8A8Mxfp8",
+    f"dense {CT} --type nvfp4": "W4A4Fp4",
+    f"dense {CT} --activations nvfp4 --calibration": "W4A4Fp4",
+    f"experts {CT} --type nvfp4": "W4A4Fp4 W4A4Nvfp4MoEMethod",
+    f"experts {CT} --activations nvfp4 --calibration": "W4A4Fp4 W4A4Nvfp4MoEMethod",
     f"dense {CT} --activations int8": "W8A8Int8",
     f"dense {CT} --activations int8 --per-tensor": "W8A8Int8",
     f"dense {CT} --activations fp8": "W8A8Fp8",
@@ -77,6 +82,10 @@ def written(tmp_path_factory):
     for number, setting in enumerate([*RUNS, *REJECTED, *NO_KERNEL]):
         model, *options = setting.split()
         out = str(root / f"out{number}")
+        if options[-1] == "--calibration":
+            weights = read_safetensors(sources[model])
+            peaks = {name: {"input_peak": 4.0} for name in weights}
+            options.append(write_statistics(root / f"{model}.safetensors", weights, tensors=peaks))
         command = "quantize", sources[model], out, "--layout", *options, "-q"
         if setting not in RUNS:
             assert "--allow settings" in refused(*command)

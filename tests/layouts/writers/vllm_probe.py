@@ -30,6 +30,8 @@ FUSED = {
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
 BACKENDS = {"w8a8_fp8": "fp8", "w8a8_int8": "int8", "wna16": "wna16", "w8a8_mxfp8": "mxfp8"}
+BACKENDS |= {"w4a4_nvfp4": "nvfp4"}
+LINEAR_KERNELS = {"mxfp4": "w4a4_mxfp4", "mxfp8": "w8a8_mxfp8", "nvfp4": "w4a4_nvfp4"}
 
 
 class ColumnParallelLinear:
@@ -106,7 +108,7 @@ def main(folders):
         for module, kind in BACKENDS.items():
             backend = f"{moe}{module}.select_{kind}_moe_backend"
             stack.enter_context(mock.patch(backend, return_value=(WNA16MoEBackend.MARLIN, None)))
-        for kind, module in {"mxfp4": "w4a4_mxfp4", "mxfp8": "w8a8_mxfp8"}.items():
+        for kind, module in LINEAR_KERNELS.items():
             scheme = f"{ct.__package__}.schemes.compressed_tensors_{module}"
             stack.enter_context(mock.patch(f"{scheme}.init_{kind}_linear_kernel"))
         stack.enter_context(mock.patch(f"{moe}wna16.check_moe_marlin_supports_config"))

@@ -17,6 +17,7 @@ from qtool.models.roles import is_expert
 from qtool.schemes.tensor import Tensor
 
 PACKED, UNPACKED = "pack-quantized", "int-quantized"
+NVFP4 = "nvfp4-pack-quantized"
 #: The first release that packs 3, 5, 6 and 7 bits as a plain bit stream.
 _BIT_STREAM_VERSION = "0.18.0"
 
@@ -50,8 +51,14 @@ class WrittenScheme(NamedTuple):
             weights["group_size"] = self.tile[1]
         if self.format.startswith("mx"):
             weights["scale_dtype"] = "torch.uint8"
+        elif self.format == NVFP4:
+            weights["scale_dtype"] = "torch.float8_e4m3fn"
         group = {"targets": targets, "format": self.format, "weights": weights}
-        if self.activations:
+        if self.activations and self.format == NVFP4:
+            # Each group's scale is found as the model runs, under the stored global one.
+            local = {"dynamic": "local", "observer": "static_minmax"}
+            group["input_activations"] = weights | local
+        elif self.activations:
             per_token = {"symmetric": True, "strategy": "token", "dynamic": True}
             group["input_activations"] = {"num_bits": 8, "type": self.type} | per_token
         return group

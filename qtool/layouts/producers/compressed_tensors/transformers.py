@@ -39,6 +39,7 @@ class TransformersLoader:
 
     def __init__(self, model: WriteTarget) -> None:
         self.trips_over_packed = model_types.touches_weights(model.config)
+        self._dtype = model.dtype
         self._is_seq2seq = model.config.get("is_encoder_decoder") is True or any(
             ".EncDecAttention." in name or ".encoder_attn." in name for name in model.tensors
         )
@@ -60,7 +61,7 @@ class TransformersLoader:
     def decodes_at_once(self, schemes: Mapping[str, WrittenScheme]) -> bool:
         """Whether the config must say `dequantize: true`, and can."""
         too_late = self._is_seq2seq or self._is_multimodal or self._trips(schemes)
-        return too_late and not _is_mixed(schemes)
+        return (too_late or self._misdecodes(schemes)) and not _is_mixed(schemes)
 
     def trouble(self, schemes: Mapping[str, WrittenScheme]) -> str | None:
         """Why transformers may fail on these schemes. A model that never generates is refused."""
@@ -84,12 +85,19 @@ class TransformersLoader:
                 "for this architecture, transformers may stop at packed layers among others, with "
                 f"\"no attribute 'weight'\"; {advice}"
             )
+        if self._misdecodes(schemes):
+            return f"transformers decodes 4-bit floats in a mix to bfloat16 only; {advice}"
         if self._is_multimodal and any(map(_ENCODER_NAME.search, schemes)):
             return (
                 "transformers will fail to generate from images or sound until the model has been "
                 f"called once; {advice}, or --exclude their encoder and its projector"
             )
         return None
+
+    def _misdecodes(self, schemes: Mapping[str, WrittenScheme]) -> bool:
+        """At the first call, 4-bit floats become bfloat16 whatever the model's dtype."""
+        dense = [scheme for layer, scheme in schemes.items() if not is_expert(layer)]
+        return self._dtype != "bfloat16" and any((s.type, s.bits) == ("float", 4) for s in dense)
 
     def _trips(self, schemes: Mapping[str, WrittenScheme]) -> bool:
         return self.trips_over_packed and any(PACKED in s.format for s in schemes.values())

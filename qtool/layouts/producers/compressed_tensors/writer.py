@@ -11,8 +11,9 @@ from qtool.arrays import Array, InMemory, Mapped, Packed, broadcast, reinterpret
 from qtool.errors import Finding, QtoolError, listing
 from qtool.kernels.dtypes import E4M3, OUTPUT_FLOATS
 from qtool.kernels.operands import Shape
-from qtool.layouts.producers.compressed_tensors import vllm
+from qtool.layouts.producers.compressed_tensors import nvfp4, vllm
 from qtool.layouts.producers.compressed_tensors.description import (
+    NVFP4,
     PACKED,
     UNPACKED,
     WrittenScheme,
@@ -29,17 +30,21 @@ from qtool.schemes.settings import Settings, choice
 from qtool.schemes.tensor import Tensor
 from qtool.schemes.types import TYPES, QType
 
-_MX_FORMATS = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
-#: For each kind of activations, the type of the weights that go with it, and their blocks in words.
-_ACTIVATIONS = {"fp8": (E4M3, "a tensor, row or tile"), "int8": ("int8", "a tensor or row")}
+_MICROSCALED = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized", "nvfp4": NVFP4}
+#: For each kind of activations, the type of the weights that go with it, and what else they need.
+_ACTIVATIONS = {
+    "fp8": (E4M3, "with a scale for a tensor, row or tile"),
+    "int8": ("int8", "with a scale for a tensor or row, no zero point, and not in experts"),
+    "nvfp4": ("nvfp4", "whose inputs `qtool calibrate` has measured"),
+}
 
 
 class CompressedTensorsWriter(ConfiguredWriter):
     """A tensor's form is its `WrittenScheme`."""
 
     name = "compressed-tensors"
-    types = (*(t.name for t in TYPES.values() if t.is_integer and t.bits <= 8), E4M3, *_MX_FORMATS)
-    types_in_words = "integers of 2 to 8 bits, float8_e4m3fn, mxfp4 and mxfp8"
+    types = (*(t.name for t in TYPES.values() if t.is_integer and t.bits <= 8), E4M3, *_MICROSCALED)
+    types_in_words = "integers of 2 to 8 bits, float8_e4m3fn, mxfp4, mxfp8 and nvfp4"
     takes = ("activations",)
 
     def __init__(self, target: WriteTarget) -> None:
@@ -50,6 +55,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
             raise self.refusal("declares activations in config.json; end DST with / for a folder")
         self._usual_type = _ACTIVATIONS[self._activations or "int8"][0]
         self._loader = TransformersLoader(target)
+        self._global_scales = nvfp4.GlobalScales(target)
         # Loaders cast the scales to the model's dtype, so the two are one.
         self.scale_dtype = self._lossless_dtype() if target.keeps_codes else target.dtype
 
@@ -63,7 +69,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
 
     def _lossless_dtype(self) -> str:
         """A dtype in which loading the model rounds neither its scales nor its floats."""
-        scales = [scaled.scale for _, scaled in self._quantized_in_source()]
+        scales = [each.scale for type, each in self._quantized_in_source() if type != "nvfp4"]
         floats = {t.type for t in self.target.tensors.values() if t.type in OUTPUT_FLOATS}
         narrow = [dtype for dtype in ("float16", "bfloat16") if floats <= {dtype}]
         choices = (self.target.dtype, *narrow, "float32")
@@ -96,15 +102,20 @@ class CompressedTensorsWriter(ConfiguredWriter):
             raise self.refusal("has a scale for each row, or for groups along it; omit --axis")
         return given
 
+    def tensor_scale(self, tensor: Tensor) -> Array:
+        return self._global_scales.to_fit_with(tensor.name)
+
     def misfit(
         self, type: str, shape: Shape, blocks: Shape, settings: Settings | None
     ) -> str | None:
-        size = 32 if type in _MX_FORMATS else blocks[1]
-        if blocks[0] == 1 and shape[1] % size:
+        size = TYPES[type].blocks if type in _MICROSCALED else blocks[1]
+        if blocks[0] == 1 and isinstance(size, int) and shape[1] % size:
             return f"loaders need rows that divide into whole groups of {size}"
         return None
 
     def layer(self, tensor: Tensor, scaled: Scaled, settings: Settings | None) -> StoredLayer:
+        if tensor.type == "nvfp4":
+            return self._nvfp4_layer(tensor, scaled, is_kept=settings is None)
         qtype, zero_point = TYPES[tensor.type], stored_zero_point(scaled)
         unsigned = qtype.element.startswith("u")
         if zero_point is None and unsigned:
@@ -133,6 +144,15 @@ class CompressedTensorsWriter(ConfiguredWriter):
             parts["weight_zero_point"] = reshape(_signed(zero_point, qtype.bits), grid)
         return StoredLayer(parts, scheme)
 
+    def _nvfp4_layer(self, tensor: Tensor, scaled: Scaled, is_kept: bool) -> StoredLayer:
+        parts: dict[str, Array] = {"weight_packed": Packed(scaled.codes, 4)}
+        parts |= self._global_scales.kept(tensor) if is_kept else nvfp4.stored_scales(tensor)
+        if self._activations == "nvfp4" and (scale := self._global_scales.of_inputs(tensor.name)):
+            parts["input_global_scale"] = scale
+        rounds_inputs = "input_global_scale" in parts
+        scheme = WrittenScheme(NVFP4, "float", 4, True, "tensor_group", (1, 16), rounds_inputs)
+        return StoredLayer(parts, scheme)
+
     def _tile(self, qtype: QType, scaled: Scaled, settings: Settings | None) -> Shape | None:
         """The group or tile that the config is to name; None for a scale per row or per tensor.
 
@@ -156,7 +176,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         else:
             strategy = "channel" if scaled.block_shape[0] == 1 else "tensor"
         if not qtype.is_integer:
-            format = _MX_FORMATS.get(qtype.name, "float-quantized")
+            format = _MICROSCALED.get(qtype.name, "float-quantized")
             activations = self._activations == "fp8" and strategy != "group"
             return WrittenScheme(
                 format, "float", qtype.bits, symmetric, strategy, tile, activations
@@ -197,9 +217,14 @@ class CompressedTensorsWriter(ConfiguredWriter):
         without = [layer for layer, scheme in schemes.items() if not scheme.activations]
         if not self._activations or (schemes and not without):
             return []
-        type, blocks = _ACTIVATIONS[self._activations]
-        rule = f"--activations {self._activations} goes with {type} weights with a scale for "
-        rule += f"{blocks}, no zero point, and not in experts" if type == "int8" else blocks
+        if self._activations == "nvfp4" and not self.target.input_peaks:
+            raise QtoolError(
+                "usage",
+                "--activations nvfp4 needs the range of each layer's inputs; give `qtool quantize` "
+                "--calibration with statistics that this release's `qtool calibrate` has made",
+            )
+        type, condition = _ACTIVATIONS[self._activations]
+        rule = f"--activations {self._activations} goes with {type} weights {condition}"
         if len(without) == len(schemes):
             raise QtoolError("usage", f"{rule}; no layer here is so")
         message = f"{rule}, so only the weights of {listing(without)} are quantized"

@@ -16,6 +16,7 @@ from qtool.kernels.operands import Shape
 from qtool.layouts.producers.handmade import owners_of
 from qtool.layouts.producers.qtool import HEADER_KEY, VERSION
 from qtool.layouts.writer import LayoutDescription, ShardContents, StoredTensor, Writer, WriteTarget
+from qtool.models.config import STOP_FOR_TRANSFORMERS
 from qtool.schemes.blocking import inferred_blocks
 from qtool.schemes.parameters import affine, stored_scale, stored_zero_point
 from qtool.schemes.settings import Settings
@@ -101,9 +102,10 @@ class QtoolWriter(Writer):
         return dict(entries)
 
     def describe(self, tensors: list[Tensor], forms: Mapping[str, str]) -> LayoutDescription:
-        """The config's entry serves only to keep a loader from taking codes for weights."""
-        is_needed = forms and self.target.has_config
-        return LayoutDescription({"quant_method": self.name} if is_needed else None)
+        """The config's entries serve only to stop a loader that does not know the layout."""
+        if not (forms and self.target.has_config):
+            return LayoutDescription()
+        return LayoutDescription({"quant_method": self.name}, more_config=STOP_FOR_TRANSFORMERS)
 
 
 def _header(tensors: list[Tensor], forms: Mapping[str, str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from qtool.schemes.blocking import in_groups
 from qtool.schemes.scaled import Scaled
 from qtool.schemes.types import TYPES
 
-_WIDTHS = (2, 3, 4, 5, 6, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
 #: The bits and the group size of each mode besides `affine`.
 FLOAT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
 _PARTS = ("weight", "scales", "biases")
@@ -111,12 +111,12 @@ def _affine_bits(module: Module, settings: Declared, group_bits: int) -> int:
     """The shapes fix only the product of the width and the group size."""
     bits, size = settings.count("bits"), settings.count("group_size")
     if declared := bool(bits or size):
-        if bits not in (None, *_WIDTHS):
+        if bits not in (None, *WIDTHS):
             raise settings.unsupported("bits", "MLX of 2 to 6 bits, and of 8")
     else:
         facts = module.facts()
         bits, size = TYPES[facts.type].bits if facts.type in TYPES else None, facts.group_size
-    options = {b: group_bits // b for b in _WIDTHS if not group_bits % b}
+    options = {b: group_bits // b for b in WIDTHS if not group_bits % b}
     fitting = [b for b, g in options.items() if (bits or b) == b and (size or g) == g]
     if (bits or size) and fitting:
         return fitting[0]
