@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qtool.arrays import InMemory
+from qtool.arrays import Cast, InMemory
 from qtool.conversion.card import card_keys
 from qtool.conversion.converted import Converted, ModelFolder
 from qtool.conversion.edits import split_type
@@ -102,6 +102,10 @@ def convert_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> Conve
     }
     converted, origins = forward_rules(model.layout, tensors)
     made |= converted
+    for name, tensor in converted.items():
+        if tensor.quantized and model.quantizer_rules.spares(name):  # so it must be floats
+            data = Cast(tensor.data, "float32")
+            made[name] = replace(tensor, data=data, type="float32", block_shape=None)
 
     def exact_blocks(name: str) -> Blocks:
         rule, sources = origins[name]

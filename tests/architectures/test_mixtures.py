@@ -85,6 +85,8 @@ def test_glm5_in_block_fp8_gets_floats_where_no_mix_quantizes(tmp_path):
     types = [File(path).types[f"blk.1.{name}.weight"] for name in names]
     assert types == ["F32", "F32", "F32", "Q8_0"]
     llama_cpp.complete(path, "the", 1, llama_cpp.NEWER)
+    files.quantize(folder, path, max_size=path.stat().st_size)
+    assert File(path).types["blk.1.attn_kv_a_mqa.weight"] == "F32"
 
 
 def test_predictions_of_deepseek_v4_beyond_its_heavy_compression(specimens):
