@@ -55,6 +55,5 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildWithZig} if PLATFORM in zig.TARGETS else {},
-    exclude_package_data={"": ["*.c", "*.h"]},
     options={"bdist_wheel": wheel},
 )
