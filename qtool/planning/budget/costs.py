@@ -3,24 +3,29 @@
 import math
 import re
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple, TypeVar
 
-from qtool.arrays import broadcast, reshape
+from qtool.arrays import Array, reshape
 from qtool.arrays.pipeline import Execute, Task
 from qtool.errors import QtoolError
-from qtool.models.roles import Role, role_of, without_expert
+from qtool.models.roles import Role, is_expert, role_of, without_expert
+from qtool.planning.budget.similar import similarity_keys
 from qtool.scheduler import Scheduler
-from qtool.schemes.fitting.cost import estimated_kls, predicted_kl
+from qtool.schemes.fitting.cost import erasing_cost, estimated_kls
 from qtool.schemes.moments import Moments
 from qtool.schemes.recipe import Recipe
-from qtool.schemes.scaled import constant
 from qtool.schemes.tensor import Tensor
+
+Value = TypeVar("Value")
 
 #: One row in so many is tried, within these bounds.
 _SAMPLED_SHARE, _FEWEST_ROWS, _MOST_ROWS = 64, 32, 128
+#: So many rows tell the signal of one expert's matrix, of which a model has thousands.
+_EXPERT_ROWS = 4
 #: Without statistics: what a given SQNR costs in a tensor of some role, against 1 in any other.
 _ROLE_IMPORTANCE = {Role.HEAD: 100.0, Role.TOKEN_EMBEDDING: 10.0}
 _IMPORTANCE = (
@@ -45,13 +50,22 @@ class Trial:
         return bool(self.moments and self.moments.sensitivity)
 
 
-def measure(scheduler: Scheduler, trials: list[Trial]) -> None:
-    """Fill in the costs: in nats if there are statistics, else in units that only rank them."""
+class _Outcome(NamedTuple):
+    costs: list[float]
+    signal: float
+
+
+def measure(scheduler: Scheduler, groups: Sequence[Sequence[Trial]]) -> None:
+    """Fill in the costs: in nats if there are statistics, else in units that only rank them.
+
+    Each group holds tensors that get their type together.
+    """
+    trials = [trial for group in groups for trial in group]
     for trial in trials:
         trial.costs = [0.0] * len(trial.recipes)
     tried = [trial for trial in trials if trial.tensor.size and any(trial.recipes)]
-    for trial, outcome in zip(tried, scheduler.spread(_try_all, tried, _values), strict=True):
-        trial.costs, trial.signal = outcome
+    keys = similarity_keys([[trial.tensor for trial in group] for group in groups])
+    _measure_sets(scheduler, _similar_sets(tried, keys))
     # Guesses are put on the scale of the predictions, if there are any.
     guesses = list(zip(tried, _importances([trial.tensor.name for trial in tried]), strict=True))
     known = [t.signal / guess for t, guess in guesses if t.predicts_kl and t.signal]
@@ -60,6 +74,38 @@ def measure(scheduler: Scheduler, trials: list[Trial]) -> None:
         if trial.signal and not trial.predicts_kl:
             factor = unit * guess / trial.signal
             trial.costs = [cost * factor for cost in trial.costs]
+
+
+def _similar_sets(trials: list[Trial], keys: Mapping[Tensor, Hashable]) -> list[list[Trial]]:
+    """Similar matrices must also have one shape, the same options, and statistics of one sort."""
+    sets = defaultdict(list)
+    for trial in trials:
+        options = [r and (r.qtype.name, r.block_shape, r.method) for r in trial.recipes]
+        has_feedback = trial.moments and bool(trial.moments.correlation)
+        kind = keys.get(trial.tensor, trial.tensor), trial.tensor.shape
+        sets[*kind, trial.predicts_kl, has_feedback, *options].append(trial)
+    return list(sets.values())
+
+
+def _measure_sets(scheduler: Scheduler, sets: list[list[Trial]]) -> None:
+    """Encode a typical matrix of each set. The others lose the same share of their own signal."""
+    with_others = [trial for similar in sets if len(similar) > 1 for trial in similar]
+    signals = scheduler.spread(partial(_each, _quick_signal), with_others, _values)
+    for trial, signal in zip(with_others, signals, strict=True):
+        trial.signal = signal
+    typical = list(map(_typical, sets))
+    outcomes = scheduler.spread(partial(_each, _try), typical, _values)
+    for similar, tried, (costs, signal) in zip(sets, typical, outcomes, strict=True):
+        tried.signal = signal
+        for trial in similar:
+            factor = trial.signal / signal if signal else 1.0
+            trial.costs = [cost * factor for cost in costs]
+
+
+def _typical(trials: list[Trial]) -> Trial:
+    """The one with the median signal, among those that have any."""
+    ranked = sorted([t for t in trials if t.signal] or trials, key=lambda trial: trial.signal)
+    return ranked[len(ranked) // 2]
 
 
 def _inputs(trial: Trial) -> int:
@@ -76,31 +122,45 @@ def _values(trial: Trial) -> int:
     return _rows(trial) * _inputs(trial) * len(trial.recipes)
 
 
-def _try_all(trials: Sequence[Trial], execute: Execute) -> list[tuple[list[float], float]]:
-    outcomes: list[tuple[list[float], float]] = []
+def _each(
+    function: Callable[[Trial], Value], trials: Sequence[Trial], execute: Execute
+) -> list[Value]:
+    found: list[Value] = []
     execute(
-        Task(partial(_try, t), outcomes.append, _values(t), t.tensor.place, _values(t))
+        Task(partial(function, t), found.append, _values(t), t.tensor.place, _values(t))
         for t in trials
     )
-    return outcomes
+    return found
 
 
-def _try(trial: Trial) -> tuple[list[float], float]:
+def _as_matrix(tensor: Tensor) -> Array:
+    return reshape(tensor.data, (1,) * (2 - len(tensor.shape)) + tensor.shape)
+
+
+def _try(trial: Trial) -> _Outcome:
     more_axes, rows = (1,) * (2 - len(trial.tensor.shape)), _rows(trial)
-    source = reshape(trial.tensor.data, more_axes + trial.tensor.shape)
     recipes = [
         replace(recipe, moments=trial.moments, block_shape=more_axes + recipe.block_shape)
         for recipe in trial.recipes
         if recipe
     ]
-    found = iter(estimated_kls(source, recipes, rows))
-    costs = [next(found) if recipe else 0.0 for recipe in trial.recipes]
-    moments = trial.moments or Moments(broadcast(constant(1), source.shape[-1:]))
-    nothing = broadcast(constant(0), source.shape)
-    signal = predicted_kl(source, nothing, replace(moments, correlation=None), rows)
-    if not all(map(math.isfinite, (*costs, signal))):
+    found = iter(estimated_kls(_as_matrix(trial.tensor), recipes, rows))
+    costs = [_finite(next(found)) if recipe else 0.0 for recipe in trial.recipes]
+    return _Outcome(costs, _signal(trial, rows))
+
+
+def _quick_signal(trial: Trial) -> float:
+    return _signal(trial, _EXPERT_ROWS if is_expert(trial.tensor.name) else _rows(trial))
+
+
+def _signal(trial: Trial, rows: int) -> float:
+    return _finite(erasing_cost(_as_matrix(trial.tensor), trial.moments, rows))
+
+
+def _finite(cost: float) -> float:
+    if not math.isfinite(cost):
         raise QtoolError("nonfinite", "it holds NaN or infinity, so no type can be chosen for it")
-    return costs, signal
+    return cost
 
 
 def _importances(names: list[str]) -> list[float]:

@@ -78,7 +78,7 @@ def _within_size(run: Context, output: Output, limit: Limit, groups: list[Group]
     require_room_for(output.destination, overhead + tensor_bytes(largest))
 
     trials = [member.trial for group in groups for member in group]
-    measure(run.scheduler, trials)
+    measure(run.scheduler, [[member.trial for member in group] for group in groups])
     _warn_if_guessing(trials, run.notes)
     lists, room = [_summed_options(group) for group in groups], allowed - overhead
     # Headers and padding depend a little on the types, so a plan may have to give some bytes back.
@@ -106,7 +106,7 @@ def _within_kl(run: Context, limit: Limit, groups: list[Group]) -> Picks:
     if not any(trial.predicts_kl for trial in trials):
         message = "--max-kl needs --calibration with a file from `qtool calibrate`"
         raise QtoolError("usage", f"{message}; an imatrix does not say which outputs matter")
-    measure(run.scheduler, trials)
+    measure(run.scheduler, [[member.trial for member in group] for group in groups])
     lists = [_summed_options(group) for group in groups]
     least = sum(min(option.cost for option in options) for options in lists)
     if least > limit.kl:

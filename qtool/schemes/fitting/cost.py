@@ -25,6 +25,9 @@ from qtool.schemes.scaled import clip_blocks
 
 #: How many matrices of a stack a sample is drawn from.
 _SAMPLED_MATRICES = 4
+#: More experts than this share their correlations, so feedback gains about as much in each. Only
+#: one of them is then encoded, since factoring its Hessian is most of the work.
+_MOST_EXPERTS_APART = 16
 
 
 class _Sample(NamedTuple):
@@ -45,6 +48,12 @@ class _Sample(NamedTuple):
             return array.values((*stack, *within)).ravel()
 
         return np.stack([row(at) for at in self.outputs.tolist()])
+
+    @np.errstate(all="ignore")
+    def signal(self, array: Array) -> float:
+        """Twice the cost of erasing the rows that these stand for, without correlations."""
+        costs = np.square(self.rows_of(array)) @ self.matrix.mean_squares()
+        return float(costs.astype(np.float64) @ self.sensitivities)
 
 
 def predicted_kl(
@@ -79,17 +88,31 @@ def _weighted_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
     return weighted
 
 
+def erasing_cost(source: Array, moments: Moments | None, rows: int) -> float:
+    """The KL divergence if all values became 0, from about `rows` rows and without correlations."""
+    moments = moments or _no_statistics(source)
+    moments.check(source.shape)
+    return sum(sample.signal(source) for sample in _samples(source.shape, moments, rows)) / 2
+
+
+def _no_statistics(source: Array) -> Moments:
+    return Moments(InMemory(np.ones(source.shape[-1], np.float32)))
+
+
 def estimated_kls(source: Array, recipes: Sequence[Recipe], rows: int = 64) -> list[float]:
     """The KL divergence that each recipe would cause, estimated by encoding about `rows` rows.
 
     The rows are read only once. The recipes must share their moments, and fit their own scales.
     """
     measured = recipes[0].moments
-    moments = measured or Moments(InMemory(np.ones(source.shape[-1], np.float32)))
+    moments = measured or _no_statistics(source)
     moments.check(source.shape)
     totals = np.zeros(len(recipes))
     rounds = {ENCODERS[r.qtype.name].rounds if r.qtype.block_type else "values" for r in recipes}
-    for sample in _samples(source.shape, moments, rows):
+    samples = list(_samples(source.shape, moments, rows))
+    if moments.correlation and prod(source.shape[:-2]) > _MOST_EXPERTS_APART and samples:
+        samples = [_standing_for_all(samples, source)]
+    for sample in samples:
         values = sample.rows_of(source)
         stored = InMemory(moments.upright(values))
         sample_moments = measured and _unstacked(sample.matrix)
@@ -102,6 +125,14 @@ def estimated_kls(source: Array, recipes: Sequence[Recipe], rows: int = 64) -> l
         feeds_back = [recipe.feeds_back for recipe in recipes]
         totals += costs * np.where(feeds_back, _share_left_by_rows(sample.matrix), 1)
     return [float(total) / 2 for total in totals]
+
+
+def _standing_for_all(samples: list[_Sample], source: Array) -> _Sample:
+    """The sample with the most signal, made to count for that of all."""
+    signals = np.array([sample.signal(source) for sample in samples])
+    best = samples[signals.argmax()]
+    factor = signals.sum() / signals.max() if 0 < signals.max() < np.inf else 1.0
+    return best._replace(sensitivities=best.sensitivities * factor)
 
 
 def _share_left_by_rows(matrix: MatrixMoments) -> float:
@@ -167,15 +198,26 @@ def _samples(shape: Shape, moments: Moments, rows: int) -> Iterator[_Sample]:
     """About `rows` rows in all, from a few matrices. Both are drawn by how much they matter."""
     all_outputs = slice(0, shape[moments.output_axis])
     stack = [matrix for _, matrix in matrices(moments, whole(shape))] if prod(shape) else []
+    drawn = _drawn_matrices(stack, all_outputs)
+    for matrix, matrix_weight in drawn:
+        sensitivity = matrix.sensitivity(all_outputs).astype(np.float64)
+        outputs, row_weights = _systematic_sample(sensitivity, max(rows // len(drawn), 1))
+        if outputs.size:
+            yield _Sample(matrix, outputs, sensitivity[outputs] * row_weights * matrix_weight)
+
+
+def _drawn_matrices(
+    stack: list[MatrixMoments], outputs: slice
+) -> list[tuple[MatrixMoments, float]]:
+    """A few of the matrices, each with the number of matrices like it that it stands for."""
+    if len(stack) == 1:
+        return [(stack[0], 1.0)]
     importance = [
-        matrix.sensitivity(all_outputs).sum(dtype=float) * matrix.mean_squares().sum(dtype=float)
+        matrix.sensitivity(outputs).sum(dtype=float) * matrix.mean_squares().sum(dtype=float)
         for matrix in stack
     ]
-    chosen, matrix_weights = _systematic_sample(np.array(importance), _SAMPLED_MATRICES)
-    for at, matrix_weight in zip(chosen, matrix_weights, strict=True):
-        sensitivity = stack[at].sensitivity(all_outputs).astype(np.float64)
-        outputs, row_weights = _systematic_sample(sensitivity, max(rows // len(chosen), 1))
-        yield _Sample(stack[at], outputs, sensitivity[outputs] * row_weights * matrix_weight)
+    chosen, weights = _systematic_sample(np.array(importance), _SAMPLED_MATRICES)
+    return [(stack[at], weight) for at, weight in zip(chosen, weights, strict=True)]
 
 
 def _systematic_sample(sizes: Data, count: int) -> tuple[Data, Data]:
