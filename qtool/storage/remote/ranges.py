@@ -18,10 +18,12 @@ from fsspec.asyn import get_loop
 
 from qtool.errors import QtoolError
 from qtool.storage.location import RemoteStat
-from qtool.storage.remote.loop import SIDE_BY_SIDE, start
+from qtool.storage.remote.loop import start
 from qtool.storage.remote.store import HEAD_BYTES, Chunk, Store
 
 SPAN_BYTES = 8 << 20
+#: How many requests are sent ahead of need. These hide a delay of 50 ms at up to 2.5 GB/s.
+_REQUESTS_AHEAD = 16
 #: How much is received ahead of its turn, and how much is held in all, in spans of that size.
 _SPANS_RECEIVED_AHEAD = 2
 _SPANS_HELD = 6
@@ -236,7 +238,7 @@ def _use(span: _Span) -> _Transfer:
 def _request_following(span: _Span) -> None:
     distance = unfinished = 0
     for _ in range(_MAX_TRANSFERS // 4):
-        is_enough = unfinished == SIDE_BY_SIDE or distance >= SIDE_BY_SIDE * SPAN_BYTES
+        is_enough = unfinished == _REQUESTS_AHEAD or distance >= _REQUESTS_AHEAD * SPAN_BYTES
         if is_enough or not span.next_planned:
             return
         span = span.next_planned
@@ -253,7 +255,7 @@ def _request_following(span: _Span) -> None:
 def _evict() -> None:
     """Keep within the memory budget, and cancel the requests that nothing came to need."""
     waiting = [span for span, transfer in _transfers.items() if not transfer.is_receiving]
-    for span in waiting[: -2 * SIDE_BY_SIDE]:
+    for span in waiting[: -2 * _REQUESTS_AHEAD]:
         _transfers.pop(span).chunks.cancel()
     held = [span for span, transfer in _transfers.items() if transfer.is_receiving]
     used = [span for span in held if _transfers[span].is_used]

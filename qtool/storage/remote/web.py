@@ -34,6 +34,8 @@ MAX_REDIRECTS = 10
 #: What is left unescaped in a URL, since a signature covers it as it was written.
 AS_TYPED = "%/:=&?~+!$,;'@()*[]"
 _SMALL_BODY_BYTES = 64 << 10
+#: The most that is taken from a socket at once.
+_READ_BYTES = 1 << 20
 
 Response = aiohttp.ClientResponse
 
@@ -46,7 +48,9 @@ class JsonPage(NamedTuple):
 @cache
 def _filesystem(process_id: int) -> HTTPFileSystem:
     """One for each process, since connections do not survive a fork."""
-    return HTTPFileSystem(client_kwargs={"auto_decompress": False, "read_bufsize": 1 << 20})
+    # aiohttp stops receiving a body when twice `read_bufsize` of it waits to be read.
+    options = {"auto_decompress": False, "read_bufsize": _READ_BYTES // 2}
+    return HTTPFileSystem(client_kwargs=options)
 
 
 def basic_authorization(user: str, password: str) -> dict[str, str]:
@@ -63,6 +67,16 @@ def redirect_target(response: Response) -> URL:
 
 def body_of(response: Response) -> AsyncIterator[bytes]:
     return (data async for data, _ in response.content.iter_chunks())
+
+
+def _receive_in_large_reads(response: Response) -> None:
+    """asyncio reads 256 KiB at a time, and on a fast link its work for each read is the limit.
+
+    It has no option for this, so the transport's attribute is set where there is one.
+    """
+    transport = response.connection and response.connection.transport
+    if transport and hasattr(transport, "max_size"):
+        transport.max_size = _READ_BYTES
 
 
 class WebStore(Store):
@@ -161,6 +175,7 @@ class WebStore(Store):
             if response.status not in accepted:
                 reason = response.headers.get("x-error-code", "")
                 raise StatusError(response.status, response.headers, reason)
+            _receive_in_large_reads(response)
             yield response
 
     @asynccontextmanager
