@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from qtool.errors import QtoolError, counted, listing
@@ -62,12 +63,11 @@ def warn_of_poor_sqnr(builders: Sequence[PlanBuilder], wanted: Wanted, notes: No
     poor = {}
     for builder in builders:
         for name, tally in builder.plan.tallies.items():
-            full_name = builder.model.prefix + name
-            if name in builder.moments and wanted[full_name].scale is None:
+            if name in builder.moments and wanted[builder.model.prefix + name].scale is None:
                 continue
-            sqnr = sqnr_db(*tally.totals()[:2])
-            if sqnr < _poor_below(TYPES[builder.written[name].type].bits):
-                poor[full_name] = sqnr
+            signal, noise, _ = tally.totals()
+            if not signal >= noise * _poor_below(builder.written[name].type):
+                poor[builder.model.prefix + name] = sqnr_db(signal, noise)
     if poor:
         worst_first = sorted(poor, key=poor.__getitem__)
         notes.add(
@@ -78,6 +78,8 @@ def warn_of_poor_sqnr(builders: Sequence[PlanBuilder], wanted: Wanted, notes: No
         )
 
 
-def _poor_below(bits: int) -> float:
-    """Decibels well under what the width gives on ordinary weights, even as a small float."""
-    return min(20.0, 5.0 * bits - 7)
+@cache
+def _poor_below(type: str) -> float:
+    """A ratio of signal to noise well under what the width gives, even as a small float."""
+    decibels = min(20.0, 5.0 * TYPES[type].bits - 7)
+    return math.pow(10, decibels / 10)

@@ -1,7 +1,6 @@
 """Which layers a config's `config_groups` give stored scales for their inputs."""
 
 from qtool.layouts.shared.declared import Declared, Patterns
-from qtool.models.roles import EMBEDDINGS, role_of
 
 
 class StaticInputs:
@@ -30,5 +29,7 @@ class StaticInputs:
         for static, patterns in self._patterns.items():
             if patterns.match(layer):
                 return static
+        from qtool.models.roles import EMBEDDINGS, role_of  # whose patterns take time to compile
+
         is_embedding = role_of(f"{layer}.weight") in EMBEDDINGS
         return self._named.get("Embedding" if is_embedding else "Linear", False)

@@ -22,6 +22,6 @@ class Tally:
 
     def totals(self) -> Loss:
         if len(self.parts) == 1:
-            return Loss(*self.parts[0])
+            return self.parts[0]
         signals, noises, nans = zip(Loss(0.0, 0.0), *self.parts, strict=True)
         return Loss(math.fsum(signals), math.fsum(noises), sum(nans))
