@@ -12,11 +12,12 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import at_scale, chart, from_gguf, in_memory, on_disk, remote, to_gguf
+from benchmarks import at_scale, chart, from_gguf, in_memory, on_disk, planning, remote, to_gguf
 from benchmarks.data import Data
 from tests.support.helpers import ROOT
 
-ROWS = on_disk.ROWS | from_gguf.ROWS | to_gguf.ROWS | at_scale.ROWS | remote.ROWS | in_memory.ROWS
+ROWS = on_disk.ROWS | from_gguf.ROWS | to_gguf.ROWS | at_scale.ROWS | planning.ROWS
+ROWS |= remote.ROWS | in_memory.ROWS
 
 #: A peer this many times slower than qtool is run once: the ratio is clear, and the wait is long.
 CLEARLY_SLOWER = 8
