@@ -22,7 +22,7 @@ from qtool.kernels.api import (
 from qtool.kernels.backends import available, backend, describe, using
 from qtool.kernels.codebooks import fit_codebook
 from qtool.kernels.floats import code_values, largest
-from qtool.kernels.groups import add_product, fit_groups, plan_feedback, round_groups
+from qtool.kernels.groups import add_product, encode_q8_0, fit_groups, plan_feedback, round_groups
 from qtool.kernels.operands import (
     ARITHMETIC,
     COMPARISONS,

@@ -114,6 +114,26 @@ def fit_groups(values: Data, weights: Data, search: GroupSearch) -> GroupFit:
     return fit
 
 
+def encode_q8_0(values: Data, weights: Data, divisors: Data) -> tuple[Data, float, float]:
+    """GGML's Q8_0 blocks as uint8 `[rows, bytes]`, with the sums of squares of values and errors.
+
+    This is a quicker and narrower search than `fit_groups`, which takes the same `values` and
+    `weights`. No value may be beyond 127 times the largest float16. Each block tries its largest
+    magnitude over each of 8 float32 `divisors` up to 127, rounded up to float16, and takes the
+    scale with the least weighted error. Codes are rounded to nearest, with ties to even.
+    """
+    rows, columns = values.shape
+    is_float32 = values.dtype == divisors.dtype == np.float32
+    if columns % 32 or weights.shape != (columns,) or divisors.shape != (8,) or not is_float32:
+        raise ValueError(f"cannot fit {values.dtype} {values.shape} under {weights.shape} weights")
+    out = np.empty((rows, columns // 32 * 34), np.uint8)
+    if not out.size:
+        return out, 0.0, 0.0
+    weights = weights.astype(np.float32, copy=False)
+    signal, noise = active().encode_q8_0(values, weights, divisors, out)
+    return out, signal, noise
+
+
 def plan_feedback(moments: Data) -> Feedback | None:
     """Factor a symmetric float32 Hessian of up to `SPAN` rows. None if it is close to singular.
 

@@ -1,11 +1,13 @@
-"""The C backend: puts arguments in the form that the kernels in `csrc` take."""
+"""The C backend: puts arguments in the form that the kernels in `csrc` take.
+
+A few rare cases are left to the NumPy backend, which is imported only then.
+"""
 
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from qtool.kernels import reference
 from qtool.kernels._native import instruction_sets, run
 from qtool.kernels.candidates import ScaleSearch
 from qtool.kernels.codebooks import CodebookFit, CodebookSearch
@@ -25,9 +27,8 @@ from qtool.kernels.operands import (
     Rounding,
     Scaling,
     Shape,
+    is_wide,
 )
-from qtool.kernels.reference.decoding import is_wide
-from qtool.kernels.reference.values import real_values
 
 _run = partial(run, len(instruction_sets()) - 1)
 _contiguous = np.ascontiguousarray
@@ -66,6 +67,8 @@ def _source(source: Operand) -> tuple[Any, ...]:
     data, dtype, scaling, table = source
     coding = _coding(dtype) if table is None else _contiguous(table, np.float32)
     if coding is None:
+        from qtool.kernels.reference.values import real_values
+
         with np.errstate(all="ignore"):
             return data.size, "float32", _contiguous(real_values(source)), None
     return data.size, coding, _contiguous(data), scaling and _scaling(scaling, data.shape)
@@ -73,6 +76,8 @@ def _source(source: Operand) -> tuple[Any, ...]:
 
 def decode(source: Operand, dtype: str, overflow: Overflow, out: Data) -> int:
     if is_wide(source):
+        from qtool.kernels import reference
+
         return reference.decode(source, dtype, overflow, out)
     overflows: int = _run("decode", _source(source), dtype, overflow, out)[0]
     return overflows
@@ -147,6 +152,12 @@ def fit_groups(values: Data, weights: Data, search: GroupSearch, fit: GroupFit) 
     _run("fit_groups", search, *fit.unit.shape, _contiguous(values), _contiguous(weights), *fit)
 
 
+def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
+    arrays = map(_contiguous, (values, weights, divisors))
+    signal, noise = _run("encode_q8_0", len(values), len(weights) // 32, *arrays, out)
+    return signal, noise
+
+
 def fit_codebook(
     values: Data, weights: Data, search: CodebookSearch, shares: Data | None, fit: CodebookFit
 ) -> None:
@@ -208,6 +219,8 @@ def transpose(data: Data, out: Data) -> None:
         or min(rows, columns) < 4
         or (batch and rows * columns < 4096)
     ):
+        from qtool.kernels import reference
+
         reference.transpose(data, out)
         return
     for index in np.ndindex(*batch) if batch else [()]:

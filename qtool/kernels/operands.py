@@ -98,3 +98,12 @@ class ErrorSums(NamedTuple):
     worst: int  # the first flat position of max_d, or -1 if there is no finite position
     beyond: int  # finite positions where abs(d) > atol + rtol * abs(a)
     mismatched: int  # other positions, unless both are NaN or the same infinity
+
+
+#: Formats with more precision than float32.
+_WIDE = ("float64", "int32", "uint32", "int64", "uint64")
+
+
+def is_wide(source: Operand) -> bool:
+    """Whether the source goes to the output format without being rounded to float32 first."""
+    return isinstance(source, Piece) and source.dtype in _WIDE and source.scaling is None

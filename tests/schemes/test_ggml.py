@@ -115,7 +115,7 @@ def test_values_beyond_float16_are_kept_while_their_scales_fit(type):
     assert round_trip(values, type)[3, 300] == pytest.approx(2e5, rel=0.02)
 
 
-@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "Q6_K", "IQ4_NL"])
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "Q8_0"])
 def test_a_nearly_constant_column_stays_so(type, monkeypatch):
     rng = np.random.default_rng(2)
     values = np.float32(rng.standard_normal((2, 130, 256)) * 0.13)

@@ -243,6 +243,14 @@ def fit_groups(rng):
     return partial(kernels.fit_groups, awkward_rows(rng, columns), misplaced(rng, weights), search)
 
 
+def encode_q8_0(rng):
+    columns = 32 * pick(rng, [1, 3, 17])
+    weights = (rng.random(columns) ** pick(rng, [0, 1, 8]) + 1e-6).astype(np.float32)
+    values = np.clip(awkward_rows(rng, columns), -127 * 65504, 127 * 65504)  # others are refused
+    divisors = np.arange(127, 119, -1, dtype=np.float32)
+    return partial(kernels.encode_q8_0, misplaced(rng, values), misplaced(rng, weights), divisors)
+
+
 def fit_codebook(rng):
     search = codebook_search(pick(rng, [*CODEBOOK_STRUCTS])).search
     search = search._replace(tries=search.tries[[0, -1]])  # two show all that more would
@@ -380,6 +388,7 @@ KERNELS = [
     search,
     fit_groups,
     fit_codebook,
+    encode_q8_0,
     add_product,
     plan_feedback,
     round_groups,

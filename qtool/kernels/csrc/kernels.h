@@ -14,6 +14,7 @@
 #include "linear.h"
 #include "palette.h"
 #include "products.h"
+#include "q8_0.h"
 #include "ranges.h"
 #include "scales.h"
 #include "search.h"
@@ -43,6 +44,7 @@ static void run_kernel(Call *call) {
         {"round_groups", round_groups},
         {"plan_feedback", plan_feedback},
         {"add_product", add_product},
+        {"encode_q8_0", encode_q8_0},
         {"fit_codebook", fit_codebook},
     };
     kernels[TAKE_CHOICE(call, kernels)].run(call);

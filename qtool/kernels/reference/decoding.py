@@ -4,18 +4,11 @@ import numpy as np
 
 from qtool.kernels.floats import largest
 from qtool.kernels.ggml import BlockType
-from qtool.kernels.operands import Data, Operand, Overflow, Piece
+from qtool.kernels.operands import Data, Operand, Overflow, Piece, is_wide
 from qtool.kernels.reference.values import real_values, wide_difference
 
-#: Formats with more precision than float32.
-_WIDE = ("float64", "int32", "uint32", "int64", "uint64")
 _INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _NAN = {"float32": 0x7FC00000, "float16": 0x7E00, "bfloat16": 0x7FC0}
-
-
-def is_wide(source: Operand) -> bool:
-    """Whether the source goes to the output format without being rounded to float32 first."""
-    return isinstance(source, Piece) and source.dtype in _WIDE and source.scaling is None
 
 
 @np.errstate(all="ignore")

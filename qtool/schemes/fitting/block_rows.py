@@ -21,6 +21,8 @@ class RowsToEncode(NamedTuple):
     weights: Data  # float32 [columns], up to 1: what a squared error costs in each
     effort: Effort
     span: Span | None  # given if the values are one span, within which errors are to be fed back
+    #: Whether no column of the whole matrix is known or guessed to matter far more than the rest.
+    is_ordinary: bool = False
 
 
 class EncodedRows(NamedTuple):

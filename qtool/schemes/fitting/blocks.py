@@ -20,7 +20,7 @@ from qtool.schemes.fitting import codebook_blocks, scalar_blocks
 from qtool.schemes.fitting.block_rows import BlockEncoder, Effort, EncodedRows, RowsToEncode
 from qtool.schemes.fitting.feedback import Span, round_in_turn
 from qtool.schemes.fitting.fitter import encoding_unit
-from qtool.schemes.fitting.guessing import guessed_weights
+from qtool.schemes.fitting.guessing import are_ordinary, guessed_weights
 from qtool.schemes.fitting.refusals import infinity_error, nan_error
 from qtool.schemes.fitting.tally import Loss, Tally
 from qtool.schemes.ggml import decoded_blocks
@@ -98,6 +98,7 @@ class EncodedBlocks(Array):
             weights=weights[place[1]],
             effort=effort if recipe.method == "mse" else "cover",
             span=None,
+            is_ordinary=measured is None and are_ordinary(weights),
         )
         if matrix and measured is not None and recipe.feeds_back:
             blocks, loss = self._encoded_with_feedback(rows, place, matrix)

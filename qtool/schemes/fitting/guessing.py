@@ -52,3 +52,8 @@ def guessed_weights(source: Array, index: Shape) -> Data:
         limit = np.fmin(np.fmax(constancy, 1) * _HEAVIEST_NEAR_ZERO, _HEAVIEST)
         weights: Data = np.minimum(np.square(variance) + 1 / np.square(variance), limit) / _HEAVIEST
     return weights if np.isfinite(weights).all() else ones
+
+
+def are_ordinary(weights: Data) -> bool:
+    """Whether these guessed weights single out no column for being nearly constant."""
+    return bool(weights.max() <= _HEAVIEST_NEAR_ZERO * weights.min())

@@ -1,7 +1,8 @@
 """The encoder of the GGML types in which each value has a code of its own.
 
 Those are the types of `BLOCK_STRUCTS`. They differ only in their levels and in how their scales
-are stored, so one search and one rounding serve them all.
+are stored, so one search and one rounding serve them all. Q8_0 is expected to be nearly as fast as
+a copy, so it has a quicker kernel for matrices in which no column needs special care.
 """
 
 import numpy as np
@@ -18,6 +19,8 @@ from qtool.schemes.fitting.tally import Loss
 from qtool.schemes.parameters import narrowed
 
 _LARGEST_FLOAT16 = kernels.largest("float16")
+#: The levels at which a block's largest value is tried. One of them is usually lucky for the rest.
+_Q8_0_DIVISORS = np.arange(127, 119, -1, dtype=np.float32)
 
 
 def encode(rows: RowsToEncode) -> EncodedRows:
@@ -25,6 +28,9 @@ def encode(rows: RowsToEncode) -> EncodedRows:
     struct, search = BLOCK_STRUCTS[rows.type], block_search(rows.type, rows.effort)
     values = rows.values
     _require_scales_fit(rows, struct, search.levels)
+    if rows.type == "Q8_0" and rows.effort == "plain" and rows.is_ordinary:
+        blocks, signal, noise = kernels.encode_q8_0(values, rows.weights, _Q8_0_DIVISORS)
+        return EncodedRows(blocks, Loss(signal, noise))
     fit = kernels.fit_groups(values, rows.weights, search)
     scale, offset = _multiplied_out(fit)
     feedback = rows.span and rows.span.for_values

@@ -1,0 +1,40 @@
+"""Encoding GGML's Q8_0, with the best of a few scales for each block."""
+
+import numpy as np
+
+from qtool.kernels.floats import scale_format
+from qtool.kernels.operands import Data
+from qtool.kernels.reference.scales import storable
+
+_BLOCKS_AT_ONCE = 1 << 10  # so that they stay in the cache
+
+
+@np.errstate(all="ignore")
+def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
+    blocks, weights, out = values.reshape(-1, 32), weights.reshape(-1, 32), out.reshape(-1, 34)
+    signal = noise = 0.0
+    for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
+        at = np.arange(start, min(start + _BLOCKS_AT_ONCE, len(blocks)))
+        own = blocks[at]
+        peak = np.abs(own).max(1, keepdims=True)
+        scales = storable(peak / divisors, scale_format("float16"), np.ceil)
+        scale = np.take_along_axis(scales, _best(own, weights[at % len(weights)], scales), 1)
+        codes = np.rint(np.clip(own / scale, -127, 127))
+        out[at, :2] = np.where(peak > 0, scale, 0).astype("<f2").view(np.uint8)
+        out[at, 2:] = codes.astype(np.int8).view(np.uint8)
+        signal += float(np.square(own, dtype=np.float64).sum())
+        noise += float(np.square(np.subtract(codes * scale, own, dtype=np.float64)).sum())
+    return signal, noise
+
+
+def _best(blocks: Data, weights: Data, scales: Data) -> Data:
+    """For each block, which of its scales has the least error, as `[blocks, 1]`.
+
+    There are four running sums, as in C. Errors that differ only in their last 3 bits are equal.
+    """
+    rest = blocks.T.copy()[:, None] * (1 / scales.T.copy())
+    rest -= np.rint(rest)
+    sums = (rest * rest * weights.T[:, None]).reshape(8, 4, -1).sum(0).reshape(4, *rest.shape[1:])
+    errors = ((sums[0] + sums[1]) + (sums[2] + sums[3])).T * (scales * scales)
+    best: Data = (errors.view(np.int32) >> 3).argmin(1, keepdims=True)
+    return best
