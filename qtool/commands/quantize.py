@@ -17,11 +17,11 @@ from qtool.planning.budget.limit import Limit
 from qtool.planning.budget.rules import as_rules
 from qtool.planning.options import Assignments, KeyNames, LayoutFlags, OutputOptions
 from qtool.planning.output import Output, prepare_output, rows_of, write
-from qtool.planning.requests import QuantizeRequest, encoded, wanted_settings
+from qtool.planning.requests import QuantizeRequest, Wanted, encoded, wanted_settings
 from qtool.results.records import Result, finite
 from qtool.scheduler import Cluster
 from qtool.schemes.selection import Globs
-from qtool.schemes.settings import OUTPUT_KEYS, JsonSource
+from qtool.schemes.settings import OUTPUT_KEYS, JsonSource, Rules
 
 if TYPE_CHECKING:
     from qtool.calibration.loading import Calibration
@@ -100,11 +100,12 @@ def quantize(
 
         # Match statistics, and choose types.
         statistics = None if calibration is None else _matched(run, output, calibration)
+        wanted = wanted_settings(output, request, run.notes, calibrated=bool(statistics or tune))
         tuning = tune_options and stack.enter_context(tune_options.opened(run, output.models[0]))
-        if tuning and not statistics:
+        if tuning and not statistics and (limit or not dry_run):
+            _rehearse(run, output, wanted, limit, request.rules)
             statistics = tuning.calibrated()
         moments = statistics.moments if statistics else {}
-        wanted = wanted_settings(output, request, run.notes, calibrated=statistics is not None)
         if limit:
             from qtool.planning.budget.planner import choose  # which few runs need
 
@@ -162,6 +163,14 @@ def _tune_options(run: Run, tune: bool, **given: Any) -> "TuneOptions | None":
     if idle := [f"--{name}" for name, value in given.items() if value is not None]:
         raise QtoolError("usage", f"{idle[0]} is for --tune, which runs the model; add that")
     return None
+
+
+def _rehearse(run: Run, output: Output, wanted: Wanted, limit: Limit | None, pins: Rules) -> None:
+    """Refuse a bad destination or bad settings now, and not after minutes of calibrating."""
+    from qtool.planning.budget.planner import smallest_choice
+
+    trial = smallest_choice(output, limit, wanted, pins) if limit else wanted
+    write(run, output, encoded(output, trial), dry_run=True)
 
 
 def _matched(run: Run, output: Output, path: PathName) -> "Calibration":

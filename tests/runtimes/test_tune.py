@@ -82,3 +82,12 @@ def test_one_command_calibrates_chooses_and_tunes(text, tmp_path):
     assert qtool.files.compare(model, paths[0]).ok
     assert "Hugging Face folder" in refused("quantize", paths[0], tmp_path / "x.gguf", "--tune")
     assert "is for --tune" in refused("quantize", model, tmp_path / "x.gguf", "--text", text)
+
+
+@pytest.mark.parametrize("options", [["--type=Q4_0"], ["--max-bits=5"]])
+def test_a_bad_destination_is_refused_before_the_model_runs(options, text, tmp_path, monkeypatch):
+    model = torch_models.make(tmp_path / "model")
+    monkeypatch.delattr("qtool.runtimes.measuring.summary.measure")
+    (path := tmp_path / "model.gguf").write_bytes((model / "model.safetensors").read_bytes())
+    assert "safetensors" in refused("quantize", model, path, "--tune", "--text", text, *options)
+    run("quantize", model, tmp_path / "new.gguf", "--tune", "--dry-run")

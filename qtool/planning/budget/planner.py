@@ -39,11 +39,7 @@ def choose(
     pins: Rules,
     moments: Mapping[str, Moments],
 ) -> BudgetChoice:
-    groups = [
-        group
-        for model in output.models
-        for group in OptionFinder(model, limit.types, pins, moments).groups(open_to_change)
-    ]
+    groups = _groups(output, limit, open_to_change, pins, moments)
     with doing(f"Trying types on {output.source.label}"):
         if limit.kl:
             picks = _within_kl(run, limit, groups)
@@ -54,6 +50,23 @@ def choose(
         run.notes.add(*REQUANTIZED)
     predicted = {own.name: own.trial.costs[at] for own, at in chosen if own.trial.predicts_kl}
     return BudgetChoice(_wanted(groups, picks), predicted)
+
+
+def smallest_choice(output: Output, limit: Limit, open_to_change: Wanted, pins: Rules) -> Wanted:
+    """The smallest types that need no statistics. Nothing is read or measured."""
+    groups = _groups(output, limit, open_to_change, pins, moments={})
+    return _wanted(groups, [smallest(_summed_options(group)) for group in groups])
+
+
+def _groups(
+    output: Output,
+    limit: Limit,
+    open_to_change: Wanted,
+    pins: Rules,
+    moments: Mapping[str, Moments],
+) -> list[Group]:
+    finders = (OptionFinder(model, limit.types, pins, moments) for model in output.models)
+    return [group for finder in finders for group in finder.groups(open_to_change)]
 
 
 def _within_size(run: Context, output: Output, limit: Limit, groups: list[Group]) -> Picks:
