@@ -91,3 +91,6 @@ def test_a_bad_destination_is_refused_before_the_model_runs(options, text, tmp_p
     (path := tmp_path / "model.gguf").write_bytes((model / "model.safetensors").read_bytes())
     assert "safetensors" in refused("quantize", model, path, "--tune", "--text", text, *options)
     run("quantize", model, tmp_path / "new.gguf", "--tune", "--dry-run")
+    assert "--max-size" in refused(
+        "quantize", model, tmp_path / "new.gguf", "--tune", "--max-size=1kB"
+    )

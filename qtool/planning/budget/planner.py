@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from qtool.arrays import Array
 from qtool.checkpoints.writing.room import require_room_for
 from qtool.errors import QtoolError
 from qtool.notes import Notes
@@ -53,9 +54,14 @@ def choose(
 
 
 def smallest_choice(output: Output, limit: Limit, open_to_change: Wanted, pins: Rules) -> Wanted:
-    """The smallest types that need no statistics. Nothing is read or measured."""
-    groups = _groups(output, limit, open_to_change, pins, moments={})
-    return _wanted(groups, [smallest(_summed_options(group)) for group in groups])
+    """What the least budget would choose once there are statistics. It refuses a lower limit."""
+    tensors = (tensor for model in output.models for tensor in model.tensors.values())
+    to_come = {tensor.name: Moments(Array(tensor.shape[-1:], "float32")) for tensor in tensors}
+    groups = _groups(output, limit, open_to_change, pins, to_come)
+    least = [smallest(_summed_options(group)) for group in groups]
+    if not limit.kl:
+        _spent_on_least(output, limit, groups, least)
+    return _wanted(groups, least)
 
 
 def _groups(
@@ -78,12 +84,8 @@ def _within_size(run: Context, output: Output, limit: Limit, groups: list[Group]
     def tensor_bytes(picks: Picks) -> int:
         return sum(options[at].size for options, at in zip(lists, picks, strict=True))
 
-    values = sum(tensor.size for model in output.models for tensor in model.tensors.values())
     least = [smallest(options) for options in lists]
-    allowed, least_spent = limit.allowed(values), spent(least)
-    if least_spent > allowed:
-        chosen = sum(min(options).size for options in lists if len(options) > 1)
-        raise limit.refusal(least_spent, least_spent - chosen if chosen else 0, values)
+    allowed, least_spent = _spent_on_least(output, limit, groups, least)
     overhead = least_spent - tensor_bytes(least)
     # Bytes buy quality, so the output will be about the largest that the limit allows.
     by_size = [_by_size(group) for group in groups]
@@ -100,6 +102,19 @@ def _within_size(run: Context, output: Output, limit: Limit, groups: list[Group]
         if room <= tensor_bytes(least):
             return least
     return picks
+
+
+def _spent_on_least(
+    output: Output, limit: Limit, groups: list[Group], least: Picks
+) -> tuple[int, int]:
+    """What the limit allows, and what the smallest options take. It is an error if that is more."""
+    values = sum(tensor.size for model in output.models for tensor in model.tensors.values())
+    allowed, spent = limit.allowed(values), _spent(output, limit, _wanted(groups, least))
+    if spent > allowed:
+        lists = map(_summed_options, groups)
+        chosen = sum(min(options).size for options in lists if len(options) > 1)
+        raise limit.refusal(spent, spent - chosen if chosen else 0, values)
+    return allowed, spent
 
 
 def _by_size(group: Group) -> list[Option]:
