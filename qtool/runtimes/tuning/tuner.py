@@ -139,9 +139,9 @@ class Tuner:
             weight = refit.by_outputs(weight, pairs)
         else:
             weight = refit.by_inputs(weight, pairs)
-        # Experts that pool their statistics saw far more tokens together than this one has.
-        is_pooled = self._is_expert(product) and measured.correlation is not None
-        moments = measured if is_pooled and means.tokens < measured.inputs else refit.moments()
+        # With fewer tokens than inputs, statistics of more tokens say more of the correlations.
+        is_short = means.tokens < min(measured.inputs, measured.tokens // 2)
+        moments = measured if is_short and measured.correlation else refit.moments()
         place.target.encode(place.position, measured.upright(weight.cpu().numpy()), moments)
         self._matrices += 1
 
