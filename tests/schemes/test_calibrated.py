@@ -17,6 +17,7 @@ from qtool.schemes.ggml import Blocks
 from qtool.schemes.moments import SPAN, Moments
 from qtool.schemes.recipe import recipe_for
 from qtool.schemes.settings import Settings
+from tests.support.calibrated_models import damped
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((40, 512)) * 0.03).astype(np.float32)
@@ -158,8 +159,9 @@ def test_a_method_that_was_asked_for_is_kept():
 def test_predicted_kl_is_half_the_weighted_square_of_each_spans_outputs(transposed):
     sensitivity = np.float32(np.exp(RNG.standard_normal(40)))
     errors = encoded({"type": "int4"}, None).load() - WEIGHTS
-    parts = (INPUTS[:2000, own] @ errors[:, own].T for own in np.s_[:SPAN, SPAN:])
-    expected = sum(np.square(part).mean(0) @ sensitivity for part in parts) / 2
+    span = np.arange(512) // SPAN
+    hessian = damped(INPUTS[:2000].T @ INPUTS[:2000] / 2000 * (span == span[:, None]))
+    expected = (errors @ hessian * errors).sum(1) @ sensitivity / 2
     moments = moments_of(DIAGONAL, CORRELATION, sensitivity, transposed=transposed)
     pair = [InMemory(moments.upright(each)) for each in (WEIGHTS, WEIGHTS + errors)]
     assert predicted_kl(*pair, moments) == pytest.approx(expected, rel=1e-4)

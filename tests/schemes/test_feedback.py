@@ -165,9 +165,12 @@ def test_impossible_statistics_are_used_without_feedback(options):
 
 
 @pytest.mark.parametrize("options", TYPES[2:4], ids=label)
-def test_predictions_follow_the_exact_cost(options):
-    exact = cost(options, EVERYTHING, H + SINK.T @ SINK, G)
-    source, own = InMemory(WEIGHTS), recipe(options, EVERYTHING)
-    assert estimated_kls(source, [own]) == pytest.approx([exact], rel=0.3)
-    decoded = InMemory(encoded(options, EVERYTHING).load())
-    assert predicted_kl(source, decoded, EVERYTHING) == pytest.approx(exact, rel=0.3)
+def test_predictions_are_exact_for_plain_rounding_and_doubt_the_gain_of_feedback(options):
+    source, with_sink = InMemory(WEIGHTS), H + SINK.T @ SINK
+    plain, fed_back = (InMemory(encoded(options, each).load()) for each in (None, EVERYTHING))
+    exact = cost(options, None, with_sink, G)
+    assert predicted_kl(source, plain, EVERYTHING) == pytest.approx(exact, rel=0.3)
+    predicted = predicted_kl(source, fed_back, EVERYTHING)
+    assert cost(options, EVERYTHING, with_sink, G) < predicted < exact / 4
+    sampled = estimated_kls(source, [recipe(options, EVERYTHING)])
+    assert sampled == pytest.approx([predicted], rel=0.15)

@@ -63,11 +63,20 @@ def write_statistics(path, weights, importance=None, arrays=None, **header):
     return write_safetensors(path, stored | (arrays or {}), metadata)
 
 
+def damped(moments):
+    """As the manual says of correlations within spans, from the usual number of tokens."""
+    squares = moments.diagonal()
+    median, doubt = np.median(squares), 0.35 + 1.5 * min(len(squares), 256) / 16384
+    added = doubt * np.minimum(squares, 2 * median) + 0.03 * squares
+    added += 0.1 * np.minimum(squares, 30 * median).mean()
+    return (moments + np.diag(added)) * squares.sum() / (squares + added).sum()
+
+
 def cost(original, decoded):
     """Half the sum of `e H e` over the rows, within spans, at a sensitivity of 1."""
     errors = np.asarray(decoded, float) - original
     span = np.arange(errors.shape[1]) // 256
-    moments = second_moments(errors.shape[1]) * (span == span[:, None])
+    moments = damped(second_moments(errors.shape[1]) * (span == span[:, None]))
     return np.einsum("ri,ri->", errors @ moments, errors) / 2
 
 

@@ -4,6 +4,9 @@ The prediction is half the sum, over the matrix's rows, of `sensitivity * e H e`
 row's error and `H` the Hessian of `moments`. Without a sensitivity each row counts as 1, without
 correlations `H` is diagonal, and without any statistics it is the identity. Where the gradients'
 correlations are known, pairs of rows count too.
+
+Feedback fits the errors to the measured correlations, so under those they cost less than on new
+text. `H` is therefore damped as it is for rounding, and scaled back to the trace that it had.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +20,7 @@ from qtool.arrays import Array, InMemory, crop, pieces, reshape, whole
 from qtool.kernels.operands import Data, Shape
 from qtool.schemes.fitting.blocks import ENCODERS
 from qtool.schemes.fitting.encoding import encode
-from qtool.schemes.fitting.feedback import plan_of, row_factors
+from qtool.schemes.fitting.feedback import plan_of, row_factors, row_hessian
 from qtool.schemes.fitting.hessians import Hessian
 from qtool.schemes.moments import SPAN, MatrixMoments, Moments, matrices, shifted, spans, stack_box
 from qtool.schemes.recipe import Recipe
@@ -82,7 +85,7 @@ def _weighted_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
     """Rows whose plain costs add up to what these rows cost together."""
     weighted: Data = errors * np.sqrt(matrix.sensitivity(outputs))[:, None]
     for span in spans(outputs) if matrix.moments.joins_rows else ():
-        strengths, directions = np.linalg.eigh(matrix.row_hessian(span))
+        strengths, directions = np.linalg.eigh(row_hessian(matrix, span))
         root = (directions * np.sqrt(np.maximum(strengths, 0))).astype(np.float32)
         weighted[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
     return weighted
@@ -140,12 +143,8 @@ def _share_left_by_rows(matrix: MatrixMoments) -> float:
     if not (matrix.moments.joins_rows and matrix.moments.sensitivity):
         return 1.0
     outputs = slice(0, matrix.moments.sensitivity.shape[-1])
-    left = 0.0
-    for span in spans(outputs):
-        order, _, shares = row_factors(matrix, span)
-        spread = np.linalg.inv(np.eye(len(order)) + shares)  # how each row's rounding moves others
-        left += np.sum(matrix.row_hessian(span)[order][:, order] @ spread * spread)
-    return float(max(left, 0) / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
+    left = sum(row_factors(matrix, span).weights.sum(dtype=float) for span in spans(outputs))
+    return float(left / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
 
 
 def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recipe:
@@ -187,11 +186,12 @@ def _row_costs(errors: Data, matrix: MatrixMoments) -> Data:
     along_directions = np.zeros((len(errors), hessian.rank), np.float32)
     for span in spans(slice(0, errors.shape[1])):
         part = errors[:, span]
-        # Correlations that were rounded for storage can make a cost slightly negative.
-        total += np.maximum(np.einsum("ij,ij->i", part @ hessian.own_part(span), part), 0)
+        mixed = part @ hessian.own_part(span) + part * hessian.damping[span]
+        total += np.einsum("ij,ij->i", mixed, part)
         along_directions += part @ hessian.shared_part(span)
-    costs: Data = (total + np.square(along_directions).sum(1)) * hessian.size
-    return costs
+    light, heavy = np.hsplit(np.square(along_directions), [hessian.directions.shape[1]])
+    costs: Data = np.maximum(total + light.sum(1), 0) * hessian.undamped_share + heavy.sum(1)
+    return costs * hessian.size
 
 
 def _samples(shape: Shape, moments: Moments, rows: int) -> Iterator[_Sample]:

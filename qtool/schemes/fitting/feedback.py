@@ -168,13 +168,20 @@ def _rows_in_turn(
     return decoded
 
 
-def row_factors(matrix: MatrixMoments, span: slice) -> BlockFactors:
-    """How the rows of one span take turns. In each head, those that matter most go first."""
+def row_hessian(matrix: MatrixMoments, span: slice) -> Data:
+    """The second moments of the gradients at one span of rows, damped with their trace kept."""
     hessian = matrix.row_hessian(span)
     if (largest := hessian.diagonal().max()) > 0:
-        hessian /= largest
-        tokens = matrix.moments.tokens // _TOKENS_PER_GRADIENT
-        hessian += np.diag(damping_of(hessian.diagonal(), correlations=SPAN, tokens=tokens))
+        trace, tokens = hessian.trace(), matrix.moments.tokens // _TOKENS_PER_GRADIENT
+        damping = damping_of(hessian.diagonal() / largest, correlations=SPAN, tokens=tokens)
+        hessian += np.diag(damping) * largest
+        hessian *= trace / hessian.trace()
+    return hessian
+
+
+def row_factors(matrix: MatrixMoments, span: slice) -> BlockFactors:
+    """How the rows of one span take turns. In each head, those that matter most go first."""
+    hessian = row_hessian(matrix, span)
     squares = hessian.diagonal()
     heads = np.split(squares, range(_HEAD_ROWS, len(squares), _HEAD_ROWS))
     ranks = [np.argsort(-head, kind="stable").argsort() / len(head) for head in heads]

@@ -62,6 +62,7 @@ class Hessian:
             correlations = moments.inputs
         heavy_squares = np.square(self.heavy).sum(1)
         self.damping = damping_of(squares, correlations=correlations, tokens=moments.tokens)
+        self.undamped_share = float(squares.sum() / (squares.sum() + self.damping.sum()))
         self.damping += np.float32(RIDGE) * heavy_squares + np.float32(1e-12)
         self.diagonal = squares + heavy_squares + self.damping
 
