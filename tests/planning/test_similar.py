@@ -1,5 +1,6 @@
 """A mixture's budget encodes few of its matrices, and predicts about what encoding all would."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import qtool
 from qtool.arrays import InMemory
+from qtool.errors import QtoolError
 from qtool.planning.budget import costs
 from qtool.schemes.fitting import cost
 from qtool.schemes.fitting.encoding import encode
@@ -71,6 +73,16 @@ def test_every_matrix_of_a_dense_model_is_encoded(encoded):
     write_model(["mlp.up_proj"])
     plan()
     assert len(encoded) == LAYERS
+
+
+@pytest.mark.parametrize("limit", [{"max_bits": 6.5}, {"max_bits": None, "max_kl": 1}])
+def test_a_full_disk_is_found_before_any_matrix_is_encoded(limit, encoded, monkeypatch):
+    write_model(["mlp.up_proj"])
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(QtoolError, match="not enough free space"):
+        plan(**limit)
+    assert not encoded
 
 
 def test_an_expert_of_zeros_speaks_for_no_other(encoded):

@@ -43,7 +43,7 @@ def choose(
     groups = _groups(output, limit, open_to_change, pins, moments)
     with doing(f"Trying types on {output.source.label}"):
         if limit.kl:
-            picks = _within_kl(run, limit, groups)
+            picks = _within_kl(run, output, limit, groups)
         else:
             picks = _within_size(run, output, limit, groups)
     chosen = [(member, at) for group, at in zip(groups, picks, strict=True) for member in group]
@@ -124,7 +124,7 @@ def _by_size(group: Group) -> list[Option]:
     return [Option(size, cost=-min([size, *exact])) for size in sizes]
 
 
-def _within_kl(run: Context, limit: Limit, groups: list[Group]) -> Picks:
+def _within_kl(run: Context, output: Output, limit: Limit, groups: list[Group]) -> Picks:
     """The same knapsack with its roles swapped: KL is what is limited, and bytes are the cost.
 
     What is guessed for tensors without statistics counts too, or they would get the fewest bits.
@@ -134,6 +134,8 @@ def _within_kl(run: Context, limit: Limit, groups: list[Group]) -> Picks:
     if not any(trial.predicts_kl for trial in trials):
         message = "--max-kl needs --calibration with a file from `qtool calibrate`"
         raise QtoolError("usage", f"{message}; an imatrix does not say which outputs matter")
+    # The size is not known yet, but it is no less than this.
+    require_room_for(output.destination, sum(min(_summed_options(group)).size for group in groups))
     measure(run.scheduler, [[member.trial for member in group] for group in groups])
     lists = [_summed_options(group) for group in groups]
     least = sum(min(option.cost for option in options) for options in lists)
