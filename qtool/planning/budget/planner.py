@@ -1,5 +1,6 @@
 """From a limit to settings for each tensor: the least cost that fits."""
 
+import gc
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -164,8 +165,13 @@ def _spent(output: Output, limit: Limit, wanted: Wanted) -> int:
     """The bytes that count against the limit, found by planning the output without writing it."""
     builders = encoded(output, wanted)
     if limit.counts_headers:
-        return output.settled(builders).tensor_bytes
-    return sum(facts.bytes for builder in builders for facts in builder.written.values())
+        nbytes = output.settled(builders).tensor_bytes
+    else:
+        nbytes = sum(facts.bytes for builder in builders for facts in builder.written.values())
+    # A plan has cycles and can take tens of megabytes, and the command line seldom collects.
+    del builders
+    gc.collect(generation=1)
+    return nbytes
 
 
 def _summed_options(group: Group) -> list[Option]:
