@@ -33,7 +33,10 @@ def opened_model(source: Checkpoint, device: str, threads: int) -> Iterator["Tas
         config, pipeline = load_config(source), pipeline_of(source)
         if not pipeline:
             language_model_class(config, source.label)  # says more than a tokenizer's failure
-        setup = ModelSetup(session, config, load_tokenizer(source, config))
+        tokenizer, files = load_tokenizer(source, config), source.side_files
+        setup = ModelSetup(
+            session, config, tokenizer, files.text("tokenizer.json") if files else None
+        )
         if pipeline:
             dense = dense_weights(source, pipeline)
             yield Embedder(setup, pipeline, dense, source.tensors, source.label)

@@ -64,6 +64,21 @@ def test_it_sees_what_the_weights_do_not_show(model, text, tmp_path):
     assert not bos.ok and any("llama.cpp tokenizes the text" in f.message for f in bos.findings)
 
 
+def test_real_models_raise_no_alarm(text, tmp_path):
+    """transformers drops the splitting of digits from SmolLM2's tokenizer; llama.cpp keeps it."""
+    from huggingface_hub import snapshot_download
+
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"):
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        qtool.files.quantize(folder, path := tmp_path / "model.gguf", type="Q8_0")
+        llama_cpp.tokenize(path, "a")
+        (entry,) = qtool.files.evaluate(
+            folder, path, text=text, **OPTIONS | {"tokens": 64}
+        ).candidates
+        assert entry.ok and entry.findings == []
+        assert entry.cosine > 0.999 if "MiniLM" in name else entry.kl < 0.01
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins are shell scripts")
 @pytest.mark.parametrize(
     ("script", "complaint"),

@@ -59,7 +59,7 @@ def judge(
             assert isinstance(model, LanguageModel)
             words = model.opening_of(text, sum(map(len, sequences)))
             scores = _score_tokens(gguf, model, sequences, words, run_reference)
-        return LlamaCppVerdict(scores, token_ids.tokenizer_findings(gguf, model.tokenizer, words))
+        return LlamaCppVerdict(scores, token_ids.tokenizer_findings(gguf, model.setup, words))
 
 
 def _score_tokens(

@@ -3,11 +3,12 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from qtool.errors import Finding, Severity
 from qtool.runtimes.llama_cpp.programs import LlamaCppModel
+from qtool.runtimes.tasks.base import ModelSetup
 
 PROGRAM = "llama-tokenize"
 
@@ -41,7 +42,7 @@ def adds_bos(model: LlamaCppModel) -> bool:
     return token_ids(model, "a")[:1] != token_ids(model, "a", bare=True)[:1]
 
 
-def tokenizer_findings(model: LlamaCppModel, tokenizer: Any, text: str) -> list[Finding]:
+def tokenizer_findings(model: LlamaCppModel, setup: ModelSetup, text: str) -> list[Finding]:
     """Differences on the text, on awkward text, and on a conversation.
 
     No file can stop llama.cpp from treating the spaces beside special tokens in its own way, or
@@ -49,15 +50,19 @@ def tokenizer_findings(model: LlamaCppModel, tokenizer: Any, text: str) -> list[
     """
     return [
         Finding("tokenizer", severity, f"llama.cpp tokenizes {what} differently: {difference}")
-        for severity, what, difference in _differences(model, tokenizer, text)
+        for severity, what, difference in _differences(model, setup, text)
     ]
 
 
 def _differences(
-    model: LlamaCppModel, tokenizer: Any, text: str
+    model: LlamaCppModel, setup: ModelSetup, text: str
 ) -> Iterator[tuple[Severity, str, str]]:
+    tokenizer, by_file = setup.tokenizer, _encoder_of_file(setup)
+
     def difference_on(sample: str) -> str:
         theirs, ours = token_ids(model, sample), tokenizer.encode(sample)
+        if theirs == by_file(sample):
+            return ""
         if _only_appends(tokenizer) and ours[-1:] == [tokenizer.eos_token_id] != theirs[-1:]:
             ours.pop()  # llama-tokenize appends EOS only where it also prepends BOS
         return _first_difference(theirs, ours, tokenizer)
@@ -79,6 +84,26 @@ def _differences(
         if found := _first_difference(theirs, ours, tokenizer):
             is_habit = [*filter(special.get, theirs)] == [*filter(special.get, ours)]
             yield "warning" if is_habit else "error", "a conversation", found
+
+
+def _encoder_of_file(setup: ModelSetup) -> Callable[[str], list[int] | None]:
+    """Encodes by `tokenizer.json` as it is, with the tokens that transformers puts around a text.
+
+    transformers rebuilds some tokenizers by their class, and so drops steps that the model was
+    trained with, such as SmolLM2's splitting of digits. A file that keeps them is right too.
+    """
+    import tokenizers
+
+    try:
+        stored = tokenizers.Tokenizer.from_str(setup.tokenizer_json)
+    except Exception:  # there is none, or transformers has taken another file in its place
+        return lambda text: None
+    stored.no_truncation()
+    stored.no_padding()
+    framed, bare = (setup.tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+    start = framed.index(bare[0]) if bare and bare[0] in framed else 0
+    before, after = framed[:start], framed[start + len(bare) :]
+    return lambda text: [*before, *stored.encode(text, add_special_tokens=False).ids, *after]
 
 
 def _only_appends(tokenizer: Any) -> bool:

@@ -35,7 +35,7 @@ _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 def _matrices(streamed: StreamedNetwork) -> dict[str, bool]:
     """The parameters that are matrices or stacks of them, and whether each is transposed."""
-    found = {}
+    found: dict[str, bool] = {}
     for name, shape in streamed.shapes.items():
         owner, _, attribute = name.rpartition(".")
         module = streamed.network.get_submodule(owner)

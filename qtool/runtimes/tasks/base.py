@@ -31,6 +31,7 @@ class ModelSetup(NamedTuple):
     session: TorchSession
     config: Any
     tokenizer: Any
+    tokenizer_json: str | None  # the file of that name
 
 
 class TokenBatch(NamedTuple):
