@@ -11,6 +11,9 @@ from qtool.schemes.settings import flag
 
 #: With no gate, a tensor fails when its error has half the energy of its values.
 LEAST_SQNR = 3.0
+#: Error feedback can take a sound tensor of these types below that. Zeros score 0, and other
+#: values of the same size less.
+_COARSEST_TYPES, _LEAST_COARSE_SQNR = ("IQ1_", "IQ2_"), 0.5
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,12 @@ class Gates:
         hides_from_steps = cause.code == "all_zero" and self.max_steps is not None
         return cause.severity == "error" and self.decide(measured) and not hides_from_steps
 
-    def breaches(self, measured: Outcome) -> Iterator[Finding]:
+    def breaches(self, measured: Outcome, types: tuple[str, str]) -> Iterator[Finding]:
+        """`types` are those of the tensor on each side."""
         sums, sqnr = measured.sums, measured.sqnr_db
-        least = self.min_sqnr if self.decide(measured) else LEAST_SQNR
+        is_coarse = any(type.startswith(_COARSEST_TYPES) for type in types)
+        usual = _LEAST_COARSE_SQNR if is_coarse else LEAST_SQNR
+        least = self.min_sqnr if self.decide(measured) else usual
         if least is not None and sqnr < least:
             message = f"SQNR is {sqnr:.2f} dB, under {least:g} dB"
             if not sums.aa:

@@ -24,11 +24,11 @@ def _judged(pair: Pair, outcome: Outcome, gates: Gates) -> Iterator[Finding]:
             message += f", {'first ' if mismatched > 1 else ''}at {list(position)}"
         yield Finding("nonfinite", "error", message)
     if not outcome.sums.max_d:
-        yield from gates.breaches(outcome)
+        yield from gates.breaches(outcome, (a.type, b.type))
         return
     if cause := outcome.cause:
         yield cause._replace(severity="warning") if gates.overrule(cause, outcome) else cause
-    yield from gates.breaches(outcome)
+    yield from gates.breaches(outcome, (a.type, b.type))
     for side, bare, other in (("A", a, b), ("B", b, a)):
         if other.real and not bare.real and integer_bits(bare.type):
             yield Finding(

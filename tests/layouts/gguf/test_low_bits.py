@@ -68,6 +68,23 @@ def test_a_dense_model_is_not_called_a_mixture(model, tmp_path):
     assert "MOE" not in file_type(tmp_path / "out.gguf")
 
 
+@pytest.mark.parametrize("type", ["IQ1_S", "IQ3_XXS"])
+@pytest.mark.parametrize("damage", ["none", "zeros", "shifted rows", "random bytes"])
+def test_compare_is_quiet_and_still_finds_damage(model, type, damage, tmp_path):
+    (folder, statistics), path, name = model, tmp_path / "out.gguf", "blk.0.ffn_up.weight"
+    qtool.files.quantize(folder, path, rules={name: {"type": type}}, calibration=statistics)
+    rows = next(t.data for t in gguf.GGUFReader(path, "r+").tensors if t.name == name)
+    if damage == "zeros":
+        rows[40:44] = 0
+    elif damage == "shifted rows":
+        rows[:] = np.roll(rows, 1, 0)
+    elif damage == "random bytes":
+        rows[100:116, 2:] = np.random.default_rng(0).integers(256, size=rows[100:116, 2:].shape)
+    result = qtool.files.compare(folder, path)
+    failed = [tensor.name for tensor in result.tensors if tensor.findings]
+    assert len(failed) == (damage != "none") and result.ok == (damage == "none")
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("mix", MIXES)
 def test_llama_cpp_computes_with_the_values_that_qtool_meant(model, mix, tmp_path):
