@@ -60,6 +60,6 @@ def after_start_up(number, data):
 
 
 ROWS = {
-    f"{block.name} to bfloat16, after start-up": (1.5, partial(after_start_up, number))
+    f"{block.name} to bfloat16, after start-up": (1.2, partial(after_start_up, number))
     for number, block in BLOCK_TYPES.items()
 }

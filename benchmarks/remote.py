@@ -20,7 +20,7 @@ def serve(folder):
 
 
 def quantize(options, data):
-    """The target is for the slower of the two peers, so for the smaller ratio."""
+    """The target is for the ratio to the local job."""
     if not (shutil.which("curl") and find_spec("aiohttp")):
         return None
     source, out = data.floats(), data.out / "q.safetensors"
@@ -32,6 +32,6 @@ def quantize(options, data):
 
 
 ROWS = {
-    "quantize int8 from a URL": (1.5, lambda data: quantize([], data)),
-    "quantize int4 from a URL": (1.5, lambda data: quantize(["--type", "int4"], data)),
+    "quantize int8 from a URL": (2, lambda data: quantize([], data)),
+    "quantize int4 from a URL": (2, lambda data: quantize(["--type", "int4"], data)),
 }

@@ -52,7 +52,7 @@ def with_adapter(base, data):
 
 ROWS = {
     "GGUF to Q4_K_M": (0.33, lambda data: from_gguf("Q4_K_M", data)),
-    "GGUF to Q8_0": (None, lambda data: from_gguf("Q8_0", data)),
+    "GGUF to Q8_0": (0.4, lambda data: from_gguf("Q8_0", data)),
     "SmolLM2-1.7B folder to Q4_K_M": (None, lambda data: from_folder("Q4_K_M", data)),
     "adapter on SmolLM2-1.7B": (1.3, lambda data: with_adapter(download(REAL), data)),
     "adapter on SmolLM2-135M": (1.3, lambda data: with_adapter(download(SMALL), data)),
