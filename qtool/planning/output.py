@@ -14,7 +14,6 @@ from qtool.errors import Finding, QtoolError, blame, listing
 from qtool.planning.builder import PlanBuilder
 from qtool.planning.checking import description_faults
 from qtool.planning.context import Context
-from qtool.planning.mlx import into_mlx
 from qtool.planning.model import PreparedModel, as_it_is
 from qtool.planning.options import OutputOptions
 from qtool.planning.restoring import as_folder, is_gguf_model
@@ -102,6 +101,8 @@ def prepare_output(
             for prefix, each in sources.items()
         ]
     if models[0].writer.name == "mlx":
+        from qtool.planning.mlx import into_mlx  # which loads conversion
+
         models = list(map(into_mlx, models))
     elif mlx_names and not destination.is_gguf:
         models[0].source_names = mlx_names
