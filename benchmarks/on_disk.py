@@ -71,9 +71,8 @@ def quantize(options, data, kind=None, source="floats"):
     return job | {f"{LLAMA} {kind}": process(data, *llama_command(data, data.out / "q.gguf", kind))}
 
 
-def quantize_mlx(options, data):
-    folder, layout = f"{data.out}/mlx/", ("--layout", "mlx")
-    return ours(data, "quantize", data.floats(), folder, *layout, *options.split()) | cp(data)
+def quantize_mlx(data):
+    return ours(data, "quantize", data.floats(), f"{data.out}/mlx/", "--layout", "mlx") | cp(data)
 
 
 def dequantize_own(name, source, options, data):
@@ -111,8 +110,7 @@ ROWS = {
     "dequantize GGUF Q4_K": (2, dequantize_gguf),
     "quantize to int8": (1.25, partial(quantize, "--type int8")),
     "quantize to FP8": (1.25, partial(quantize, "--type fp8")),
-    "quantize to 4-bit MLX, minmax": (1.5, partial(quantize_mlx, "--method minmax")),
-    "quantize to 4-bit MLX": (1.5, partial(quantize_mlx, "")),
+    "quantize to 4-bit MLX": (1.5, quantize_mlx),
     "compare with int8": (1.25, compare),
     "quantize to int8, groups of 32": (0.5, partial(quantize, "--group-size 32", kind="Q8_0")),
     "quantize to int4, minmax": (

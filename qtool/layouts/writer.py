@@ -12,6 +12,7 @@ from qtool.kernels.operands import Shape
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
+from qtool.schemes.types import QType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,10 @@ class Writer(ABC):
 
     def usual_blocks(self, shape: Shape) -> Shape | None:
         """The blocks of a tensor whose settings name none, if not those of its type."""
+        return None
+
+    def usual_method(self, qtype: QType) -> str | None:
+        """How scales are fitted with no `--method` and no statistics, if not as elsewhere."""
         return None
 
     def tensor_scale(self, tensor: Tensor) -> Array | None:

@@ -62,7 +62,9 @@ class PlanBuilder:
 
     def _complete(self, shape: Shape, given: Settings) -> tuple[Settings, Recipe]:
         settings = self._writer.with_defaults(given)
-        return settings, recipe_for(shape, settings, self._writer.usual_blocks(shape))
+        recipe = recipe_for(shape, settings, self._writer.usual_blocks(shape))
+        method = settings.method or self._writer.usual_method(recipe.qtype)
+        return settings, replace(recipe, method=method) if method else recipe
 
     def recipe(self, tensor: Tensor, given: Settings) -> Recipe | Declined:
         """How the tensor would be encoded, given settings that name no float type."""

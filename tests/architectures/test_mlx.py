@@ -12,6 +12,8 @@ from qtool.conversion.mlx.families import FAMILIES
 from qtool.errors import QtoolError
 from qtool.models.architectures import ARCHITECTURES
 from tests.architectures.case import changed
+from tests.architectures.families import CASES
+from tests.architectures.families.deepseek import ATTENTION
 from tests.architectures.specimen import Specimen, only
 from tests.support import mlx_lm
 from tests.support.judging import Reference, findings_in
@@ -22,6 +24,36 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 REFUSED = {
     "gptneox": {"intermediate_size": 256},
     "granite4-hybrid": {"mamba_n_groups": 1},
+}
+BY_NAME = {case.name: case for case in CASES}
+TOWER = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
+TOWER |= {"intermediate_size": 16, "patch_size": 2}
+MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+#: Each is a case, another class, and a function from the case's config to that class's.
+RELATIVES = {
+    "ministral": ("mistral", "MinistralForCausalLM", lambda config: config | MIXED),
+    "youtu": ("deepseek-v3", "YoutuForCausalLM", lambda _: ATTENTION | {"pad_token_id": None}),
+    "fused-experts": ("deepseek-v3", "DeepseekV3ForCausalLM", dict),
+    "kimi": (
+        "deepseek-v3",
+        "Kimi_K25ForConditionalGeneration",
+        lambda config: {
+            "text_config": config,
+            "vision_config": TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "projection_hidden_size": 16,
+        },
+    ),
+    "solar": ("glm4moe", "SolarOpenForCausalLM", lambda c: c | {"partial_rotary_factor": 1.0}),
+    "lfm2-vl": (
+        "lfm2",
+        "Lfm2VlForConditionalGeneration",
+        lambda config: {"text_config": config, "vision_config": TOWER, "projector_hidden_size": 16},
+    ),
+    "gemma4-unified-text": (
+        "gemma4-unified",
+        "Gemma4UnifiedForCausalLM",
+        lambda c: c["text_config"],
+    ),
 }
 
 
@@ -49,6 +81,13 @@ def family_of(case):
     return variant.text_model_type or variant.model_type
 
 
+def relative(name):
+    like, model_class, config_of = RELATIVES[name]
+    saving = {"save_original_format": name not in ("fused-experts", "youtu")}
+    own = {"model_class": model_class, "config": config_of(BY_NAME[like].config), "saving": saving}
+    return replace(BY_NAME[like], **own, publish=None, vision=None)
+
+
 def is_known(case):
     return not case.embedder and family_of(case) in FAMILIES
 
@@ -61,16 +100,31 @@ def errors_in(result):
     return [finding for finding in findings_in(result) if finding["severity"] == "error"]
 
 
-@only(is_known)
-def test_mlx_lm_computes_what_transformers_does(specimen, remedied, tmp_path):
+def assert_computes_alike(specimen, tmp_path):
     """In float32, so that the config and the names are all that can differ."""
-    specimen = remedied(specimen)
     files.dequantize(specimen.folder, wide := tmp_path / "wide", dtype="float32", cast="floats")
     result = files.convert(wide, folder := tmp_path / "mlx", layout="mlx")
     ids = mlx_lm.prose_ids(specimen.reference, tokens=48)  # more than any window of the cases
     exact = mlx_lm.exact_tokens(result, len(ids))
     actual, expected = mlx_lm.logits(folder, ids), specimen.reference.logits(ids)
     assert largest_difference(actual[:exact], expected[:exact]) < 2e-3
+
+
+@only(is_known)
+def test_mlx_lm_computes_what_transformers_does(specimen, remedied, tmp_path):
+    assert_computes_alike(remedied(specimen), tmp_path)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_models_and_forms_that_have_no_case(name, tmp_path):
+    pytest.importorskip("transformers")
+    assert_computes_alike(Specimen(relative(name), tmp_path), tmp_path)
+
+
+def test_every_family_is_run():
+    """But for `kimi_k2`, which is another name for `deepseek_v3`."""
+    cases = [*CASES, *map(relative, RELATIVES)]
+    assert set(map(family_of, cases)) >= FAMILIES.keys() - {"kimi_k2"}
 
 
 @only(is_known)

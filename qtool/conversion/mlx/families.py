@@ -58,7 +58,15 @@ def _ministral3_entries(config: ModelConfig) -> Json:
 
 
 def _smollm3_entries(config: ModelConfig) -> Json:
-    return {"layer_types": config.layer_types if config.window else [FULL] * config.layers}
+    entries: Json = {"layer_types": config.layer_types if config.window else [FULL] * config.layers}
+    rotating = config.items("no_rope_layers")[: config.layers]
+    return entries | ({"no_rope_layers": rotating} if rotating else {})
+
+
+def _muse_entries(config: ModelConfig) -> Json:
+    """Both programs only ask whether each layer's base is 0."""
+    base = config.number("rope_parameters.rope_theta")
+    return {"layer_rope_theta": [base if own else 0 for own in config.items("layer_rope_theta")]}
 
 
 def _olmo3_obstacle(config: ModelConfig) -> str | None:
@@ -67,8 +75,8 @@ def _olmo3_obstacle(config: ModelConfig) -> str | None:
 
 
 def _unmixed_layers(config: ModelConfig) -> str | None:
-    is_mixed = {FULL, SLIDING} <= set(config.layer_types)
-    return None if is_mixed else "layer_types must have both sliding and full attention"
+    is_mixed = {FULL} < set(config.layer_types)
+    return None if is_mixed else "layer_types must have both full attention and another kind"
 
 
 def _long_rope_habit(config: ModelConfig) -> str | None:
@@ -264,7 +272,7 @@ _LFM2 = Family(
     is_never_wrapped=True,
     entries=_lfm2_entries,
     assumes=_USUAL_HEADS,
-    obstacle=_no_full_layer,
+    obstacle=_unmixed_layers,
     ropes=UNSCALED,
     head="tied",
 )
@@ -312,7 +320,7 @@ FAMILIES = {
     ),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": replace(_GEMMA4, wrapper="gemma4_unified"),
-    "muse_glimmer_text": Family(ropes=UNSCALED, window="listed", prefix=""),
+    "muse_glimmer_text": Family(entries=_muse_entries, ropes=UNSCALED, window="listed", prefix=""),
     "gpt2": Family(
         entries=lambda config: {"n_ctx": config.context},
         assumes={

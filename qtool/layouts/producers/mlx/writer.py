@@ -21,7 +21,7 @@ from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, constant
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
-from qtool.schemes.types import TYPES
+from qtool.schemes.types import TYPES, QType
 
 _UNSIGNED = tuple(f"uint{bits}" for bits in WIDTHS)
 #: A signed code is stored as an unsigned one, with its offset moved by half the range.
@@ -69,6 +69,10 @@ class MlxWriter(Writer):
 
     def usual_blocks(self, shape: Shape) -> Shape | None:
         return in_groups(shape, 32 if shape[-1] % 64 else 64) if shape else None
+
+    def usual_method(self, qtype: QType) -> str | None:
+        """From 4 bits up, a search takes twice the time and gains only half a decibel."""
+        return "minmax" if qtype.element.startswith("u") and qtype.bits >= 4 else None
 
     def tensor_scale(self, tensor: Tensor) -> Array:
         return constant(1)  # MLX's nvfp4 has only the scales of its groups
