@@ -129,10 +129,13 @@ def test_every_family_is_run():
 
 @only(is_known)
 def test_a_quantized_folder_runs_and_comes_back(specimen, remedied, tmp_path):
+    """The cases take the types in turn."""
+    type = mlx_lm.TYPES[CASES.index(specimen.case) % len(mlx_lm.TYPES)]
     specimen = remedied(specimen)
-    files.quantize(specimen.folder, folder := tmp_path / "mlx", layout="mlx", type="uint6")
+    files.quantize(specimen.folder, folder := tmp_path / "mlx", layout="mlx", type=type)
+    assert mlx_lm.generated(folder, "Hello there", tokens=2)
     assert not errors_in(files.check(folder))
-    compared = files.compare(specimen.folder, folder, min_sqnr=25, allow_missing=True)
+    compared = files.compare(specimen.folder, folder, min_sqnr=4, allow_missing=True)
     assert compared.ok, errors_in(compared)
     files.dequantize(folder, back := tmp_path / "back", dtype="float32")
     restored = Reference(back, json.loads((back / "config.json").read_text())["architectures"][0])

@@ -17,7 +17,6 @@ from tests.support.model_folders import edit_json
 
 MLX = "--layout", "mlx"
 UP = "model.layers.0.mlp.up_proj"
-TYPES = [*(f"uint{bits}" for bits in (2, 3, 4, 5, 6, 8)), "int4", "mxfp4", "mxfp8", "nvfp4"]
 
 
 def tiny(name, folder, **changes):
@@ -40,7 +39,7 @@ def decoded(stored, module, bits):
     return values.reshape(*words.shape[:-1], -1)
 
 
-@pytest.mark.parametrize("type", TYPES[:7])
+@pytest.mark.parametrize("type", mlx_lm.TYPES[:7])
 def test_the_stored_values_have_the_reported_error(llama, tmp_path, type):
     result = run("quantize", llama, out := tmp_path / "out", *MLX, "--type", type, "--json").json
     exact = read_safetensors(llama)[f"{UP}.weight"].astype(np.float64)
@@ -142,7 +141,7 @@ def test_a_folder_in_layout_qtool_comes_back_without_its_marks(tmp_path):
 
 @pytest.mark.peers
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("type", mlx_lm.TYPES)
 def test_mlx_lm_generates_from_each_type(tmp_path, type):
     source = tiny("qwen3moe", tmp_path / "in", dtype="bfloat16")
     run("quantize", source, out := tmp_path / "out", *MLX, "--type", type)

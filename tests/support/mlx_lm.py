@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.judging import PROSE, findings_in
 
+TYPES = [*(f"uint{bits}" for bits in (2, 3, 4, 5, 6, 8)), "int4", "mxfp4", "mxfp8", "nvfp4"]
+
 
 def loaded(folder):
     """The model in float32, which rounds no activations. Every weight must have its place."""

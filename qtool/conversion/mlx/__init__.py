@@ -1,1 +1,1 @@
-"""A model as mlx-lm 0.32 loads it, and back. `families.py` has what differs between its models."""
+"""A model as mlx-lm 0.32 loads it, and back. `families` has what differs between its models."""
