@@ -156,6 +156,8 @@ def _misfit(tensor: Tensor, type: str, group_size: int) -> str | None:
     shape = tensor.shape
     if len(shape) not in (2, 3) or not tensor.size or not tensor.name.endswith(".weight"):
         return "MLX takes codes only for a matrix named *.weight, or a stack of them"
+    if len(shape) == 3 and "conv" in tensor.name:
+        return "MLX takes no codes for a convolution"
     if shape[-1] % 32 or shape[-1] % group_size:
         return f"MLX needs rows of a multiple of {max(group_size, 32)} values"
     if type not in FLOAT_MODES and group_size not in _GROUP_SIZES:
