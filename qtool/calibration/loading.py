@@ -86,7 +86,8 @@ def _carried(
 ) -> dict[str, Moments]:
     """The statistics of the source's tensors, taken through the steps that convert those."""
     stored = {tensor.name: tensor for origin in origins.values() for tensor in origin.sources}
-    measured, carried = match(entries, source, stored), {}
+    measured = match(entries, source, stored)
+    carried: dict[str, Moments] = {}
     for name, (rule, sources) in origins.items():
         statistics = [measured.get(tensor.name) for tensor in sources]
         if name == rule.targets[0] and any(statistics):

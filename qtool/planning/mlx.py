@@ -24,9 +24,8 @@ def into_mlx(model: PreparedModel) -> PreparedModel:
     destination = model.destination
     if not all(contents.file.path.name.startswith("model") for contents in source.files):
         # mlx-lm looks for no other names, and files of a given size are named anew.
-        destination = replace(
-            destination, max_shard_size=destination.max_shard_size or _SHARD_BYTES
-        )
+        size = destination.max_shard_size or _SHARD_BYTES
+        destination = destination._replace(max_shard_size=size)
     target = replace(model.writer.target, tensors=converted.tensors, config=converted.config)
     origins = converted.origins
     return replace(

@@ -16,6 +16,9 @@ from qtool.schemes.types import TYPES, QType
 if TYPE_CHECKING:
     from qtool.schemes.moments import Moments
 
+#: A form of `minmax` that a layout may choose, in which each block's largest weight is exact.
+THROUGH_EXTREME = "through_extreme"
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Recipe:

@@ -162,3 +162,11 @@ def test_tuning_reaches_stacked_experts(specimens, tmp_path):
     scores = files.evaluate(specimen.folder, plain, tuned, text=specimen.text, tokens=512)
     assert scores.ok
     assert scores.candidates[1].kl < 0.9 * scores.candidates[0].kl
+
+
+def test_a_gguf_file_with_a_table_of_frequencies(specimens, tmp_path):
+    specimen = specimens("llama3")
+    files.convert(specimen.exact, f"{tmp_path}/mlx/", layout="mlx")
+    ids = mlx_lm.prose_ids(specimen.reference, tokens=48)
+    actual, expected = mlx_lm.logits(tmp_path / "mlx", ids), specimen.reference.logits(ids)
+    assert largest_difference(actual, expected) < 2e-3

@@ -11,7 +11,7 @@ from tests.architectures.families import CASES
 from tests.support import mlx_lm
 from tests.support.calibrated_models import cost, write_statistics
 from tests.support.float_models import config_of, model_folder
-from tests.support.helpers import read_safetensors, refused, run
+from tests.support.helpers import read_safetensors, refused, run, write_safetensors
 from tests.support.judging import Reference
 from tests.support.model_folders import edit_json
 
@@ -48,6 +48,17 @@ def test_the_stored_values_have_the_reported_error(llama, tmp_path, type):
     reported = next(row for row in result["tensors"] if row["name"] == f"{UP}.weight")
     assert reported["sqnr_db"] == pytest.approx(sqnr, abs=0.2)  # but for the rounding of offsets
     assert sqnr > 6 * bits - 5
+
+
+def test_by_default_zero_and_each_groups_largest_weight_are_exact(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(6, 64)).astype(np.float32)
+    rows[1], rows[2], rows[3] = 0, np.abs(rows[2]), -np.abs(rows[3])
+    rows[:, 0] = 0
+    write_safetensors(source := tmp_path / "in.safetensors", {"up.weight": rows})
+    run("quantize", source, f"{tmp_path}/out/", *MLX)
+    values = decoded(read_safetensors(tmp_path / "out"), "up", bits=4)
+    for columns in (0, np.abs(rows).argmax(1)):
+        np.testing.assert_allclose(values[range(6), columns], rows[range(6), columns], atol=1e-6)
 
 
 def test_the_config_is_spelt_as_mlx_lm_reads_it(tmp_path):
@@ -112,6 +123,23 @@ def test_a_budget_fits_and_its_rules_give_the_same_folder(llama, tmp_path):
     assert 85_000 < (out / "model.safetensors").stat().st_size <= 90_000
     qtool.files.quantize(llama, tmp_path / "again", layout="mlx", rules=result.rules)
     run("compare", out, tmp_path / "again", "--exact")
+
+
+def test_the_files_are_named_as_mlx_lm_expects(tmp_path):
+    source = tiny("qwen3", tmp_path / "in")
+    (source / "model.safetensors").rename(source / "weights-00001-of-00001.safetensors")
+    index = dict.fromkeys(read_safetensors(source), "weights-00001-of-00001.safetensors")
+    edit_json(source / "model.safetensors.index.json", weight_map=index)
+    run("quantize", source, out := tmp_path / "out", *MLX)
+    assert [path.name for path in out.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_a_gguf_file_and_an_mlx_folder_are_made_from_each_other(llama, tmp_path):
+    run("convert", llama, file := tmp_path / "model.gguf")
+    run("quantize", file, f"{tmp_path}/out/", *MLX, "--type", "uint8")
+    run("quantize", tmp_path / "out", again := tmp_path / "again.gguf", "--type", "Q8_0")
+    for made in (tmp_path / "out", again):
+        run("compare", file, made, "--min-sqnr", 35)
 
 
 def test_quantized_experts_keep_their_codes(tmp_path):

@@ -10,7 +10,7 @@ from qtool.models.rules.config import ModelConfig
 #: The kinds of rope that most of mlx-lm's models take. Within the stated context, the first two
 #: are the same.
 UNSCALED = ("default", "dynamic")
-SCALED = (*UNSCALED, "linear", "llama3", "yarn", "proportional")
+SCALED = (*UNSCALED, "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def nothing(config: ModelConfig) -> Json:
@@ -40,8 +40,8 @@ class Family:
     #: What it computes a little differently for the family's own releases, in words.
     habit: Callable[[ModelConfig], str | None] | None = None
     ropes: Collection[str] = SCALED
-    #: Whether its releases have a range for YaRN that mlx-lm truncates, which is then a habit.
-    rounds_yarn_range: bool = False
+    #: The kind of rope whose releases meet that habit, and which so is not refused for it.
+    rope_of_habit: str = ""
     #: Whether mlx-lm reads `rope_parameters` for each type of layer, and no other spelling.
     has_rope_per_layer_type: bool = False
     #: "listed" follows `layer_types`, and "mixed" does if both kinds are listed. "ignored" is for a

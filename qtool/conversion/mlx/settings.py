@@ -170,5 +170,9 @@ def _rope_obstacles(config: ModelConfig, family: Family) -> Iterator[str]:
             yield f"it has no rope_type {rope.kind!r:.30} for this architecture's {layers}"
         elif not are_alike(rope.magnitude, _magnitude(written)):
             yield f"it cannot give this rope an attention factor of {rope.magnitude:.4g}"
-        elif rope.parameters.get("truncate") is False and not family.rounds_yarn_range:
+        elif rope.kind == family.rope_of_habit:
+            continue
+        elif rope.parameters.get("truncate") is False:
             yield "it always truncates YaRN's range"
+        elif rope.parameters.get("short_factor") != rope.parameters.get("long_factor"):
+            yield "it has only a rope's long factors"

@@ -8,7 +8,7 @@ from qtool import kernels
 from qtool.kernels.dtypes import E4M3, E8M0, integer_range
 from qtool.kernels.operands import Data
 from qtool.schemes.parameters import narrowed, widened
-from qtool.schemes.recipe import Recipe
+from qtool.schemes.recipe import THROUGH_EXTREME, Recipe
 
 _ONE = np.float32(1)
 
@@ -24,7 +24,8 @@ def minmax(low: Data, high: Data, recipe: Recipe, tensor_scale: np.float32 = _ON
     """Fit blocks whose finite values, and 0, lie from `low` to `high`. All steps are float32."""
     with np.errstate(all="ignore"):
         if recipe.fits_zero_point:
-            return _asymmetric(low, high, recipe)
+            fit = _through_extreme if recipe.method == THROUGH_EXTREME else _asymmetric
+            return fit(low, high, recipe)
         peak, highest = np.maximum(-low, high), _highest_level(recipe)
         if recipe.scale_dtype == E8M0:
             # OCP MX: the peak's power of two, over the element format's largest power of two.
@@ -64,3 +65,14 @@ def _asymmetric(low: Data, high: Data, recipe: Recipe) -> FittedScales:
     scale = np.where(span == 0, _ONE, kernels.round_scale(scale, recipe.scale_dtype))
     zero_point = np.rint(np.float32(lowest) - low / scale).astype(np.float64)
     return FittedScales(scale, np.asarray(np.clip(zero_point, lowest, highest), np.int32))
+
+
+def _through_extreme(low: Data, high: Data, recipe: Recipe) -> FittedScales:
+    """Levels that nearly span the range, and hit both 0 and the value of the largest magnitude."""
+    lowest, highest = integer_range(recipe.qtype.element)
+    steps, peak = np.float32(highest - lowest), np.maximum(-low, high)
+    share = np.fmin(peak / (high / 2 - low / 2) / 2, _ONE)  # of the range; 1 for a block of zeros
+    steps_to_peak = np.rint(steps * share)
+    scale = np.where(peak == 0, _ONE, kernels.round_scale(peak / steps_to_peak, recipe.scale_dtype))
+    below_zero = np.where(high > -low, steps - steps_to_peak, steps_to_peak)
+    return FittedScales(scale, np.asarray(below_zero + lowest, np.int32))

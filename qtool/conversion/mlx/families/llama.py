@@ -57,6 +57,7 @@ FAMILIES = {
     "phi3": Family(
         assumes=USUAL_HEADS,
         habit=_long_rope_habit,
+        rope_of_habit="longrope",
         ropes=("default", "longrope"),
         window="ignored",
     ),

@@ -17,7 +17,7 @@ from qtool.layouts.writer import LayoutDescription, ShardContents, StoredTensor,
 from qtool.models.roles import Role, module_of, role_of
 from qtool.schemes.blocking import in_groups
 from qtool.schemes.parameters import affine, exactly, narrowed
-from qtool.schemes.recipe import Recipe
+from qtool.schemes.recipe import THROUGH_EXTREME, Recipe
 from qtool.schemes.scaled import Scaled, constant
 from qtool.schemes.settings import Settings
 from qtool.schemes.tensor import Tensor
@@ -72,7 +72,7 @@ class MlxWriter(Writer):
 
     def usual_method(self, qtype: QType) -> str | None:
         """From 4 bits up, a search takes twice the time and gains only half a decibel."""
-        return "minmax" if qtype.element.startswith("u") and qtype.bits >= 4 else None
+        return THROUGH_EXTREME if qtype.element.startswith("u") and qtype.bits >= 4 else None
 
     def tensor_scale(self, tensor: Tensor) -> Array:
         return constant(1)  # MLX's nvfp4 has only the scales of its groups
