@@ -69,9 +69,17 @@ def audit_checkpoint(model: Architecture, tensors: Mapping[str, Tensor]) -> Audi
         _hold(audit, rule.sources, tensors, may_be_absent=rule.optional)
     for name, tensor in tensors.items():
         if name not in expected:
-            reason = model.spare(name)
+            reason = model.spare(name) or ("buffer" if _is_zero_bias(name, tensor) else None)
             (audit.spare.setdefault(reason, []) if reason else audit.left_over).append(tensor.name)
     return audit
+
+
+def _is_zero_bias(name: str, tensor: Tensor) -> bool:
+    """AutoGPTQ gives every layer a bias, of zeros if the model has none."""
+    is_bias = name.endswith(".bias") and len(tensor.shape) == 1 and tensor.real
+    if not is_bias or tensor.problem:
+        return False
+    return not any(tensor.data.values(box).any() for box in tensor.data.pieces())
 
 
 def audit_gguf(

@@ -169,7 +169,10 @@ def test_a_model_folder_needs_a_layout():
     assert "--layout" in refused("quantize", "model", "out")
     run("quantize", "model", "out", "--layout", "qtool")
     config = json.loads(Path("out/config.json").read_text())
-    assert config == {"quantization_config": {"quant_method": "qtool"}}
+    assert config == {
+        "quantization_config": {"quant_method": "qtool"},
+        "transformers_weights": "layout qtool; run `qtool dequantize` first",
+    }
     assert qtool.compare("model", "out", min_sqnr=40)
 
 

@@ -81,7 +81,10 @@ def test_no_output_is_misdescribed(name, tmp_path):
             {},
             {"dim": 48},
             {"dtype": "float16"},
-            {"quantization_config": {"quant_method": "qtool"}},
+            {
+                "quantization_config": {"quant_method": "qtool"},
+                "transformers_weights": "layout qtool; run `qtool dequantize` first",
+            },
         )
 
 

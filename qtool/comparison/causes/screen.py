@@ -31,7 +31,7 @@ def is_suspect(sums: ErrorSums, steps: float | None, a: Piece, b: Piece, index: 
         return True
     if sums.max_d <= max(_half_ulp(a, index), _half_ulp(b, index)):
         return False
-    is_gross, is_sparse = dd > aa / 3, sums.abs_d**2 < count * dd / 4
+    is_gross, is_sparse = dd > aa / 3, sums.abs_d * sums.abs_d < count * dd / 4
     if is_gross or is_sparse:
         return True
     box = tile_at(a.data.shape, index, _PATCH)

@@ -84,6 +84,8 @@ class TokenizerDescription:
     rules: TextRules = field(default_factory=TextRules)
     #: llama.cpp's name for the patterns, if it has one.
     pre_tokenizer: str | None = None
+    #: Whether the first of the patterns is one that transformers' class leaves out, as for SmolLM.
+    keeps_digits: bool = False
     #: The numbers of the tokens in the roles `bos`, `eos`, `unk`, `sep`, `pad` and `mask`.
     roles: dict[str, int] = field(default_factory=dict)
     #: The tokens that are put before a text, and after it.

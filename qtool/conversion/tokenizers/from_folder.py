@@ -129,8 +129,6 @@ class FolderTokenizer:
         if self._class:
             emptied = {"normalizer": None, "pre_tokenizer": None}
             self.document = document | emptied | self._class.build(settings, document)
-        #: Whether a step is kept that transformers' class leaves out.
-        self.keeps_digits = bool(self._class) and sets_digits_apart(self.document)
         self.description = TokenizerDescription(
             kind,
             is_gguf=False,
@@ -138,6 +136,7 @@ class FolderTokenizer:
             scores=vocabulary.scores,
             merges=vocabulary.merges,
             rules=rules_of(self.document),
+            keeps_digits=bool(self._class) and sets_digits_apart(self.document),
             generates=self._generates(kind),
             templates=self._templates(),
         )

@@ -287,7 +287,7 @@ class _KeyWriter:
                     Finding(found.code, "note" if found.is_mild else "error", found.message)
                 )
         self.findings += [*faults, *habits(source, written)]
-        if self._folder.keeps_digits:
+        if self._folder.description.keeps_digits:
             message = "the file sets digits apart as tokenizer.json does, though transformers 5"
             self._report("tokenizer", "note", f"{message} omits that step")
         if self._folder.has_unfit_class:

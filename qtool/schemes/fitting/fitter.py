@@ -20,7 +20,7 @@ from qtool.kernels.dtypes import CARRIERS, E4M3
 from qtool.kernels.operands import Blocking, BlockRanges, Data, Operand, Scaling, Shape
 from qtool.schemes.fitting import calibrated, mse
 from qtool.schemes.fitting.minmax import FittedScales, minmax, nvfp4_tensor_scale
-from qtool.schemes.fitting.refusals import float16_scale_error, infinity_error, nan_error
+from qtool.schemes.fitting.refusals import infinity_error, nan_error
 from qtool.schemes.parameters import narrowed
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.scaled import Scaled, clip_blocks, code_dtype, one_block
@@ -28,7 +28,6 @@ from qtool.storage.spool import Spool
 
 #: Below this magnitude, no value is rounded to a level that decodes to infinity in float32.
 _HUGE = 2.0**120
-_LARGEST_FLOAT16 = kernels.largest("float16")
 
 
 def encoding_unit(shape: Shape, block_shape: Shape, recipe: Recipe) -> Shape:
@@ -182,7 +181,7 @@ class Fitter:
         source = source or self.source.operand(box)
         blocks, blocking = touched(box, self.recipe.block_shape)
         ranges = self._ranges(box, blocking, source)
-        self._check_magnitudes(ranges.low, ranges.high)
+        self._note_huge_values(ranges.low, ranges.high)
         fit = self._fit_by_method(self.recipe, box, source, ranges.low, ranges.high)
         self._spool(blocks, fit)
         return self._scaling(blocking, fit)
@@ -230,7 +229,7 @@ class Fitter:
                 total[at] += part
 
         def finish() -> None:
-            self._check_magnitudes(low, high)
+            self._note_huge_values(low, high)
             fit = minmax(low, high, recipe, self._tensor_scale)
             self._spool(region, mse.best(self._candidates(low, high), errors) if errors else fit)
 
@@ -252,18 +251,9 @@ class Fitter:
             raise infinity_error("give --scale, or --exclude it")
         return ranges
 
-    def _check_magnitudes(self, low: Data, high: Data) -> None:
-        """Refuse blocks that a float16 scale would clip, and note values that may overflow."""
-        recipe = self.recipe
-        peak = max(-float(low.min()), float(high.max()))
-        if peak <= _LARGEST_FLOAT16 or recipe.lenient:
-            return
-        if peak >= _HUGE:
+    def _note_huge_values(self, low: Data, high: Data) -> None:
+        if not self.recipe.lenient and max(-float(low.min()), float(high.max())) >= _HUGE:
             self.has_huge_values = True
-        if recipe.scale_dtype == "float16":
-            needed = minmax(low, high, replace(recipe, scale_dtype="float32")).scale
-            if needed.max() > _LARGEST_FLOAT16:
-                raise float16_scale_error(peak, recipe.qtype.name, "use --scale-dtype float32")
 
     def _set_tensor_scale(self, found: list[BlockRanges]) -> None:
         if given := self.recipe.tensor_scale:

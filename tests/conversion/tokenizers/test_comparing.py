@@ -78,3 +78,12 @@ def test_what_is_wrong_with_one_template(tokenizer, template, severity, words):
     source = tokenizer("smollm")
     source.files["chat_template.jinja"] = template
     assert words in messages(check(source.describe(), ROWS), severity)
+
+
+def test_smollms_tokenizer_saved_again_is_only_a_warning_between_folders(tokenizer):
+    """transformers' class for it drops the step for digits, both in loading and in saving."""
+    source = tokenizer("smollm")
+    source.files["tokenizer_config.json"]["tokenizer_class"] = "GPT2Tokenizer"
+    published = source.describe()
+    source.json["pre_tokenizer"] = source.json["pre_tokenizer"]["pretokenizers"][1]
+    assert [each.severity for each in compare(published, source.describe())] == ["warning"]

@@ -31,7 +31,10 @@ def splitting_differences(sides: Sides) -> Iterator[TokenizerDifference]:
         if len(known) == 2 and a.pre_tokenizer != b.pre_tokenizer:
             yield sides.differs("the pre-tokenizer", _splitter(a), _splitter(b))
     elif not cut_alike(in_a, in_b, a.tokens):
-        yield sides.differs("the pre-tokenizer", _splitter(a), _splitter(b))
+        # Saving SmolLM's tokenizer again loses a step that transformers leaves out anyway.
+        is_saved_again = in_a[a.keeps_digits :] == in_b[b.keeps_digits :]
+        is_mild = is_saved_again and not sides.across
+        yield sides.differs("the pre-tokenizer", _splitter(a), _splitter(b), is_mild=is_mild)
     elif a.rules.ignores_merges != b.rules.ignores_merges and (words := unreached_words(a)):
         what = f"no merge reaches the token {a.named(words[0])}, and ignore_merges"
         yield sides.differs(what, *("on" if s.rules.ignores_merges else "off" for s in (a, b)))
