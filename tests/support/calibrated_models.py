@@ -64,11 +64,9 @@ def write_statistics(path, weights, importance=None, arrays=None, **header):
 
 
 def damped(moments):
-    """As the manual says of correlations within spans, from the usual number of tokens."""
+    """As the manual says of statistics that have only spans."""
     squares = moments.diagonal()
-    median, doubt = np.median(squares), 0.35 + 1.5 * min(len(squares), 256) / 16384
-    added = doubt * np.minimum(squares, 2 * median) + 0.03 * squares
-    added += 0.1 * np.minimum(squares, 30 * median).mean()
+    added = (squares + 2 * np.minimum(squares, 30 * np.median(squares)).mean()) / 9
     return (moments + np.diag(added)) * squares.sum() / (squares + added).sum()
 
 

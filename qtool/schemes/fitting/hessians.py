@@ -22,6 +22,8 @@ DOUBT, DOUBT_PER_CORRELATION = 0.35, 1.5
 DOUBTED_MEDIANS = 2
 #: A share of each entry, however large, and a share of their mean.
 RIDGE, DAMPING = 0.03, 0.1
+#: With spans alone there is less to overfit, and these two shares do better without the doubt.
+_SPANS_RIDGE, _SPANS_DAMPING = 0.1 / 0.9, 0.2 / 0.9
 #: A direction overfits about as much as the correlations of this many more columns would.
 _COLUMNS_PER_DIRECTION = 8
 
@@ -61,7 +63,10 @@ class Hessian:
         if moments.has_all_correlations or correlations > moments.inputs:
             correlations = moments.inputs
         heavy_squares = np.square(self.heavy).sum(1)
-        self.damping = damping_of(squares, correlations=correlations, tokens=moments.tokens)
+        if self.rank or moments.has_all_correlations:
+            self.damping = damping_of(squares, correlations=correlations, tokens=moments.tokens)
+        else:
+            self.damping = _float32(_SPANS_RIDGE * squares + _SPANS_DAMPING * robust_mean(squares))
         self.undamped_share = float(squares.sum() / (squares.sum() + self.damping.sum()))
         self.damping += np.float32(RIDGE) * heavy_squares + np.float32(1e-12)
         self.diagonal = squares + heavy_squares + self.damping
