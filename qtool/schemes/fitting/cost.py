@@ -6,7 +6,7 @@ correlations `H` is diagonal, and without any statistics it is the identity. Whe
 correlations are known, pairs of rows count too.
 
 Feedback fits the errors to the measured correlations, so under those they cost less than on new
-text. `H` is therefore damped as it is for rounding, and scaled back to the trace that it had.
+text. `H` is therefore damped, the more the fewer the tokens, and scaled back to its trace.
 """
 
 from collections.abc import Iterator, Sequence
@@ -186,7 +186,7 @@ def _row_costs(errors: Data, matrix: MatrixMoments) -> Data:
     along_directions = np.zeros((len(errors), hessian.rank), np.float32)
     for span in spans(slice(0, errors.shape[1])):
         part = errors[:, span]
-        mixed = part @ hessian.own_part(span) + part * hessian.damping[span]
+        mixed = part @ hessian.own_part(span) + part * hessian.expected_damping[span]
         total += np.einsum("ij,ij->i", mixed, part)
         along_directions += part @ hessian.shared_part(span)
     light, heavy = np.hsplit(np.square(along_directions), [hessian.directions.shape[1]])

@@ -22,6 +22,8 @@ DOUBT, DOUBT_PER_CORRELATION = 0.35, 1.5
 DOUBTED_MEDIANS = 2
 #: A share of each entry, however large, and a share of their mean.
 RIDGE, DAMPING = 0.03, 0.1
+#: From so many correlations per token on, new text bears out all of that damping.
+_OVERFITTING = 1 / 6
 #: With spans alone there is less to overfit, and these two shares do better without the doubt.
 _SPANS_RIDGE, _SPANS_DAMPING = 0.1 / 0.9, 0.2 / 0.9
 #: A direction overfits about as much as the correlations of this many more columns would.
@@ -65,9 +67,14 @@ class Hessian:
         heavy_squares = np.square(self.heavy).sum(1)
         if self.rank or moments.has_all_correlations:
             self.damping = damping_of(squares, correlations=correlations, tokens=moments.tokens)
+            borne_out = min(correlations / max(moments.tokens, 1) / _OVERFITTING, 1) ** 2
         else:
             self.damping = _float32(_SPANS_RIDGE * squares + _SPANS_DAMPING * robust_mean(squares))
-        self.undamped_share = float(squares.sum() / (squares.sum() + self.damping.sum()))
+            borne_out = 1
+        #: The part of the damping that predictions count, and what then keeps the trace.
+        self.expected_damping = self.damping * np.float32(borne_out)
+        self.undamped_share = float(squares.sum() / (squares.sum() + self.expected_damping.sum()))
+        self.expected_damping += np.float32(RIDGE * borne_out) * heavy_squares
         self.damping += np.float32(RIDGE) * heavy_squares + np.float32(1e-12)
         self.diagonal = squares + heavy_squares + self.damping
 
