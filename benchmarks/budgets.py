@@ -62,12 +62,13 @@ def int4(bench):
     row(f"`--layout {layout} --type int4`, against uncalibrated", *kls)
 
 
-def chart(bench, mixes, title):
+def chart(bench, mixes, more_sizes, title):
     def point(path):
         return path.stat().st_size, bench.kl(path)
 
     theirs = {mix: point(bench.theirs(mix)) for mix in mixes}
-    ours = [point(bench.to_size(size)) for size, _ in theirs.values()]
+    sizes = [size for size, _ in theirs.values()] + more_sizes
+    ours = [point(bench.to_size(size)) for size in sizes]
     return budget_chart.draw(title, KINDS, ours, theirs)
 
 
@@ -86,6 +87,7 @@ def main():
     parser.add_argument("--windows", type=int, default=2, help="of 512 tokens, for each text")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--chart", type=Path, help="draw size against KL as an SVG")
+    parser.add_argument("--also", type=int, action="append", default=[], help="bytes to chart too")
     options = parser.parse_intermixed_args()
     model = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     bench = Bench(options.folder.resolve(), model.resolve(), options.threads, options.windows)
@@ -98,7 +100,7 @@ def main():
         for mix in mixes:
             FOR_EACH_MIX[name](bench, mix)
     if options.chart:
-        options.chart.write_text(chart(bench, mixes, Path(options.model).name))
+        options.chart.write_text(chart(bench, mixes, options.also, Path(options.model).name))
 
 
 if __name__ == "__main__":
