@@ -152,8 +152,8 @@ def _order_of_rows(measured: Array, matrix: Array) -> list[Step] | None:
     """Rows are either in the same order, or in that of llama.cpp's rope. None if neither fits."""
     stored, rows = column_squares(matrix, transposed=True), matrix.shape[0]
     heads = [rows // length for length in _HEAD_LENGTHS if rows % length == 0]
-    orders: list[list[Step]] = [[], *([InterleaveHalves(count)] for count in heads)]
-    for steps in orders:
+    orders: list[list[Step]] = [[InterleaveHalves(count)] for count in heads]
+    for steps in ([], *orders):
         (expected,) = run_forward(steps, [measured])
         if _relative_difference(stored, expected.values(whole(expected.shape))) < _TOLERANCE:
             return steps

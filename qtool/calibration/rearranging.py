@@ -127,9 +127,9 @@ def _with_correlations(
         rows = Concatenated([_as_float32(each) for each in heavy], axis=0)
         mean = Mapped(partial(np.multiply, len(heavy) ** -0.5), "float32", rows)
         moments = replace(moments, heavy=Gathered(mean, -1, InMemory(order)))
-    correlation = _per_matrix([each and each.correlation for each in statistics], stack)
+    correlation = _per_matrix([each.correlation if each else None for each in statistics], stack)
     if np.array_equal(order, np.arange(known[0].diagonal.shape[-1])):
-        directions = _per_matrix([each and each.directions for each in statistics], stack)
+        directions = _per_matrix([each.directions if each else None for each in statistics], stack)
         return replace(moments, correlation=correlation, directions=directions)
     if correlation and len(correlation.shape) == 3:
         return replace(moments, correlation=_Reordered(correlation, order))

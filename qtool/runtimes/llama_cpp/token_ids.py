@@ -95,7 +95,7 @@ def _encoder_of_file(setup: ModelSetup) -> Callable[[str], list[int] | None]:
     import tokenizers
 
     try:
-        stored = tokenizers.Tokenizer.from_str(setup.tokenizer_json)
+        stored = tokenizers.Tokenizer.from_str(setup.tokenizer_json or "")
     except Exception:  # there is none, or transformers has taken another file in its place
         return lambda text: None
     stored.no_truncation()

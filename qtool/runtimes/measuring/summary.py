@@ -51,7 +51,8 @@ def _matrices(streamed: StreamedNetwork) -> dict[str, bool]:
 
 def expected_bytes(streamed: StreamedNetwork) -> int:
     """About what the statistics will take, before anything has run."""
-    total, seen = 0, set()
+    total = 0
+    seen: set[str] = set()
     widths: dict[str | None, int] = {}
     for name, is_transposed in _matrices(streamed).items():
         shape, stored = streamed.shapes[name], streamed.weights.stored_names(name)

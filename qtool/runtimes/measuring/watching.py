@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -126,7 +126,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         self.loss_terms += terms
         self.model.session.advance(2 * batch.size)
 
-    def _rounding_products(self) -> AbstractContextManager[Any]:
+    def _rounding_products(self) -> torch.autocast:
         """Rounding the factors of products is nothing beside the noise of sampling."""
         device = self.model.session.device
         is_faster = fastest_dtype(device) == torch.bfloat16

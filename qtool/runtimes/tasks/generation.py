@@ -35,7 +35,8 @@ def can_write(model: LanguageModel) -> bool:
     values = sum(map(math.prod, model.streamed.shapes.values()))
     if device.type == "cpu" and values > _MOST_VALUES_ON_CPU:
         return False
-    return values * fastest_dtype(device).itemsize + _RESERVED_BYTES <= _available_memory(device)
+    needed: int = values * fastest_dtype(device).itemsize + _RESERVED_BYTES
+    return needed <= _available_memory(device)
 
 
 def _available_memory(device: torch.device) -> int:

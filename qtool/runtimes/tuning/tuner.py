@@ -185,4 +185,4 @@ def _suits_outputs(
     if pending.is_filled or not is_worth_it or not all(pair.exact for pair in pairs):
         return False
     own = product.weight if product.signature.input_axis == -1 else product.weight.T
-    return torch.equal(weight, own if order is None else own[:, order])
+    return bool(torch.equal(weight, own if order is None else own[:, order]))
