@@ -32,6 +32,7 @@ def values(path, scratch):
 def assert_converts(source, destination, layout, expected, scratch):
     """Whether it was written. If so, with the expected values."""
     options = ["--layout", layout] if layout else []
+    options += ["--allow", "tensors"] if layout == "block-fp8" else []  # for partial tiles
     outcome = run("convert", source, destination, *options, "--threads", 1, status=None)
     if outcome.status:
         assert outcome.status == 2

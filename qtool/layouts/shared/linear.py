@@ -127,11 +127,10 @@ class ConfiguredWriter(LinearWriter):
     def fused(self, name: str) -> str:
         return f"{fused_with(module_of(name))[0]}.weight" if name.endswith(".weight") else name
 
-    def vllm_faults(
-        self, tensors: list[Tensor], objections: list[str], schemes: Mapping[str, object]
-    ) -> list[Finding]:
+    def vllm_warnings(self, objections: list[str], schemes: Mapping[str, object]) -> list[Finding]:
         """These objections of vLLM's, and any layers that it fuses but that differ.
 
+        They are no refusal, since the model is right in transformers and vLLM stops at it.
         `schemes` says how each quantized layer is stored.
         """
         unequal: dict[str, list[str]] = {}
@@ -147,7 +146,7 @@ class ConfiguredWriter(LinearWriter):
         if not objections:
             return []
         message = f"vLLM will not run this model, though transformers does. {'. '.join(objections)}"
-        return [self.fault("settings", message, tensors)]
+        return [Finding("not_for_vllm", "warning", message)]
 
     def require_config(self, is_evident: bool) -> None:
         """Without its config, a file is written only if the tensors alone say what they are."""

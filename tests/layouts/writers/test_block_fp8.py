@@ -60,7 +60,7 @@ def test_convert_finds_the_tiles(tmp_path, blocks, tile):
     source, fp8, out = model_folder(tmp_path / "in"), tmp_path / "fp8", tmp_path / "out"
     options = ("--layout", "qtool", "--type", "fp8", "--include", "*_proj.weight")
     run("quantize", source, fp8, *options, *blocks.split())
-    run("convert", fp8, out, *LAYOUT, "--allow", "settings")  # vLLM has only tiles of 128
+    run("convert", fp8, out, *LAYOUT)
     assert config_of(out)["quantization_config"]["weight_block_size"] == [tile, tile]
     assert read_safetensors(out)[f"{UP}.weight_scale_inv"].shape == (256 // tile, 128 // tile)
     run("compare", fp8, out, "--exact")

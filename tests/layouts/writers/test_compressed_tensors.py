@@ -11,7 +11,6 @@ from tests.support.helpers import assert_same, read_safetensors, refused, run
 
 LAYOUT = ("--layout", "compressed-tensors")
 EXPERTS = {f"model.layers.0.mlp.experts.{n}.up_proj.weight": (32, 128) for n in range(3)}
-NOT_FOR_VLLM = ("--allow", "settings")
 
 
 def written(tmp_path, *options, **model):
@@ -81,7 +80,7 @@ def decoded(arrays, group, layer):
     ids=str,
 )
 def test_values_are_those_of_scales_in_the_models_dtype(tmp_path, dtype, options, format, strategy):
-    arrays, config, _ = written(tmp_path, "--rules", {"*": options}, *NOT_FOR_VLLM, dtype=dtype)
+    arrays, config, _ = written(tmp_path, "--rules", {"*": options}, dtype=dtype)
     (group,) = config["config_groups"].values()
     assert (config["format"], group["format"]) == (format, format)
     assert group["weights"]["strategy"] == strategy
@@ -189,7 +188,7 @@ def test_refusals_come_before_any_data(tmp_path, options, model, reason):
     ],
 )
 def test_a_file_with_no_config_reads_back_or_is_refused(tmp_path, options, is_evident):
-    written(tmp_path, *options.split(), *NOT_FOR_VLLM)
+    written(tmp_path, *options.split())
     file = tmp_path / "out.safetensors"
     outcome = run("quantize", tmp_path / "in", file, *LAYOUT, *options.split(), status=None)
     assert "config.json" in outcome.err
@@ -275,9 +274,3 @@ def test_a_mix_that_transformers_cannot_decode_at_once_is_refused(tmp_path, mode
     options = "--rules", rules, "--allow", "settings"
     _, config, notes = written(tmp_path, *options, shapes=shapes, **model)
     assert words in notes and "dequantize" not in config
-
-
-def test_a_setting_that_vllm_rejects_is_only_warned_of_when_it_is_copied(tmp_path):
-    written(tmp_path, "--per-tensor", *NOT_FOR_VLLM)
-    outcome = run("convert", tmp_path / "out", tmp_path / "copy", *LAYOUT)
-    assert "vLLM will not run" in outcome.err

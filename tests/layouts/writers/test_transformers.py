@@ -87,9 +87,8 @@ def assert_loads(transformers, folder, reference=None, auto="AutoModelForCausalL
 
 
 def quantized(source, tmp_path, layout, *options):
-    """With `--allow settings`, as some of these are for transformers alone and not for vLLM."""
     tmp_path.mkdir(exist_ok=True)
-    run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options, "--allow", "settings")
+    run("quantize", source, f"{tmp_path}/out/", "--layout", layout, *options)
     return tmp_path / "out"
 
 
@@ -307,5 +306,5 @@ PUBLISHED += ("gptq-4bit-zero-wrap", "awq-g32-skip", "awq-g128", "ct-fp8-block",
 @pytest.mark.parametrize("case", [c for c in corpus_cases("layouts") if c.id in PUBLISHED])
 def test_converted(transformers, tmp_path, case):
     source = case["root"] / case["input"]
-    run("convert", source, f"{tmp_path}/out/", "--layout", CT, "--allow", "settings")
+    run("convert", source, f"{tmp_path}/out/", "--layout", CT)
     assert_loads(transformers, tmp_path / "out", source)

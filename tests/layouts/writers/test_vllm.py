@@ -1,4 +1,4 @@
-"""Each documented setting, with the schemes that vLLM chooses for it, or qtool's refusal.
+"""Each documented setting, with the schemes that vLLM chooses for it, or qtool's warning.
 
 QTOOL_VLLM names a folder into which vLLM is installed; then vLLM itself is asked too.
 """
@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.calibrated_models import write_statistics
 from tests.support.float_models import decoder, model_folder
-from tests.support.helpers import ROOT, read_safetensors, refused, run
+from tests.support.helpers import ROOT, read_safetensors, run
 
 MODELS = {
     "dense": {"shapes": decoder()},
@@ -75,7 +75,7 @@ NO_KERNEL = [f"dense {CT} --type fp8 --block-shape 64,64", "dense block-fp8 --bl
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """The folder and the messages of each setting. What is refused is then allowed."""
+    """The folder and the messages of each setting."""
     root = tmp_path_factory.mktemp("vllm")
     sources = {name: model_folder(root / name, **model) for name, model in MODELS.items()}
     made = {}
@@ -87,10 +87,6 @@ def written(tmp_path_factory):
             peaks = {name: {"input_peak": 4.0} for name in weights}
             options.append(write_statistics(root / f"{model}.safetensors", weights, tensors=peaks))
         command = "quantize", sources[model], out, "--layout", *options, "-q"
-        if setting not in RUNS:
-            assert "--allow settings" in refused(*command)
-            assert not os.path.exists(out)
-            command += "--allow", "settings"
         made[setting] = out, run(*command).err
     return made
 
@@ -108,7 +104,7 @@ def verdicts(written):
     return {setting: found[folder] for setting, (folder, _) in written.items()}
 
 
-def test_only_what_vllm_does_not_run_is_refused(written):
+def test_only_what_vllm_does_not_run_gets_the_warning(written):
     reasons = REJECTED | dict.fromkeys(NO_KERNEL, "--block-shape 128,128")
     for setting, (_, messages) in written.items():
         assert ("vLLM will not run" in messages) == (setting in reasons), setting
@@ -120,7 +116,7 @@ def test_vllm_chooses_a_scheme_for_every_layer(verdicts):
     assert chosen == {setting: {"schemes": names.split()} for setting, names in RUNS.items()}
 
 
-def test_vllm_rejects_what_qtool_refuses(verdicts):
+def test_vllm_rejects_what_qtool_warns_of(verdicts):
     assert [setting for setting in REJECTED if "error" not in verdicts[setting]] == []
 
 

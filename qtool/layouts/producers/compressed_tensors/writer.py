@@ -209,7 +209,7 @@ class CompressedTensorsWriter(ConfiguredWriter):
         if self._loader.decodes_at_once(schemes):
             config["dequantize"] = True  # other loaders pass over it
         shapes = {module_of(t.name): t.shape for t in tensors if t.name.endswith(".weight")}
-        findings += self.vllm_faults(tensors, list(vllm.objections(schemes, shapes)), schemes)
+        findings += self.vllm_warnings(list(vllm.objections(schemes, shapes)), schemes)
         return LayoutDescription(config, config_dtype=self.scale_dtype, findings=findings)
 
     def _activation_findings(self, schemes: Mapping[str, WrittenScheme]) -> list[Finding]:

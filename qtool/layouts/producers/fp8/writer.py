@@ -113,7 +113,7 @@ class BlockFp8Writer(ConfiguredWriter):
             faults.append(self.fault("tensors", message, partial))
         unusual = "Its kernels for FP8 in tiles are made for --block-shape 128,128"
         objections = [] if tile == USUAL_TILE else [unusual]
-        return faults + self.vllm_faults(tensors, objections, dict.fromkeys(quantized, E4M3))
+        return faults + self.vllm_warnings(objections, dict.fromkeys(quantized, E4M3))
 
 
 def _is_in_tiles(shape: Shape, blocks: Shape, tile: Shape) -> bool:
