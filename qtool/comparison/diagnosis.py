@@ -15,10 +15,13 @@ from qtool.comparison.pairing import Pair
 from qtool.comparison.parts.damage import Damage, find_damage
 from qtool.comparison.steps import has_even_steps
 from qtool.errors import Finding
+from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 
 #: Lines that were only scaled stay parallel to A's, even if rounding then blurs them.
 _PARALLEL = 0.3
 _ROWS, _COLUMNS = 0, 1
+#: The share of a matrix that may lie in groups with a heavy column.
+_FEW = 1 / 32
 
 
 @dataclass
@@ -64,6 +67,8 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
     """A fault that can be undone says more than a place does, if it accounts for that place."""
     if damage and folded_by and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL:
         damage = None
+    if damage and _is_beside_a_heavy_column(damage, case):
+        damage = None
     if case.verdict:
         hypothesis, tally = case.verdict
         where = ""
@@ -84,6 +89,18 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
             return
     if damage:
         outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
+
+
+def _is_beside_a_heavy_column(damage: Damage, case: Case) -> bool:
+    """In IQ1 to IQ3, a column with a huge input decides its group's scale and points.
+
+    Its few neighbours then keep little more than their signs.
+    """
+    has_codebook = any(tensor.type in CODEBOOK_STRUCTS for tensor in case.tensors)
+    are_few_columns = damage.axis == _COLUMNS and damage.values <= _FEW * case.a.size
+    by_chance = 4 / damage.values**0.5  # unrelated values would have a smaller cosine
+    follows_a = damage.finding.code == "wrong_values" and damage.cosine > by_chance
+    return has_codebook and are_few_columns and follows_a
 
 
 def _undoes(hypothesis: Hypothesis, tally: FaultSums, damage: Damage, error: float) -> bool:

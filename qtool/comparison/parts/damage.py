@@ -31,6 +31,7 @@ class Damage(NamedTuple):
     values: int
     error: float  # the squared error that it adds
     cosine: float  # between A and B there
+    axis: int  # 0 if it is rows, and 1 if columns
     probe: Box | None = None  # some of it, as a matrix, if it may be from another tensor
 
 
@@ -76,7 +77,7 @@ def _damage(a: Array, b: Array, outliers: Outliers, sums: ErrorSums) -> Damage |
         probe = (outliers.window, probed) if axis else (probed, outliers.window)
     cosine = (aa + bb - dd) / 2 / (aa * bb) ** 0.5 if aa * bb else 0.0
     return Damage(
-        finding, where, lines.size * a.shape[1], moves.error if moves else dd, cosine, probe
+        finding, where, lines.size * a.shape[1], moves.error if moves else dd, cosine, axis, probe
     )
 
 

@@ -5,7 +5,8 @@ import pytest
 
 import qtool
 from tests.support import llama_cpp
-from tests.support.calibrated_models import write_statistics
+from tests.support.calibrated_models import write_legacy_imatrix, write_statistics
+from tests.support.container_files import write_gguf
 from tests.support.helpers import refused, run
 from tests.support.model_folders import File, config_of, tensors_of, write_model
 
@@ -83,6 +84,20 @@ def test_compare_is_quiet_and_still_finds_damage(model, type, damage, tmp_path):
     result = qtool.files.compare(folder, path)
     failed = [tensor.name for tensor in result.tensors if tensor.findings]
     assert len(failed) == (damage != "none") and result.ok == (damage == "none")
+
+
+def test_compare_is_quiet_on_the_neighbours_of_a_massive_input(tmp_path):
+    rng = np.random.default_rng(0)
+    weights, means = rng.normal(0, 0.02, (256, 2048)).astype("f4"), np.ones(2048, "f4")
+    weights[:, 100] *= 8
+    means[100] = 1e6
+    name, out = "blk.0.ffn_down.weight", tmp_path / "out.gguf"
+    source = write_gguf(tmp_path / "float.gguf", {name: weights})[0]
+    imatrix = write_legacy_imatrix(tmp_path / "imatrix.dat", {name: means})
+    qtool.files.quantize(source, out, type="IQ2_XS", pure=True, calibration=imatrix)
+    errors = np.square(File(out).values(name) - weights).sum(0)
+    assert errors[101] > np.square(weights[:, 101]).sum()
+    assert qtool.files.compare(source, out).ok
 
 
 @pytest.mark.peers
