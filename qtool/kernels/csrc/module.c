@@ -120,11 +120,21 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
+#ifdef HAVE_AVX2
+/* The CPU is asked directly: in a library built by Zig, __builtin_cpu_supports always says no. */
+static bool runs_avx2(void) {
+    const unsigned needed = bit_OSXSAVE | bit_AVX | bit_F16C, sse_and_avx_state = 6;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & needed) != needed) return false;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0)); /* what the system saves for a thread */
+    if ((a & sse_and_avx_state) != sse_and_avx_state) return false;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
+}
+#endif
+
 PyMODINIT_FUNC PyInit__native(void) {
 #ifdef HAVE_AVX2
-    /* Older compilers do not know F16C by name. */
-    unsigned a, b, c, d;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C) {
+    if (runs_avx2()) {
         targets[1] = &avx2_target;
         target_count = 2;
     }
