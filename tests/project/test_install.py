@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -47,3 +49,14 @@ def test_a_git_url_with_no_compiler(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     check_install(f"git+{ROOT.as_uri()}", tmp_path, "numpy", CC="no-such-compiler")
+
+
+def test_a_wheel_built_by_zig_runs_the_same_instructions(tmp_path):
+    pytest.importorskip("ziglang")
+    if sysconfig.get_platform() != "linux-x86_64":
+        pytest.skip("needs x86-64 Linux")
+    command = [sys.executable, "-m", "building.wheels", "manylinux_2_17_x86_64"]
+    call(*command, "--output", tmp_path, cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text()
+    check_install(wheel, tmp_path, "native (AVX2)" if has_avx2 else "native")
