@@ -6,6 +6,9 @@ from pathlib import Path
 from qtool.checkpoints.checkpoint import Checkpoint
 from qtool.errors import Finding, QtoolError, located
 
+#: The library takes a kilobyte for each array, so a file with more would pass the bound on memory.
+_MOST_ARRAYS = 50_000
+
 
 def refused_by_safetensors(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Have the real library open each local safetensors file. It reads only the header."""
@@ -13,6 +16,8 @@ def refused_by_safetensors(checkpoint: Checkpoint) -> Iterator[Finding]:
         path = contents.file.path
         is_local = isinstance(path, Path) and contents.file.label == str(path)  # and not a pipe
         if contents.container != "safetensors" or not is_local:
+            continue
+        if len(contents.arrays) > _MOST_ARRAYS:
             continue
         import safetensors
 
