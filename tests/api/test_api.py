@@ -133,11 +133,12 @@ def test_results_are_what_json_prints():
 
 def test_commands_import_nothing_slow(tmp_path):
     script = (
-        "import sys; from qtool.cli.app import invoke\n"
+        "import sys, numpy; numpys = set(sys.modules)\n"  # NumPy 1 itself imports hashlib
+        "from qtool.cli.app import invoke\n"
         "invoke(['quantize', 'samples/float.safetensors', sys.argv[1], '--type', 'fp8'])\n"
         "invoke(['compare', 'samples/float.safetensors', sys.argv[1]])\n"
         "invoke(['dequantize', 'samples/int8.safetensors', sys.argv[1]])\n"
-        "print(sorted(sys.modules.keys() & sys.argv[2:]))"
+        "print(sorted((sys.modules.keys() - numpys) & set(sys.argv[2:])))"
     )
     slow = ["ml_dtypes", "rich", "jinja2", "torch", "gguf", "hashlib"]
     slow += ["qtool.models.architectures", "qtool.conversion", "qtool.formats.gguf"]
