@@ -170,7 +170,10 @@ def _tune_options(run: Run, tune: bool, **given: Any) -> "TuneOptions | None":
 def _rehearse(run: Run, output: Output, wanted: Wanted, limit: Limit | None, pins: Rules) -> None:
     """Refuse a bad destination or bad settings now, and not after minutes of calibrating."""
     from qtool.planning.budget.planner import smallest_choice
+    from qtool.planning.statistics import set_input_peaks
 
+    model = output.models[0]
+    set_input_peaks(model, dict.fromkeys(model.tensors, 1.0))  # until calibrating measures them
     trial = smallest_choice(output, limit, wanted, pins) if limit else wanted
     write(run, output, encoded(output, trial), dry_run=True)
 

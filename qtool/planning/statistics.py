@@ -15,7 +15,11 @@ def matched(run: Context, model: PreparedModel, given: PathName | Entries) -> Ca
     # GGUF's names are matched by the architecture's rules, which serve an imatrix too.
     origins = {} if model.destination.is_gguf else model.origins
     found = Calibration(run.sources, run.notes, given, model.source, model.tensors, origins)
-    if (target := model.writer.target).activations:
-        peaks = {name: each.input_peak for name, each in found.moments.items() if each.input_peak}
-        model.writer = writer_for(model.writer.name, replace(target, input_peaks=peaks))
+    peaks = {name: each.input_peak for name, each in found.moments.items() if each.input_peak}
+    set_input_peaks(model, peaks)
     return found
+
+
+def set_input_peaks(model: PreparedModel, peaks: dict[str, float]) -> None:
+    if (target := model.writer.target).activations:
+        model.writer = writer_for(model.writer.name, replace(target, input_peaks=peaks))

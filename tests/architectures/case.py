@@ -17,6 +17,9 @@ TINY = {
     "rms_norm_eps": 1e-3,
 }
 
+#: The `warnings` of a model whose SentencePiece puts a space before the text.
+SENTENCEPIECE_HABIT = {"adds a space after each special token": "a habit of llama.cpp"}
+
 #: As the value of a key in a config, this leaves the key out.
 ABSENT = type("Absent", (), {"__repr__": lambda self: "ABSENT"})()
 

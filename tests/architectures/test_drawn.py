@@ -95,6 +95,9 @@ def verdict(case, changes, build, root):
     limits = config.max_position_embeddings, getattr(config, "sliding_window", None), case.context
     assert judging.context_length(path) >= min(filter(None, limits))
     if tokenizer != case.tokenizer:
+        loaded = specimen.reference.tokenizer
+        if " the end" not in loaded.decode(loaded.encode("in the end")):
+            return "transformers forces a class of another kind on the tokenizer, and garbles text"
         judging.assert_tokenizes_alike(specimen.reference, path, build)
         judging.assert_prints_alike(specimen.reference, path, build)
         judging.assert_stops_alike(specimen.reference, path, build)

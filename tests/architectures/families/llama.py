@@ -1,6 +1,6 @@
 """Llama, and Mistral and Mixtral, which llama.cpp runs as Llama."""
 
-from tests.architectures.case import ABSENT, TINY, Case
+from tests.architectures.case import ABSENT, SENTENCEPIECE_HABIT, TINY, Case
 from tests.architectures.settings import ROPES, USUAL, WINDOWS, layer_types, long_rope, old_rope
 
 LLAMA3_ROPE = {
@@ -26,6 +26,7 @@ CASES = [
         model_class="MistralForCausalLM",
         config=TINY | {"rope_theta": 1e6, "head_dim": 32, "sliding_window": None},
         tokenizer="llama2",
+        warnings=SENTENCEPIECE_HABIT,
         draws={"window": WINDOWS + layer_types(2)},
     ),
     Case(
@@ -34,6 +35,7 @@ CASES = [
         model_class="MixtralForCausalLM",
         config=TINY | {"num_local_experts": 8, "num_experts_per_tok": 2},
         tokenizer="llama2",
+        warnings=SENTENCEPIECE_HABIT,
         draws={
             "experts": [
                 {"num_local_experts": 3, "num_experts_per_tok": 1},

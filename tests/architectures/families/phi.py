@@ -1,6 +1,6 @@
 """Phi-3 with its long rope, and Phi-4-mini, which rotates only a part of each head."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Converter
+from tests.architectures.case import ABSENT, SENTENCEPIECE_HABIT, TINY, Case, Converter
 from tests.architectures.settings import USUAL, WINDOWS, long_rope, old_rope, rope
 from tests.support.model_folders import edit_json
 
@@ -18,6 +18,7 @@ CASES = [
         config=TINY | LONG,
         verbatim=True,
         tokenizer="phi3",
+        warnings=SENTENCEPIECE_HABIT,
         publish=lambda folder: edit_json(folder / "tokenizer_config.json", add_bos_token=False),
         converter=Converter(
             differs={"tokenizer.ggml.rstrip_token_ids": "it relies on the model's name for this"}

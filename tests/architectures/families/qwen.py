@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3, with Qwen3's mixture of experts and its embedder."""
 
-from tests.architectures.case import ABSENT, TINY, Case, Embedder
+from tests.architectures.case import ABSENT, TINY, Case, Converter, Embedder
 from tests.architectures.settings import ROPES, USUAL, WINDOWS, layer_types
 
 QWEN3 = TINY | {"rope_theta": 1e6, "head_dim": 32}
@@ -14,6 +14,7 @@ CASES = [
         architecture="qwen2",
         model_class="Qwen2ForCausalLM",
         config=TINY | {"rope_theta": 1e6, "rope_scaling": YARN, "tie_word_embeddings": True},
+        converter=Converter(differs={"*.unknown_token_id": "it overlooks the class's default"}),
         draws=DRAWS,
     ),
     Case(
