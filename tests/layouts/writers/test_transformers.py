@@ -157,7 +157,8 @@ def test_multimodal_renaming(transformers, tmp_path):
     parts = {"text_config": SMALL, "vision_config": vision}
     source = saved(transformers, tmp_path / "in", "llava", auto=auto, **parts)
     rules = {"*vision*": {"type": "bfloat16"}, "*.0.self_attn.q_proj.*": {"type": "int8"}} | MIXED
-    assert_loads(transformers, quantized(source, tmp_path, CT, "--rules", rules), auto=auto)
+    options = "--rules", rules, "--allow", "settings"  # with such a mix it takes only text at first
+    assert_loads(transformers, quantized(source, tmp_path, CT, *options), auto=auto)
 
 
 @pytest.mark.parametrize("type", ["int8", "fp8"])
@@ -241,7 +242,7 @@ def test_a_hybrid_whose_convolutions_transformers_joins(transformers, tmp_path):
     source = saved(transformers, tmp_path / "in", "olmo_hybrid", **sizes)
     assert "only beside FP8" in refused("quantize", source, tmp_path / "out", "--layout", CT)
     with pytest.raises(RuntimeError, match="conversion of the weights"):
-        assert_loads(transformers, quantized(source, tmp_path / "int8", CT))
+        assert_loads(transformers, quantized(source, tmp_path / "int8", CT, "--allow", "settings"))
     assert_loads(transformers, quantized(source, tmp_path / "fp8", CT, "--type", "fp8"))
 
 
