@@ -47,12 +47,6 @@ class PendingProduct:
         """The inputs or the result, as `[tokens, features]`."""
         return self.product.features_last(activations).flatten(0, -2)
 
-    def without_bias(self) -> torch.Tensor:
-        """The rows of the float result, less what the call adds to the product."""
-        self.fill()
-        one_token = self.product.features_last(torch.zeros_like(self.rows(self.inputs)[:1]))
-        return self.rows(self.result) - self.rows(self.compute(one_token, self.product.weight))
-
 
 class _ReachedHead(BaseException):
     """Ends a pass, whose logits nobody needs. It is no `Exception`, which would be a failure."""

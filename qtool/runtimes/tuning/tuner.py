@@ -16,10 +16,11 @@ from qtool.runtimes.streaming.pausing import PausableCall, started
 from qtool.runtimes.streaming.products import WeightProduct
 from qtool.runtimes.tasks.base import Sequences, TaskModel, batches
 from qtool.runtimes.tuning.places import Place, Places
-from qtool.runtimes.tuning.refit import InputMeans, PairedProduct, Refit
+from qtool.runtimes.tuning.refit import InputSums, PairedProduct, Refit, as_inputs
 from qtool.runtimes.tuning.streams import PendingProduct, Stream, current_stream
 from qtool.runtimes.tuning.targets import Target
 from qtool.schemes.fitting.encoding import Encoded
+from qtool.schemes.moments import MatrixMoments
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.tensor import Tensor
 
@@ -53,8 +54,8 @@ class Tuner:
         self._streams: dict[PausableCall, Stream] = {}
         #: For each call, how many pauses it has passed that all calls make.
         self._passed: dict[PausableCall, int] = {}
-        self._means: InputMeans | None = None
-        self._means_key: tuple[weakref.ref[torch.Tensor], bool] | None = None
+        self._sums: InputSums | None = None
+        self._sums_key: tuple[weakref.ref[torch.Tensor], bool] | None = None
         self._matrices = 0
 
     def run(self, sequences: Sequences) -> Tuned:
@@ -72,7 +73,7 @@ class Tuner:
             while waiting := [call for call in calls if call.waiting_at is not None]:
                 earliest = min(map(self._progress, waiting))
                 self._advance([call for call in waiting if self._progress(call) == earliest])
-        streamed.on_layer = streamed.on_lookup = self._means = None
+        streamed.on_layer = streamed.on_lookup = self._sums = None
         finished = {name: target.finished() for name, target in self._targets.items()}
         return Tuned({name: each for name, each in finished.items() if each}, self._matrices)
 
@@ -97,7 +98,7 @@ class Tuner:
         """Deal with the pause at which these calls wait, and run each on to its next."""
         first = calls[0].waiting_at
         if not isinstance(first, PendingProduct):
-            self._means = None
+            self._sums = None
             release_free_pages()
             with self._streamed.holding(first):
                 for call in calls:
@@ -122,25 +123,30 @@ class Tuner:
         skips_sinks = self._model.starts_with_sink and measured.heavy is not None
         if not (pairs := self._pairs(calls, skips_sinks)):
             return
-        means, product = self._means_of(pairs, skips_sinks), pairs[0].quantized.product
-        if not means.hessian.diagonal().isfinite().all():
+        product = pairs[0].quantized.product
+        if not all(pair.quantized.inputs.isfinite().all() for pair in pairs):
             message = f"the model computes NaN or infinity at '{product.parameter}'"
             raise QtoolError("nan", f"{message}; try `qtool check`", self._model.label)
-        if means.tokens < _LEAST_TOKENS or not means.hessian.diagonal().any():
+        if sum(len(pair.inputs()) for pair in pairs) < _LEAST_TOKENS:
             return
         original, device = place.target.original(place.position), product.weight.device
-        weight = torch.tensor(
-            measured.upright(original.values(whole(original.shape))), device=device
-        )
         is_in_order = np.array_equal(place.order, np.arange(len(place.order)))
         order = None if is_in_order else torch.tensor(place.order, device=device)
-        refit = Refit(means, measured, order)
-        if _suits_outputs(weight, order, pairs, means):
-            weight = refit.by_outputs(weight, pairs)
-        else:
-            weight = refit.by_inputs(weight, pairs)
+        stored = measured.upright(original.values(whole(original.shape)))
+        weight = as_inputs(torch.tensor(stored, device=device), order)
+        mends_residual = _can_mend_residual(weight, pairs)
+        if not self._has_sums_of(pairs, skips_sinks):
+            self._sums = None  # to free them first
+            sensitivity = MatrixMoments(measured, ()).sensitivity(slice(0, len(weight)))
+            self._sums = InputSums(pairs, weight, weight.new_tensor(sensitivity), mends_residual)
+            self._sums_key = weakref.ref(pairs[0].quantized.inputs), skips_sinks
+        assert self._sums
+        if not self._sums.hessian.diagonal().any():
+            return
+        refit = Refit(self._sums, measured, order)
+        weight = refit.weight(pairs, weight, mends_residual)
         # With fewer tokens than inputs, statistics of more tokens say more of the correlations.
-        is_short = means.tokens < min(measured.inputs, measured.tokens // 2)
+        is_short = self._sums.tokens < min(measured.inputs, measured.tokens // 2)
         moments = measured if is_short and measured.correlation else refit.moments()
         place.target.encode(place.position, measured.upright(weight.cpu().numpy()), moments)
         self._matrices += 1
@@ -160,13 +166,10 @@ class Tuner:
             pairs.append(PairedProduct(exact, quantized, counted if has_all else None))
         return pairs
 
-    def _means_of(self, pairs: list[PairedProduct], skips_sinks: bool) -> InputMeans:
-        """Those of the matrix before, if this one has the same input, as keys follow queries."""
-        inputs, key = pairs[0].quantized.inputs, self._means_key
-        if not (self._means and key and key[0]() is inputs and key[1] == skips_sinks):
-            self._means = None  # to free it first
-            self._means, self._means_key = InputMeans(pairs), (weakref.ref(inputs), skips_sinks)
-        return self._means
+    def _has_sums_of(self, pairs: list[PairedProduct], skips_sinks: bool) -> bool:
+        """Whether the matrix before had the same input, as keys follow queries."""
+        inputs, key = pairs[0].quantized.inputs, self._sums_key
+        return bool(self._sums and key and key[0]() is inputs and key[1] == skips_sinks)
 
 
 def _pending(call: PausableCall) -> PendingProduct:
@@ -174,15 +177,10 @@ def _pending(call: PausableCall) -> PendingProduct:
     return call.waiting_at
 
 
-def _suits_outputs(
-    weight: torch.Tensor, order: torch.Tensor | None, pairs: list[PairedProduct], means: InputMeans
-) -> bool:
-    """Whether refitting by the outputs is possible, and either does more or costs less."""
-    pending = pairs[0].quantized
-    product, (outputs, inputs) = pending.product, weight.shape
-    is_cheaper = 2 * outputs < inputs and not means.knows_drift
-    is_worth_it = pending.residual is not None or is_cheaper
-    if pending.is_filled or not is_worth_it or not all(pair.exact for pair in pairs):
+def _can_mend_residual(weight: torch.Tensor, pairs: list[PairedProduct]) -> bool:
+    """Whether this very matrix's output is added to the residual stream."""
+    if not all(pair.has_residuals for pair in pairs):
         return False
+    product = pairs[0].quantized.product
     own = product.weight if product.signature.input_axis == -1 else product.weight.T
-    return bool(torch.equal(weight, own if order is None else own[:, order]))
+    return bool(torch.equal(weight, own))
