@@ -16,11 +16,11 @@ from qtool.runtimes.streaming.pausing import PausableCall, started
 from qtool.runtimes.streaming.products import WeightProduct
 from qtool.runtimes.tasks.base import Sequences, TaskModel, batches
 from qtool.runtimes.tuning.places import Place, Places
-from qtool.runtimes.tuning.refit import InputSums, PairedProduct, Refit, as_inputs
+from qtool.runtimes.tuning.refit import Refit, as_inputs
 from qtool.runtimes.tuning.streams import PendingProduct, Stream, current_stream
+from qtool.runtimes.tuning.sums import InputSums, PairedProduct
 from qtool.runtimes.tuning.targets import Target
 from qtool.schemes.fitting.encoding import Encoded
-from qtool.schemes.moments import MatrixMoments
 from qtool.schemes.recipe import Recipe
 from qtool.schemes.tensor import Tensor
 
@@ -124,29 +124,23 @@ class Tuner:
         if not (pairs := self._pairs(calls, skips_sinks)):
             return
         product = pairs[0].quantized.product
-        if not all(pair.quantized.inputs.isfinite().all() for pair in pairs):
+        if not all(pair.quantized.inputs.sum().isfinite() for pair in pairs):
             message = f"the model computes NaN or infinity at '{product.parameter}'"
             raise QtoolError("nan", f"{message}; try `qtool check`", self._model.label)
-        if sum(len(pair.inputs()) for pair in pairs) < _LEAST_TOKENS:
+        if sum(pair.tokens for pair in pairs) < _LEAST_TOKENS:
             return
         original, device = place.target.original(place.position), product.weight.device
         is_in_order = np.array_equal(place.order, np.arange(len(place.order)))
         order = None if is_in_order else torch.tensor(place.order, device=device)
         stored = measured.upright(original.values(whole(original.shape)))
         weight = as_inputs(torch.tensor(stored, device=device), order)
-        mends_residual = _can_mend_residual(weight, pairs)
-        if not self._has_sums_of(pairs, skips_sinks):
-            self._sums = None  # to free them first
-            sensitivity = MatrixMoments(measured, ()).sensitivity(slice(0, len(weight)))
-            self._sums = InputSums(pairs, weight, weight.new_tensor(sensitivity), mends_residual)
-            self._sums_key = weakref.ref(pairs[0].quantized.inputs), skips_sinks
-        assert self._sums
-        if not self._sums.hessian.diagonal().any():
+        sums = self._sums_for(weight, pairs, skips_sinks)
+        if not sums.squares.any():
             return
-        refit = Refit(self._sums, measured, order)
-        weight = refit.weight(pairs, weight, mends_residual)
+        refit = Refit(sums, measured, order)
+        weight = refit.refitted(weight)
         # With fewer tokens than inputs, statistics of more tokens say more of the correlations.
-        is_short = self._sums.tokens < min(measured.inputs, measured.tokens // 2)
+        is_short = sums.tokens < min(measured.inputs, measured.tokens // 2)
         moments = measured if is_short and measured.correlation else refit.moments()
         place.target.encode(place.position, measured.upright(weight.cpu().numpy()), moments)
         self._matrices += 1
@@ -166,10 +160,20 @@ class Tuner:
             pairs.append(PairedProduct(exact, quantized, counted if has_all else None))
         return pairs
 
-    def _has_sums_of(self, pairs: list[PairedProduct], skips_sinks: bool) -> bool:
-        """Whether the matrix before had the same input, as keys follow queries."""
+    def _sums_for(
+        self, weight: torch.Tensor, pairs: list[PairedProduct], skips_sinks: bool
+    ) -> InputSums:
+        """Those of the matrix before, if this one has the same input, as keys follow queries."""
         inputs, key = pairs[0].quantized.inputs, self._sums_key
-        return bool(self._sums and key and key[0]() is inputs and key[1] == skips_sinks)
+        mends_residual = _can_mend_residual(weight, pairs)
+        is_same = key and key[0]() is inputs and key[1] == skips_sinks
+        if is_same and self._sums and not (self._sums.is_of_outputs or mends_residual):
+            return self._sums
+        self._sums = None  # to free them first
+        is_narrow = 2 * weight.shape[0] < weight.shape[1]  # so that its outputs are less work
+        sums = InputSums(pairs, weight if mends_residual or is_narrow else None, mends_residual)
+        self._sums, self._sums_key = sums, (weakref.ref(inputs), skips_sinks)
+        return sums
 
 
 def _pending(call: PausableCall) -> PendingProduct:
