@@ -16,7 +16,7 @@ from qtool.conversion.tensors import Origin
 from qtool.errors import QtoolError, counted, listing
 from qtool.kernels.operands import Data
 from qtool.models.gguf_names import draft_prefixes
-from qtool.models.roles import Role, role_of
+from qtool.models.roles import EMBEDDINGS, Role, role_of
 from qtool.notes import Notes
 from qtool.schemes.moments import Moments
 from qtool.schemes.tensor import Tensor
@@ -67,9 +67,13 @@ class Calibration:
         return values
 
     def warn_of_missing(self, quantized: Iterable[str]) -> None:
-        """A table that is looked up, such as one of positions, has no inputs to measure."""
-        multiplied = (name for name in quantized if role_of(name) is not Role.EMBEDDING)
-        missing = [part for name in multiplied for part in self._idle.get(name, [name])]
+        """A table that is looked up, such as one of positions, has no inputs to measure.
+
+        llama-imatrix leaves out the output head as well, and so the embedding that may serve as it.
+        """
+        unmeasured = (Role.EMBEDDING,) if self.predicts_kl else (*EMBEDDINGS, Role.HEAD)
+        expected = (name for name in quantized if role_of(name) not in unmeasured)
+        missing = [part for name in expected for part in self._idle.get(name, [name])]
         if drafts := [name for name in missing if name.startswith(self._drafts)]:
             message = f"draft layers are not run, so are quantized plainly: {listing(drafts)}"
             self._notes.add("no_statistics", "note", message)

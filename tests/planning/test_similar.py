@@ -69,6 +69,12 @@ def test_similar_matrices_are_predicted_from_one(encoded, monkeypatch):
     assert np.mean([ours.type == theirs.type for ours, theirs in pairs]) > 0.9
 
 
+def test_the_experts_of_a_deep_model_are_encoded_in_runs_of_layers(encoded):
+    write_model([f"mlp.experts.{n}.up_proj" for n in range(2)], layers=3 * LAYERS)
+    assert all(entry.predicted_kl > 0 for entry in plan().tensors)
+    assert len(encoded) == LAYERS
+
+
 def test_every_matrix_of_a_dense_model_is_encoded(encoded):
     write_model(["mlp.up_proj"])
     plan()

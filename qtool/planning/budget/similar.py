@@ -11,8 +11,8 @@ from qtool.models.kinds import kind_of, layer_of, stack_of
 from qtool.models.roles import Role, role_of
 from qtool.schemes.tensor import Tensor
 
-#: The layers are cut into so many runs of neighbours.
-_RUNS = 8
+#: The layers are cut into so many runs of neighbours, or where more is at stake into so many.
+_FEW_RUNS, _MANY_RUNS = 8, 16
 #: If experts hold this share of the values, a poorer choice for the other matrices costs little.
 _MOSTLY_EXPERTS = 0.8
 
@@ -21,7 +21,7 @@ def similarity_keys(groups: Sequence[Sequence[Tensor]]) -> dict[Tensor, Hashable
     """A key that similar matrices share. In a dense model no tensor has one.
 
     Each group holds tensors that get their type together. Experts are most of the bytes, so if
-    each layer's get their own type, each layer's are measured.
+    each layer's get their own type, more of them are measured.
     """
     roles = {tensor: role_of(tensor.name) for group in groups for tensor in group}
     experts = {t for t, role in roles.items() if role in (Role.EXPERT, Role.STACKED_EXPERTS)}
@@ -34,7 +34,10 @@ def similarity_keys(groups: Sequence[Sequence[Tensor]]) -> dict[Tensor, Hashable
     for group in groups:
         joins_layers = len({layers.get(tensor) for tensor in group}) > 1
         for tensor in filter(layers.__contains__, group):
-            uses_runs = joins_layers if tensor in experts else is_mostly_experts
-            place = layers[tensor] * _RUNS // depth if uses_runs else layers[tensor]
-            keys[tensor] = stack_of(tensor.name), kind_of(tensor.name), uses_runs, place
+            if tensor in experts:
+                runs = _FEW_RUNS if joins_layers else _MANY_RUNS
+            else:
+                runs = _FEW_RUNS if is_mostly_experts else depth
+            run = layers[tensor] * runs // depth
+            keys[tensor] = stack_of(tensor.name), kind_of(tensor.name), runs, run
     return keys
