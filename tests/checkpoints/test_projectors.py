@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from qtool.checkpoints.reading.projectors import open_projector
-from qtool.checkpoints.reading.source import open_source
 from tests.support.container_files import write_gguf
+from tests.support.sources import open_source
 
 
 @pytest.mark.parametrize(

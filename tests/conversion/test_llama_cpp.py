@@ -6,12 +6,12 @@ import zlib
 
 import pytest
 
-from qtool.checkpoints.reading.source import open_source
 from tests.support import llama_cpp
 from tests.support.container_files import listed
 from tests.support.helpers import peak_megabytes, read_safetensors, run
 from tests.support.hub import download
 from tests.support.model_folders import edit_json
+from tests.support.sources import open_source
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

@@ -10,7 +10,6 @@ import pytest
 
 from qtool.arrays import Cast
 from qtool.checkpoints.checkpoint import Checkpoint
-from qtool.checkpoints.reading.source import open_source
 from qtool.comparison.renaming import undo_renaming
 from qtool.errors import QtoolError
 from tests.support.container_files import (
@@ -22,6 +21,7 @@ from tests.support.container_files import (
     write_onnx,
 )
 from tests.support.helpers import SAMPLES, refused
+from tests.support.sources import open_source
 
 ROUNDS = int(os.environ.get("QTOOL_FUZZ_ROUNDS", "200"))
 EXTREMES = (b"\0" * 4, b"\xff" * 4, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x01", b"\x02", b"\x80")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from qtool import kernels
-from qtool.checkpoints.reading.source import open_source
 from qtool.kernels.ggml import BLOCK_TYPES
 from tests.support.container_files import decoded, ggml_blocks, integers, listed, normal, write_gguf
 from tests.support.helpers import assert_same, read_safetensors, refused, run
+from tests.support.sources import open_source
 
 gguf = pytest.importorskip("gguf")
 

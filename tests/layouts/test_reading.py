@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-from qtool.checkpoints.reading.source import open_source
 from qtool.layouts import LAYOUTS
 from tests.support import layout_samples
 from tests.support.helpers import (
@@ -24,6 +23,7 @@ from tests.support.layout_generators import GENERATORS
 from tests.support.layout_outcomes import assert_reads, assert_values, dequantize
 from tests.support.layout_samples import LAYER, PLAIN, WEIGHT
 from tests.support.layout_variations import MODELS
+from tests.support.sources import open_source
 
 each_model = pytest.mark.parametrize("name", MODELS)
 
@@ -245,7 +245,7 @@ def test_our_own_files_with_no_header_are_right_or_refused(type, columns, tmp_pa
 def test_a_plain_file_imports_no_published_layout(tmp_path):
     path = write_safetensors(tmp_path / "plain.safetensors", {WEIGHT: PLAIN["model.norm.scale"]})
     probe = (
-        "import sys; from qtool.checkpoints.reading.source import open_source;"
+        "import sys; from tests.support.sources import open_source;"
         "open_source(sys.argv[1]); print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", probe, path], cwd=ROOT, text=True)

@@ -6,13 +6,13 @@ import json
 import numpy as np
 import pytest
 
-from qtool.checkpoints.reading.source import open_source
 from qtool.errors import QtoolError
 from tests.support import layout_samples
 from tests.support.helpers import read_safetensors, refused, run, write_safetensors
 from tests.support.layout_outcomes import assert_reads, refusal, suggested_params
 from tests.support.layout_samples import LAYER, WEIGHT, text
 from tests.support.layout_variations import MODELS
+from tests.support.sources import open_source
 
 ONE = np.float32([1])
 ROTATED = {"format": "int8_tensorwise", "params": {"convrot": True}}

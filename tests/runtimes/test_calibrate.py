@@ -91,7 +91,8 @@ def test_gradients_are_those_of_a_plain_backward_pass(module, text, tmp_path, mo
     np.testing.assert_allclose(heavy, weighted[heaviest], rtol=0.01, atol=1e-5)
     if "k_proj" in module:
         rows = np.asarray(stored[f"{name}.weight.row_correlations"])
-        np.testing.assert_allclose(rows, packed(correlations_of(gradients)), atol=2e-3)
+        directions = gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
+        np.testing.assert_allclose(rows, packed(correlations_of(directions)), atol=2e-3)
 
 
 def test_each_layer_is_read_once_for_all_the_batches(text, tmp_path, monkeypatch):

@@ -96,6 +96,21 @@ def test_rows_make_up_for_each_other(options):
     assert cost(options, by_rows, outputs=G) < 0.7 * cost(options, DIRECTED, outputs=G)
 
 
+def test_predictions_count_only_the_root_of_what_rows_save():
+    """Trained models bear out about that much, as their gradients are no Kronecker product."""
+    by_rows, options = replace(DIRECTED, row_correlation=EVERYTHING.row_correlation), TYPES[1]
+    promised = cost(options, by_rows, outputs=G) / cost(options, DIRECTED, outputs=G)
+    source = InMemory(WEIGHTS)
+    with_rows, without = (
+        estimated_kls(source, [recipe(options, moments)], ROWS)[0]
+        for moments in (by_rows, DIRECTED)
+    )
+    assert promised**0.5 <= with_rows / without < 0.95
+    assert predicted_kl(source, encoded(options, by_rows), by_rows) == pytest.approx(
+        with_rows, rel=0.15
+    )
+
+
 @pytest.mark.parametrize("moments", [DIRECTED, WHOLE], ids=["directions", "whole"])
 def test_the_factors_multiply_out_to_the_hessian(moments):
     """What a row's errors cost is the sum of what each span's cost, once they are shifted."""

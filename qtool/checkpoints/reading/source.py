@@ -20,8 +20,8 @@ from qtool.kernels.dtypes import integer_bits
 from qtool.layouts.inventory import Inventory
 from qtool.schemes.settings import Rules, is_pattern
 from qtool.schemes.tensor import Tensor
-from qtool.storage.location import Location, Url, is_url, shown, split_url
-from qtool.storage.opening import locate, open_data_file
+from qtool.storage.location import Location, Url, is_url, split_url
+from qtool.storage.opening import open_data_file
 
 PathName = str | os.PathLike[str]
 
@@ -58,12 +58,6 @@ def split_source(source: PathName) -> tuple[str, str | None]:
     cuts = [at for at in range(len(text)) if text.startswith("::", at)]
     cut = next((at for at in cuts if os.path.lexists(text[:at])), cuts[0])
     return text[:cut], text[cut + 2 :]
-
-
-def open_source(source: PathName) -> Checkpoint:
-    """`open_weights`, from the text of a path or a URL that may end in `::NAME`."""
-    given, name = split_source(source)
-    return open_weights(locate(given), shown(given), Reading(), name)
 
 
 def open_weights(

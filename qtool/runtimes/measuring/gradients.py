@@ -65,7 +65,11 @@ class HeavyTokens:
 
 
 class RowProducts:
-    """The sums of `gradient[i] * gradient[j]` within each span of a matrix's outputs."""
+    """The sums of `gradient[i] * gradient[j]` within each span of a matrix's outputs.
+
+    Each token's gradient is first scaled to length 1. Otherwise the heavy tokens would decide the
+    correlations, and feedback between rows would seem to save what is saved at those anyway.
+    """
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -74,6 +78,7 @@ class RowProducts:
 
     def add(self, gradients: torch.Tensor) -> None:
         self._tokens += len(gradients)
+        gradients = torch.nn.functional.normalize(gradients, eps=1e-18)
         for number, part in enumerate(gradients.split(SPAN, 1)):
             earlier = self._spans.get(number)
             total = (part.T @ part).float() + (earlier.load() if earlier else 0)

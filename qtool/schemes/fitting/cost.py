@@ -6,12 +6,13 @@ correlations `H` is diagonal, and without any statistics it is the identity. Whe
 correlations are known, pairs of rows count too.
 
 Feedback fits the errors to the measured correlations, so under those they cost less than on new
-text. `H` is therefore damped, the more the fewer the tokens, and scaled back to its trace.
+text. `H` is therefore damped, the more the fewer the tokens, and scaled back to its trace. Of what
+feedback between rows promises, measurements bear out about the root.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -73,22 +74,25 @@ def predicted_kl(
         return total / 2
     unit = [1] * len(reference.shape)
     unit[moments.input_axis], unit[moments.output_axis] = moments.inputs, SPAN
+    apart = 0.0
     for box in pieces(reference.shape, clip_blocks(tuple(unit), reference.shape)):
         errors, outputs = candidate.values(box) - reference.values(box), box[moments.output_axis]
         for index, matrix in matrices(moments, box):
-            weighted = _weighted_rows(moments.upright(errors[index]), matrix, outputs)
-            total += float(_row_costs(weighted, matrix).sum())
-    return total / 2
+            own = moments.upright(errors[index])
+            apart += float(_row_costs(own, matrix) @ matrix.sensitivity(outputs))
+            if moments.joins_rows:
+                total += float(_row_costs(_mixed_rows(own, matrix, outputs), matrix).sum())
+    return (sqrt(total * apart) if moments.joins_rows else apart) / 2
 
 
-def _weighted_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
+def _mixed_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
     """Rows whose plain costs add up to what these rows cost together."""
-    weighted: Data = errors * np.sqrt(matrix.sensitivity(outputs))[:, None]
-    for span in spans(outputs) if matrix.moments.joins_rows else ():
+    mixed = np.empty(errors.shape, np.float32)
+    for span in spans(outputs):
         strengths, directions = np.linalg.eigh(row_hessian(matrix, span))
         root = (directions * np.sqrt(np.maximum(strengths, 0))).astype(np.float32)
-        weighted[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
-    return weighted
+        mixed[shifted(span, outputs.start)] = root.T @ errors[shifted(span, outputs.start)]
+    return mixed
 
 
 def erasing_cost(source: Array, moments: Moments | None, rows: int) -> float:
@@ -144,7 +148,7 @@ def _share_left_by_rows(matrix: MatrixMoments) -> float:
         return 1.0
     outputs = slice(0, matrix.moments.sensitivity.shape[-1])
     left = sum(row_factors(matrix, span).weights.sum(dtype=float) for span in spans(outputs))
-    return float(left / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
+    return sqrt(left / (matrix.sensitivity(outputs).sum(dtype=float) or 1))
 
 
 def _for_sample(recipe: Recipe, sample: Array, moments: Moments | None) -> Recipe:

@@ -45,6 +45,21 @@ def test_what_needs_an_imatrix_in_llama_cpp_needs_calibration(model, options, tm
     assert "give --calibration" in refused("quantize", model[0], tmp_path / "out.gguf", *options)
 
 
+def test_an_imatrix_is_not_blamed_for_lacking_the_head_and_the_embedding(model, tmp_path):
+    plan = qtool.files.quantize(model[0], tmp_path / "out.gguf", dry_run=True)
+    layers = [t for t in plan.tensors if t.name.startswith("blk.") and len(t.shape) == 2]
+    means = {tensor.name: np.ones(tensor.shape[1], np.float32) for tensor in layers}
+
+    def complaints():
+        imatrix = write_legacy_imatrix(tmp_path / "imatrix.dat", means)
+        result = qtool.files.quantize(model[0], tmp_path / "out.gguf", calibration=imatrix)
+        return [note.message for note in result.notes if note.code == "no_statistics"]
+
+    assert not complaints()
+    del means["blk.0.ffn_up.weight"]
+    assert "1 tensor or expert, quantized plainly: 'blk.0.ffn_up.weight'" in complaints()[0]
+
+
 def test_without_statistics_a_budget_and_iq3_s_use_only_the_other_types(model, tmp_path):
     for options in (["--type", "IQ3_S"], ["--max-bits", 3]):
         run("quantize", model[0], tmp_path / "out.gguf", *options)
