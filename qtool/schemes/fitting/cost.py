@@ -64,25 +64,29 @@ def predicted_kl(
     reference: Array, candidate: Array, moments: Moments, rows: int | None = None
 ) -> float:
     """The KL divergence that the candidate's errors cause. With `rows`, a sample estimates it."""
-    moments.check(reference.shape)
-    total = 0.0
+    total, shape = 0.0, reference.shape
+    moments.check(shape)
     if rows is not None:
-        for sample in _samples(reference.shape, moments, rows):
+        for sample in _samples(shape, moments, rows):
             errors = sample.rows_of(candidate) - sample.rows_of(reference)
             costs = _row_costs(errors, sample.matrix)
             total += float(costs @ sample.sensitivities)
         return total / 2
-    unit = [1] * len(reference.shape)
+    unit = [1] * len(shape)
     unit[moments.input_axis], unit[moments.output_axis] = moments.inputs, SPAN
-    apart = 0.0
-    for box in pieces(reference.shape, clip_blocks(tuple(unit), reference.shape)):
+    apart = 0.0  # what the rows cost if their gradients are not correlated
+    for box in pieces(shape, clip_blocks(tuple(unit), shape)):
         errors, outputs = candidate.values(box) - reference.values(box), box[moments.output_axis]
         for index, matrix in matrices(moments, box):
             own = moments.upright(errors[index])
             apart += float(_row_costs(own, matrix) @ matrix.sensitivity(outputs))
             if moments.joins_rows:
                 total += float(_row_costs(_mixed_rows(own, matrix, outputs), matrix).sum())
-    return (sqrt(total * apart) if moments.joins_rows else apart) / 2
+    if not moments.joins_rows:
+        return apart / 2
+    # Rows that cost far less together than apart were fitted to each other, and that is doubted.
+    left = min(_share_left_by_rows(matrix) for _, matrix in matrices(moments, whole(shape)))
+    return max(total, min(left * apart, total / (left or 1))) / 2
 
 
 def _mixed_rows(errors: Data, matrix: MatrixMoments, outputs: slice) -> Data:
