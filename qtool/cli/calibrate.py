@@ -28,8 +28,8 @@ def command(**options: Any) -> int:
 
     SRC is the folder of a language model or an embedder, and DST a small .safetensors file for
     `quantize --calibration` and `compare --calibration`. The model runs a layer at a time, so it
-    may be larger than memory. Without --text it writes its own if it can do so quickly, and
-    otherwise a text that comes with qtool serves. This needs the extra `models`.
+    may be larger than memory. Without --text, a text that comes with qtool serves, and the
+    model writes half of the tokens if it can do so quickly. This needs the extra `models`.
 
     \b
     Example, for a model of your own:
@@ -58,7 +58,7 @@ def _announce(nbytes: int) -> None:
 
 def _headline(result: "Result") -> str:
     summary = result.summary
-    text = "its own writing" if summary.own_text else "the text"
-    text = "the bundled text" if summary.bundled_text else text
+    kinds = ["its own writing"] * summary.own_text + ["the bundled text"] * summary.bundled_text
+    text = " and ".join(kinds) or "the text"
     tensors = counted(summary.tensors, "tensor")
     return f"statistics of {tensors}, from {summary.tokens:,} tokens of {text}"

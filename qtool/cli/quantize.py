@@ -27,7 +27,9 @@ _WORST_ROWS = 12
     "--rules", metavar="JSON", help="These options per tensor, by glob; first match wins."
 )
 @budget.options
-@click.option("--tune", is_flag=True, help="Refit as the model runs. Experimental: it can do harm.")
+@click.option(
+    "--tune", is_flag=True, help="Run the model, and refit each matrix. Slower, and better."
+)
 @click.option("--text", metavar="FILE", help="With --tune, a text.  [default: as for calibrate]")
 @click.option("--tokens", metavar="N", type=int, help="With --tune, how many.  [default: 16384]")
 @device_option

@@ -36,7 +36,7 @@ def calibrate(
 ) -> Result:
     """Run the model in the folder `src` on `tokens` (16384) of `text`, and save statistics.
 
-    Without a text, the model writes its own if it can do so quickly, and else a bundled one serves.
+    Without a text, a bundled one serves, and the model writes half if it can do so quickly.
     """
     tokens = None if tokens is None else whole_number("--tokens", tokens, LEAST_CALIBRATION_TOKENS)
     seed = whole_number("--seed", seed, 0) % (1 << 63)
@@ -60,8 +60,8 @@ def calibrate(
             tensors = model.streamed.weights.tensors
         facts = {
             "tokens": planned.tokens,
-            "own_text": planned.text_kind == "own",
-            "bundled_text": planned.text_kind == "bundled",
+            "own_text": planned.has_own_text,
+            "bundled_text": planned.has_bundled_text,
             "seed": seed,
         }
         gathered = statistics.gathered(measured, tensors, facts, run.scheduler.threads)

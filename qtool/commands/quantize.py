@@ -159,8 +159,6 @@ def _tune_options(run: Run, tune: bool, **given: Any) -> "TuneOptions | None":
     if tune:
         from qtool.planning.tuning import TuneOptions  # which few runs need
 
-        message = "--tune is experimental and can harm a wide model; evaluate the file before use"
-        run.notes.add("experimental", "note", message)
         return TuneOptions.parse(run, **given)
     if idle := [f"--{name}" for name, value in given.items() if value is not None]:
         raise QtoolError("usage", f"{idle[0]} is for --tune, which runs the model; add that")

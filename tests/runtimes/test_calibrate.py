@@ -176,6 +176,26 @@ def test_a_model_that_cannot_fit_gets_the_bundled_text(text, tmp_path, monkeypat
     assert "128 tokens of the bundled text" in run("calibrate", model, path, "--tokens=128").out
 
 
+def test_a_model_that_can_write_gets_half_of_its_tokens_from_the_bundled_text(
+    text, tmp_path, monkeypatch
+):
+    import transformers
+
+    from qtool.runtimes.measuring import summary
+    from qtool.runtimes.tasks.bundled_text import bundled_text
+
+    model, seen, measure = torch_models.make(tmp_path / "model"), [], summary.measure
+    monkeypatch.setattr("qtool.runtimes.tasks.language.DEFAULT_CONTEXT", 64)
+    monkeypatch.setattr(summary, "measure", lambda *a: seen.extend(a[1]) or measure(*a))
+    said = run("calibrate", model, tmp_path / "stats.safetensors", "--tokens=256").out
+    assert "256 tokens of its own writing and the bundled text" in said
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokens = tokenizer.encode(bundled_text(tokenizer).contents, add_special_tokens=False)
+    windows = [tokens[at : at + 64] for at in range(0, len(tokens) - 63, 64)]
+    assert [window in windows for window in seen] == [False, False, True, True]
+    assert seen[2:] == [windows[0], windows[len(windows) // 2]]
+
+
 def test_a_chat_models_text_has_conversations(text, tmp_path):
     import transformers
 
