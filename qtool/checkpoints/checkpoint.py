@@ -8,7 +8,7 @@ from qtool.arrays import Array
 from qtool.arrays.stored import forget_panels
 from qtool.errors import Finding, QtoolError
 from qtool.formats import FORMATS
-from qtool.formats.base import Contents
+from qtool.formats.base import TUNED_ENTRY, Contents
 from qtool.jsontext import Json
 from qtool.kernels.dtypes import OUTPUT_FLOATS
 from qtool.layouts import FOLDING, LAYOUT_FILES, LAYOUT_METADATA, STANDALONE
@@ -98,6 +98,11 @@ class Checkpoint:
     def folded_by(self) -> str:
         """The producer, if any, that has moved factors between the tensors."""
         return next((FOLDING[t.layout] for t in self.tensors.values() if t.layout in FOLDING), "")
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its matrices were refitted, and so are not just the original's, rounded."""
+        return TUNED_ENTRY in self.metadata
 
     def is_evident(self, tensor: Tensor) -> bool:
         """Whether a tensor needs no config of the source's, so can go into another checkpoint."""

@@ -84,7 +84,8 @@ def compare(
                 require_readable(filter(None, map(attrgetter(side), pairs)))
         producers = first.folded_by, second.folded_by
         folded_by = "" if all(producers) else "".join(producers)
-        method = Method(*gates.tolerance, dtype, max_steps is not None, folded_by)
+        is_tuned = first.is_tuned or second.is_tuned
+        method = Method(*gates.tolerance, dtype, max_steps is not None, folded_by, is_tuned)
         if method.count_steps:
             _require_codes(run, gates, pairs, method)
         if html is not None:

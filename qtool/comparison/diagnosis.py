@@ -20,6 +20,8 @@ from qtool.kernels.codebook_structs import CODEBOOK_STRUCTS
 #: Lines that were only scaled stay parallel to A's, even if rounding then blurs them.
 _PARALLEL = 0.3
 _ROWS, _COLUMNS = 0, 1
+#: Tuning may grow or shrink a matrix by so much, to make up for the rounding of others.
+_MOST_TUNED = 0.3
 #: The share of a matrix that may lie in groups with a heavy column.
 _FEW = 1 / 32
 
@@ -60,16 +62,18 @@ def diagnose(
     )
     search([suspect.case for suspect in suspects if suspect.needs_search], execute)
     for suspect in suspects:
-        _conclude(suspect.case, suspect.damage, suspect.outcome, method.folded_by)
+        _conclude(suspect.case, suspect.damage, suspect.outcome, method)
 
 
-def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: str) -> None:
+def _conclude(case: Case, damage: Damage | None, outcome: Outcome, method: Method) -> None:
     """A fault that can be undone says more than a place does, if it accounts for that place."""
-    if damage and folded_by and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL:
+    folded_by, is_tuned = method.folded_by, method.is_tuned and len(case.a.shape) > 1
+    follows_a = damage and damage.finding.code == "wrong_values" and damage.cosine > _PARALLEL
+    if follows_a and (folded_by or is_tuned):
         damage = None
     if damage and _is_beside_a_heavy_column(damage, case):
         damage = None
-    if case.verdict:
+    if case.verdict and not (is_tuned and _is_slight_factor(*case.verdict)):
         hypothesis, tally = case.verdict
         where = ""
         if damage and abs(tally.faulty_values - damage.values) < damage.values / 4:
@@ -89,6 +93,12 @@ def _conclude(case: Case, damage: Damage | None, outcome: Outcome, folded_by: st
             return
     if damage:
         outcome.cause, outcome.if_folded, outcome.probe = damage.finding, None, damage.probe
+
+
+def _is_slight_factor(hypothesis: Hypothesis, tally: FaultSums) -> bool:
+    undone = tally.faulty_before - tally.faulty_after
+    is_factor = hypothesis.fault.code == "wrong_scale" and not hypothesis.order
+    return is_factor and undone < _MOST_TUNED**2 * tally.faulty_signal
 
 
 def _is_beside_a_heavy_column(damage: Damage, case: Case) -> bool:

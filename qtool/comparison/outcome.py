@@ -21,6 +21,7 @@ class Method(NamedTuple):
     round_to: str | None = None
     count_steps: bool = False
     folded_by: str = ""  # the producer that has folded scales into just one side, if any
+    is_tuned: bool = False  # whether `--tune` has refitted the matrices of either side
 
     def values(self, tensor: Tensor) -> Array:
         """The values to compare. Integers are never rounded."""

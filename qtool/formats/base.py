@@ -14,6 +14,9 @@ from qtool.storage.datafile import DataFile
 
 MAX_TENSORS = 1_000_000
 
+#: The header entry, or GGUF key, of a model whose matrices `--tune` has refitted.
+TUNED_ENTRY = "quantize.tuned"
+
 #: The header entries to write. A long one may come in pieces, which can be read once.
 Metadata = Mapping[str, str | Iterator[str]]
 

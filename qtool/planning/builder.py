@@ -41,7 +41,13 @@ class PlanBuilder:
     def __init__(self, model: PreparedModel, moments: Mapping[str, "Moments"] | None = None):
         self.model = model
         self.moments = moments or {}
-        self.plan = Plan(model.source, model.destination, model.writer, made=model.side_files)
+        self.plan = Plan(
+            model.source,
+            model.destination,
+            model.writer,
+            made=model.side_files,
+            entries=model.header_entries,
+        )
         self.written: dict[str, TensorFacts] = {}
         #: The tensors that the layout would not quantize as asked, by the reason.
         self.declined: dict[str, list[str]] = {}

@@ -35,6 +35,8 @@ class PreparedModel:
     prefix: str = ""
     #: For a GGUF file, the keys of its header.
     keys: "Keys" = field(default_factory=dict)
+    #: What the command adds to the header of each file.
+    header_entries: dict[str, str] = field(default_factory=dict)
     #: For a folder, the small files that conversion has made, by name.
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     #: What to tell the user once the model is written.

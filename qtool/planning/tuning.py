@@ -10,6 +10,7 @@ from qtool.calibration.loading import Calibration
 from qtool.calibration.reading import entries_of
 from qtool.checkpoints.reading.source import PathName
 from qtool.errors import QtoolError
+from qtool.formats.base import TUNED_ENTRY
 from qtool.planning.context import Context
 from qtool.planning.model import PreparedModel
 from qtool.planning.statistics import matched
@@ -46,6 +47,7 @@ class TuneOptions:
         if model.prefix or model.source.container == "gguf":
             message = "--tune runs the model, so the source must be one model's Hugging Face folder"
             raise QtoolError("usage", message, model.source.label)
+        model.header_entries[TUNED_ENTRY] = "true"
         with opened_model(model.source, self.device, run.scheduler.threads) as running:
             from qtool.runtimes.measuring.calibration_run import CalibrationRun
 

@@ -50,6 +50,16 @@ def test_it_beats_calibration_alone(kind, name, options, matrices, text, tmp_pat
     assert tuned < 0.95 * calibrated
 
 
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_a_tuned_file_says_so_and_keeps_to_its_budget(name, text, tmp_path):
+    model, path = torch_models.make(tmp_path / "model"), tmp_path / name
+    options = {"tune": True, "text": text, "max_bits": 5} | FEW
+    size = qtool.files.quantize(model, path, **options).summary.bytes
+    qtool.files.quantize(model, path, **options | {"max_bits": None, "max_size": size - 1})
+    assert path.stat().st_size < size
+    assert qtool.files.inspect(path).metadata["quantize.tuned"] == "true"
+
+
 def test_wide_types_lose_nothing_by_it(text, tmp_path):
     """Any slip in the refit would show against errors as small as these."""
     model = torch_models.make(tmp_path / "model", "gpt2")

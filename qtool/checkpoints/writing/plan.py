@@ -29,6 +29,8 @@ class Plan:
     writer: Writer
     #: Small files that a conversion has made for the folder, such as a tokenizer, by name.
     made: Mapping[str, bytes] = field(default_factory=dict)
+    #: Header entries that every file gets, besides the source's.
+    entries: Mapping[str, str] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
     #: By the tensor's name: what the writer gave for it when storing it, and what encoding loses.
     forms: dict[str, Any] = field(default_factory=dict)
@@ -81,7 +83,7 @@ class Plan:
             with blame(destination.label):
                 contents = ShardContents(
                     tensors=tensors,
-                    inherited=inherited,
+                    inherited={**inherited, **self.entries},
                     number=number,
                     shard_count=len(groups),
                     all_tensors=self.tensors,

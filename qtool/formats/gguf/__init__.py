@@ -10,7 +10,7 @@ from math import prod
 
 from qtool.arrays import Array, Stored, Unreadable
 from qtool.errors import QtoolError, blame
-from qtool.formats.base import Contents, refuse_trailing, require_count, require_size
+from qtool.formats.base import TUNED_ENTRY, Contents, refuse_trailing, require_count, require_size
 from qtool.formats.gguf.header import Header, TensorInfo, Walker
 from qtool.formats.gguf.types import FORKED_TYPES, PLAIN_TYPES, UNREAD_TYPES
 from qtool.formats.gguf.values import alignment_of, padded
@@ -32,8 +32,8 @@ def read(file: DataFile) -> Contents:
     contents = _read_part(file)
     whole = _joined(contents) if contents.facts.count("split.count") > 1 else contents
     whole.keys = whole.facts.values
-    if isinstance(settings := whole.keys.get(SETTINGS_ENTRY), str):
-        whole.metadata = {SETTINGS_ENTRY: settings}
+    entries = {key: whole.keys.get(key) for key in (SETTINGS_ENTRY, TUNED_ENTRY)}
+    whole.metadata = {key: text for key, text in entries.items() if isinstance(text, str)}
     return whole
 
 

@@ -139,8 +139,8 @@ class Tuner:
             return
         refit = Refit(sums, measured, order)
         weight = refit.refitted(weight)
-        # With fewer tokens than inputs, statistics of more tokens say more of the correlations.
-        is_short = sums.tokens < min(measured.inputs, measured.tokens // 2)
+        # Statistics of far more tokens say more of the correlations, though they keep fewer.
+        is_short = sums.tokens <= measured.tokens // 2
         moments = measured if is_short and measured.correlation else refit.moments()
         place.target.encode(place.position, measured.upright(weight.cpu().numpy()), moments)
         self._matrices += 1

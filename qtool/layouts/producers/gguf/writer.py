@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qtool.errors import Finding, QtoolError, listing
+from qtool.formats.base import TUNED_ENTRY
 from qtool.formats.gguf.values import Keys, alignment_of, plain_values, value_of
 from qtool.formats.gguf.writing import GGML_MAX_RANK, Description
 from qtool.kernels.dtypes import FLOAT8
@@ -93,6 +94,8 @@ class GgufWriter(Writer):
     def metadata(self, shard: ShardContents) -> Description:
         is_first = shard.number == 0
         keys = self._keys_for(shard.all_tensors, shard.forms) if is_first else self.header.keys
+        if TUNED_ENTRY in shard.inherited and TUNED_ENTRY not in self.header.edited:
+            keys = {**keys, TUNED_ENTRY: value_of(shard.inherited[TUNED_ENTRY])}
         blocks = {t.name: block for t in shard.tensors if (block := shard.forms.get(t.name))}
         description = Description(keys, blocks, self.max_rank)
         if shard.shard_count == 1:
