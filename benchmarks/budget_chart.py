@@ -7,9 +7,10 @@ LEFT, TOP, WIDTH, HEIGHT, GAP = 62, 76, 320, 220, 30
 STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#1f2328}.back{fill:#fff}.dim{fill:#656d76}"
     "line{stroke:#d0d7de}polyline{fill:none;stroke:#2f7ed8;stroke-width:2}"
-    ".ours{fill:#2f7ed8}.theirs{fill:#d1660f}"
+    ".ours{fill:#2f7ed8}.tuned{fill:#1a7f37}.theirs{fill:#d1660f}"
     "@media(prefers-color-scheme:dark){text{fill:#e6edf3}line{stroke:#30363d}"
-    ".back{fill:#0d1117}.dim{fill:#9198a1}.ours{fill:#58a6ff}.theirs{fill:#f0883e}}"
+    ".back{fill:#0d1117}.dim{fill:#9198a1}.ours{fill:#58a6ff}.theirs{fill:#f0883e}"
+    ".tuned{fill:#3fb950}}"
 )
 
 
@@ -18,9 +19,9 @@ def label(x, y, text, style="", anchor="start"):
     return f'<text class="{style}" {place}>{escape(text)}</text>'
 
 
-def draw(title, kinds, ours, theirs):
+def draw(title, kinds, ours, tuned, theirs):
     """A point is bytes, and a KL for each kind. `theirs` has its points by name."""
-    points = [*ours, *theirs.values()]
+    points = [*ours, *tuned, *theirs.values()]
     sizes, kls = [size for size, _ in points], [kl for _, own in points for kl in own]
     margin = (max(sizes) - min(sizes)) / 10
     low, high = min(sizes) - margin, max(sizes) + 2.5 * margin
@@ -46,6 +47,8 @@ def draw(title, kinds, ours, theirs):
         places = [(f"{x(size):.0f}", f"{y(own[number]):.0f}") for size, own in sorted(ours)]
         yield f'<polyline points="{" ".join(map(",".join, places))}"/>'
         yield from (f'<circle class="ours" cx="{cx}" cy="{cy}" r="4"/>' for cx, cy in places)
+        for size, own in tuned:
+            yield f'<path class="tuned" d="M{x(size):.0f} {y(own[number]) + 5:.0f}l-5-9h10z"/>'
         for name, (size, own) in theirs.items():
             corner = f'x="{x(size) - 4:.0f}" y="{y(own[number]) - 4:.0f}"'
             yield f'<rect class="theirs" {corner} width="8" height="8"/>'
@@ -58,7 +61,8 @@ def draw(title, kinds, ours, theirs):
             f'<style>{STYLE}</style><rect class="back" width="100%" height="100%"/>',
             f'<text x="12" y="22" style="font-weight:600">{heading}</text>',
             label(12, 44, "\N{BLACK CIRCLE} qtool --max-size, calibrated", "ours"),
-            label(240, 44, "\N{BLACK SQUARE} llama-quantize, with an imatrix", "theirs"),
+            label(240, 44, "\N{BLACK DOWN-POINTING TRIANGLE} and with --tune", "tuned"),
+            label(390, 44, "\N{BLACK SQUARE} llama-quantize, with an imatrix", "theirs"),
             *(label(LEFT - 8, y(kl) + 4, f"{kl:g}", "dim", "end") for kl in levels),
             *(part for number, kind in enumerate(kinds) for part in panel(number, kind)),
             "</svg>\n",

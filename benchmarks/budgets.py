@@ -67,9 +67,10 @@ def chart(bench, mixes, more_sizes, title):
         return path.stat().st_size, bench.kl(path)
 
     theirs = {mix: point(bench.theirs(mix)) for mix in mixes}
-    sizes = [size for size, _ in theirs.values()] + more_sizes
-    ours = [point(bench.to_size(size)) for size in sizes]
-    return budget_chart.draw(title, KINDS, ours, theirs)
+    sizes = [size for size, _ in theirs.values()]
+    ours = [point(bench.to_size(size)) for size in sizes + more_sizes]
+    tuned = [point(bench.to_size(size, tune=True)) for size in sizes]
+    return budget_chart.draw(title, KINDS, ours, tuned, theirs)
 
 
 FOR_EACH_MIX = {part.__name__: part for part in (same_size, tuned, same_mix, their_imatrix, cost)}

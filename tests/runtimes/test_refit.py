@@ -60,3 +60,18 @@ def test_one_wild_token_does_not_decide(randn):
     drift[7] = 1e3 * randn(OUTPUTS)
     change = refitted(weight, inputs, drift) - weight
     assert (change - wanted).square().sum() < 0.01 * wanted.square().sum()
+
+
+def test_a_matrix_is_not_shrunk_to_damp_the_noise_of_its_input(randn):
+    """That has the least squared error, by a factor of 0.8, but it makes a model worse."""
+    from qtool.runtimes.tuning.refit import Refit
+    from qtool.runtimes.tuning.sums import InputSums, PairedProduct
+
+    weight, inputs = randn(OUTPUTS, INPUTS), randn(64, INPUTS)
+    exact, quantized = (
+        SimpleNamespace(inputs=own, rows=lambda rows: rows)
+        for own in (inputs, inputs + 0.5 * randn(64, INPUTS))
+    )
+    sums = InputSums([PairedProduct(exact, quantized, None)], None, mends_residual=False)
+    found = Refit(sums, Moments(InMemory(np.ones(INPUTS, np.float32))), None).refitted(weight)
+    assert (found * weight).sum() / weight.square().sum() > 0.95

@@ -48,8 +48,10 @@ class Refit:
         ridge = _RIDGE * len(squares) / sums.tokens * median * (squares / median + _FLOOR).sqrt()
         factor = self._factored(ridge)
         cross = sums.cross if sums.is_of_outputs else weight @ sums.cross
-        # Rounding shrinks weights, so the ridge may draw towards a larger matrix than this one.
-        towards_larger = weight * ridge
+        # Rounding shrinks what a layer adds to the residual stream, so the ridge may draw towards a
+        # larger matrix. Any other would be made smaller, to damp the noise of its input. That too
+        # lowers the squared error, but it blurs attention and gates, and the model suffers.
+        towards_larger = weight * (ridge if sums.mends_residual else 0)
 
         mixing = self._mixing(weight)
         lacking = sums.judges_drift @ (mixing if sums.is_of_outputs else mixing @ weight).T

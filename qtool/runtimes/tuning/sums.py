@@ -60,7 +60,8 @@ class InputSums:
     def __init__(
         self, pairs: Sequence[PairedProduct], weight: torch.Tensor | None, mends_residual: bool
     ) -> None:
-        self.is_of_outputs, drifts = weight is not None, []
+        self.is_of_outputs, self.mends_residual = weight is not None, mends_residual
+        drifts = []
         for pair in pairs:
             drift = pair.input_drift() if weight is None else pair.input_drift() @ weight.T
             drifts.append(drift + pair.residual_drift() if mends_residual else drift)
