@@ -26,7 +26,8 @@ def draw(title, kinds, ours, tuned, theirs):
     margin = (max(sizes) - min(sizes)) / 10
     low, high = min(sizes) - margin, max(sizes) + 2.5 * margin
     bottom, top = min(kls) / 1.3, max(kls) * 1.3
-    step = 10 ** math.floor(math.log10((high - low) / 2))
+    steps = (m * 10**e for e in range(13) for m in (1, 2, 5))
+    step = next(step for step in steps if step >= (high - low) / 4)  # so that the labels fit
     levels = [m * 10.0**e for e in range(-5, 2) for m in (1, 2, 5) if bottom < m * 10.0**e < top]
     width, height = LEFT + len(kinds) * (WIDTH + GAP) - GAP + 14, TOP + HEIGHT + 30
 
