@@ -28,11 +28,6 @@ class PairedProduct(NamedTuple):
         rows = self.quantized.rows(activations)
         return rows if self.counted is None else rows[self.counted]
 
-    @property
-    def tokens(self) -> int:
-        rows = self.quantized.rows(self.quantized.inputs)
-        return len(rows) if self.counted is None else int(self.counted.sum())
-
     def inputs(self) -> torch.Tensor:
         return self._taken(self.quantized.inputs)
 
@@ -65,7 +60,8 @@ class InputSums:
         for pair in pairs:
             drift = pair.input_drift() if weight is None else pair.input_drift() @ weight.T
             drifts.append(drift + pair.residual_drift() if mends_residual else drift)
-        self.tokens, width = sum(map(len, drifts)), pairs[0].inputs().shape[1]
+        first = pairs[0].quantized
+        self.tokens, width = sum(map(len, drifts)), first.rows(first.inputs).shape[1]
         #: The sums of `q q^T` and of `d q^T`, without the judges.
         self.hessian = drifts[0].new_zeros((width, width))
         self.cross = drifts[0].new_zeros((drifts[0].shape[1], width))

@@ -124,18 +124,16 @@ class Tuner:
         if not (pairs := self._pairs(calls, skips_sinks)):
             return
         product = pairs[0].quantized.product
-        if not all(pair.quantized.inputs.sum().isfinite() for pair in pairs):
-            message = f"the model computes NaN or infinity at '{product.parameter}'"
-            raise QtoolError("nan", f"{message}; try `qtool check`", self._model.label)
-        if sum(pair.tokens for pair in pairs) < _LEAST_TOKENS:
-            return
         original, device = place.target.original(place.position), product.weight.device
         is_in_order = np.array_equal(place.order, np.arange(len(place.order)))
         order = None if is_in_order else torch.tensor(place.order, device=device)
         stored = measured.upright(original.values(whole(original.shape)))
         weight = as_inputs(torch.tensor(stored, device=device), order)
         sums = self._sums_for(weight, pairs, skips_sinks)
-        if not sums.squares.any():
+        if not sums.squares.isfinite().all():
+            message = f"the model computes NaN or infinity at '{product.parameter}'"
+            raise QtoolError("nan", f"{message}; try `qtool check`", self._model.label)
+        if sums.tokens < _LEAST_TOKENS or not sums.squares.any():
             return
         refit = Refit(sums, measured, order)
         weight = refit.refitted(weight)

@@ -147,7 +147,7 @@ def _standing_for_all(samples: list[_Sample], source: Array) -> _Sample:
 
 
 def _share_left_by_rows(matrix: MatrixMoments) -> float:
-    """The share of the cost that feedback between rows leaves, which a sample cannot show."""
+    """The root of the share of the cost that feedback between rows promises to leave."""
     if not (matrix.moments.joins_rows and matrix.moments.sensitivity):
         return 1.0
     outputs = slice(0, matrix.moments.sensitivity.shape[-1])
