@@ -128,30 +128,37 @@ def _with_correlations(
         mean = Mapped(partial(np.multiply, len(heavy) ** -0.5), "float32", rows)
         moments = replace(moments, heavy=Gathered(mean, -1, InMemory(order)))
     correlation = _per_matrix([each.correlation if each else None for each in statistics], stack)
+    directions = _per_matrix([each.directions if each else None for each in statistics], stack)
     if np.array_equal(order, np.arange(known[0].diagonal.shape[-1])):
-        directions = _per_matrix([each.directions if each else None for each in statistics], stack)
         return replace(moments, correlation=correlation, directions=directions)
-    if correlation and len(correlation.shape) == 3:
-        return replace(moments, correlation=_Reordered(correlation, order))
-    return moments
+    if not correlation or len(correlation.shape) != 3:
+        return moments
+    directions = directions and Gathered(directions, _ROWS, InMemory(order))
+    correlation = _Reordered(correlation, order, directions)
+    return replace(moments, correlation=correlation, directions=directions)
 
 
 class _Reordered(Array):
     """Correlations within spans, for a new order of what is correlated.
 
-    `order` has the old number of each. Two that did not share a span count as uncorrelated.
+    `order` has the old number of each. Two that did not share a span are correlated only along the
+    `directions`, which are in the new order.
     """
 
-    __slots__ = ("order", "spans")
+    __slots__ = ("directions", "order", "spans")
 
-    def __init__(self, spans: Array, order: Data) -> None:
+    def __init__(self, spans: Array, order: Data, directions: Array | None = None) -> None:
         super().__init__((-(-len(order) // SPAN), SPAN, SPAN), "float32")
-        self.spans, self.order = spans, order
+        self.spans, self.order, self.directions = spans, order, directions
 
     def read(self, box: Box) -> Data:
         out = np.zeros((extent(box)[0], SPAN, SPAN), np.float32)
         for table, span in zip(out, range(box[0].start, box[0].stop), strict=True):
-            old_spans, places = np.divmod(self.order[span * SPAN : (span + 1) * SPAN], SPAN)
+            own = slice(span * SPAN, min((span + 1) * SPAN, len(self.order)))
+            if self.directions:
+                along = self.directions.values((own, slice(0, self.directions.shape[1])))
+                table[: len(along), : len(along)] = along @ along.T
+            old_spans, places = np.divmod(self.order[own], SPAN)
             for old in np.unique(old_spans[old_spans >= 0]).tolist():
                 values = self.spans.values(replace_axis(whole(self.spans.shape), 0, old, old + 1))
                 new = np.flatnonzero(old_spans == old)
