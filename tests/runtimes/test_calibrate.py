@@ -8,7 +8,7 @@ import pytest
 
 import qtool
 from tests.support import torch_models
-from tests.support.helpers import read_metadata, read_safetensors, refused, run
+from tests.support.helpers import peak_megabytes, read_metadata, read_safetensors, refused, run
 from tests.support.torch_models import PASSAGE
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -225,3 +225,14 @@ def test_a_failure_loses_nothing(text, tmp_path):
     weights = (model / "model.safetensors").read_bytes()
     assert "source" in refused("calibrate", model, model / "model.safetensors")
     assert (model / "model.safetensors").read_bytes() == weights
+
+
+def test_memory_does_not_grow_with_the_layers(text, tmp_path):
+    def peak(layers):
+        sizes = {"hidden_size": 384, "intermediate_size": 768, "max_position_embeddings": 512}
+        sizes |= {"num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 64}
+        model = torch_models.make(tmp_path / str(layers), num_hidden_layers=layers, **sizes)
+        options = "--text", text, "--tokens=1024", "--threads=1"
+        return peak_megabytes("calibrate", model, tmp_path / "stats.safetensors", *options)
+
+    assert peak(48) < 1.08 * peak(6)

@@ -271,6 +271,10 @@ class _Rerun(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._watcher = watcher
 
+    def __enter__(self) -> Any:
+        release_free_pages()  # or what each layer's backward pass frees would add up
+        return super().__enter__()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watcher = self._watcher
         product = weight_product(func, args, watcher.streamed.loaded)
