@@ -1,13 +1,15 @@
 """The rows of the benchmark that read from a URL, on a local server that delays each request."""
 
 import atexit
+import os
+import shlex
 import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 
 from benchmarks.on_disk import ours, process
-from tests.support.helpers import ROOT
+from tests.support.helpers import QTOOL, ROOT
 
 DELAY = 0.05
 
@@ -25,9 +27,16 @@ def quantize(options, data):
         return None
     source, out = data.floats(), data.out / "q.safetensors"
     url = f"{serve(source.parent)}/{source.name}"
-    download = process(data, "curl", "-sSf", "--noproxy", "*", "-o", data.out / "copy", url)
+    curl = "curl", "-sSf", "--noproxy", "*", url, "-o"
     local = ours(data, "quantize", source, out, *options)["qtool"]
-    peers = {"a download by curl": download, "the local job": local}
+    job = *QTOOL, "quantize", source, out, *options, "--threads", data.threads, "--quiet"
+    # What the bytes cost to send and receive on these cores, with nothing waiting for them.
+    beside = f'{shlex.join([*curl, os.devnull])} & "$@" && wait $!'
+    peers = {
+        "a download by curl": process(data, *curl, data.out / "copy"),
+        "the local job": local,
+        "the local job beside curl": process(data, "sh", "-c", beside, "sh", *job),
+    }
     return ours(data, "quantize", url, out, *options) | peers
 
 
