@@ -62,13 +62,13 @@ def int4(bench):
     row(f"`--layout {layout} --type int4`, against uncalibrated", *kls)
 
 
-def chart(bench, mixes, more_sizes, title):
+def chart(bench, mixes, title):
     def point(path):
         return path.stat().st_size, bench.kl(path)
 
     theirs = {mix: point(bench.theirs(mix)) for mix in mixes}
     sizes = [size for size, _ in theirs.values()]
-    ours = [point(bench.to_size(size)) for size in sizes + more_sizes]
+    ours = [point(bench.to_size(size)) for size in sizes]
     tuned = [point(bench.to_size(size, tune=True)) for size in sizes]
     return budget_chart.draw(title, KINDS, ours, tuned, theirs)
 
@@ -84,11 +84,10 @@ def main():
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="or a folder"
     )
-    parser.add_argument("--mixes", default="IQ2_M,IQ3_XXS,Q4_K_M", help="llama-quantize's")
-    parser.add_argument("--windows", type=int, default=2, help="of 512 tokens, for each text")
+    parser.add_argument("--mixes", default="IQ2_XXS,IQ2_M,IQ3_XXS,Q4_K_M", help="llama-quantize's")
+    parser.add_argument("--windows", type=int, default=6, help="of 512 tokens, for each text")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--chart", type=Path, help="draw size against KL as an SVG")
-    parser.add_argument("--also", type=int, action="append", default=[], help="bytes to chart too")
     options = parser.parse_intermixed_args()
     model = Path(options.model) if Path(options.model).is_dir() else download(options.model)
     bench = Bench(options.folder.resolve(), model.resolve(), options.threads, options.windows)
@@ -101,7 +100,7 @@ def main():
         for mix in mixes:
             FOR_EACH_MIX[name](bench, mix)
     if options.chart:
-        options.chart.write_text(chart(bench, mixes, options.also, Path(options.model).name))
+        options.chart.write_text(chart(bench, mixes, Path(options.model).name))
 
 
 if __name__ == "__main__":
