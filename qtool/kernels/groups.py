@@ -120,7 +120,8 @@ def encode_q8_0(values: Data, weights: Data, divisors: Data) -> tuple[Data, floa
     This is a quicker and narrower search than `fit_groups`, which takes the same `values` and
     `weights`. No value may be beyond 127 times the largest float16. Each block tries its largest
     magnitude over each of 8 float32 `divisors` up to 127, rounded up to float16, and takes the
-    scale with the least weighted error. Codes are rounded to nearest, with ties to even.
+    scale with the least weighted error, as 16-bit integers estimate it. Codes are rounded to
+    nearest, with ties to even.
     """
     rows, columns = values.shape
     is_float32 = values.dtype == divisors.dtype == np.float32
@@ -129,7 +130,8 @@ def encode_q8_0(values: Data, weights: Data, divisors: Data) -> tuple[Data, floa
     out = np.empty((rows, columns // 32 * 34), np.uint8)
     if not out.size:
         return out, 0.0, 0.0
-    weights = weights.astype(np.float32, copy=False)
+    # The search is in fixed point, and with larger weights a block's sum would overflow 31 bits.
+    weights = np.ceil(weights * (4000 / weights.max())).astype(np.int16)
     signal, noise = active().encode_q8_0(values, weights, divisors, out)
     return out, signal, noise
 

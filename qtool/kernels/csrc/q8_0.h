@@ -6,32 +6,63 @@
 
 enum { Q8_VALUES = 32, Q8_BYTES = 34, Q8_TRIES = 8 };
 
-/* The scales to try for a block. Returns false if it holds only zeros. */
-INLINE bool q8_0_tries(const Loose *values, const Loose *divisors, float *scales) {
-    const ScaleFormat half = {.smallest = 0x1p-24f, .largest = 65504, .epsilon = 0x1p-10f};
+/* A block and its tries in fixed point. */
+typedef struct {
+    int16_t values[Q8_VALUES];
+    int32_t factors[Q8_TRIES]; /* in 65536ths */
+    float scales[Q8_TRIES], peak, to_fixed;
+} Q8Tries;
+
+INLINE void q8_0_peak(const Loose *values, Q8Tries *tries) {
     Floats peaks = {0};
     for (size_t i = 0; i < Q8_VALUES; i += LANES)
         peaks = greater(magnitude(load_floats(values + i)), peaks);
-    float peak = highest(peaks);
-    for (size_t k = 0; k < Q8_TRIES; k += LANES)
-        store_floats(scales + k, storable(half, peak / load_floats(divisors + k), true));
-    return peak > 0;
+    tries->peak = highest(peaks);
 }
 
-INLINE void q8_0_errors(const Loose *values, const Loose *weights, const float *scales,
-                        float *errors) {
+INLINE void q8_0_scales(const Loose *divisors, Q8Tries *tries) {
+    const ScaleFormat half = {.smallest = 0x1p-24f, .largest = 65504, .epsilon = 0x1p-10f};
+    tries->to_fixed = 32767 / (tries->peak > half.smallest ? tries->peak : half.smallest);
     for (size_t k = 0; k < Q8_TRIES; k += LANES) {
-        Floats scale = load_floats(scales + k), inverse = 1 / scale, sums[4] = {{0}};
-#pragma GCC unroll 2
-        for (size_t i = 0; i < Q8_VALUES; i += 4) {
-#pragma GCC unroll 4
-            for (size_t j = 0; j < 4; j++) {
-                Floats rest = inverse * values[i + j];
-                rest -= nearest(rest);
-                sums[j] += rest * rest * weights[i + j];
-            }
+        Floats exact = tries->peak / load_floats(divisors + k);
+        store_floats(tries->scales + k, storable(half, exact, true));
+    }
+}
+
+INLINE void q8_0_fixed_point(const Loose *values, Q8Tries *tries) {
+    float to_fixed = tries->to_fixed;
+    for (size_t k = 0; k < Q8_TRIES; k += LANES) {
+        Floats step = load_floats(tries->scales + k) * to_fixed;
+        store_ints(tries->factors + k, truncated(0x1p32f / step));
+    }
+    for (size_t i = 0; i < Q8_VALUES; i += 2 * LANES) {
+        Ints raised[2];
+        for (size_t k = 0; k < 2; k++)
+            raised[k] = nearest_int(load_floats(values + i + k * LANES) * to_fixed) + 32768;
+        store_words(tries->values + i, to_words(raised) ^ 32768);
+    }
+}
+
+/* The low half of each lane, in both of its halves. */
+INLINE Words low_twice(Ints lanes) { return (Words)((Bits)lanes << 16 | ((Bits)lanes & 65535)); }
+
+INLINE Shorts pair_in_each_lane(const void *pair) { return (Shorts)((Ints){0} + load_int(pair)); }
+
+INLINE void q8_0_errors(const Q8Tries *tries, const uint8_t *weights, float *errors) {
+    for (size_t k = 0; k < Q8_TRIES; k += LANES) {
+        Ints factors = load_ints(tries->factors + k);
+        Words whole = low_twice((Ints)((Bits)factors + 32768) >> 16);
+        Shorts fraction = (Shorts)low_twice(factors);
+        Bits sums = {0};
+#pragma GCC unroll 16
+        for (size_t i = 0; i < Q8_VALUES; i += 2) {
+            Shorts pair = pair_in_each_lane(tries->values + i);
+            Shorts rest = (Shorts)((Words)pair * whole + (Words)high_products(pair, fraction));
+            Shorts weighted = high_products(rest, pair_in_each_lane(weights + 2 * i));
+            sums += (Bits)paired_products(rest, weighted);
         }
-        store_floats(errors + k, ((sums[0] + sums[1]) + (sums[2] + sums[3])) * (scale * scale));
+        Floats scale = load_floats(tries->scales + k);
+        store_floats(errors + k, to_floats((Ints)sums) * (scale * scale));
     }
 }
 
@@ -64,29 +95,31 @@ INLINE void q8_0_write(const Loose *values, float scale, bool nonzero, uint8_t *
 }
 
 /* Each step waits long for the one before, so it is taken for a whole strip of blocks at once. */
-static Loss q8_0_strip(const Loose *values, const Loose *weights, const Loose *divisors,
+static Loss q8_0_strip(const Loose *values, const uint8_t *weights, const Loose *divisors,
                        size_t blocks, uint8_t *to) {
-    float scales[STRIP / Q8_VALUES][Q8_TRIES], errors[STRIP / Q8_VALUES][Q8_TRIES];
-    bool nonzero[STRIP / Q8_VALUES];
+    Q8Tries tries[STRIP / Q8_VALUES];
+    float scales[STRIP / Q8_VALUES], errors[STRIP / Q8_VALUES][Q8_TRIES];
     Strip decoded;
-    for (size_t b = 0; b < blocks; b++)
-        nonzero[b] = q8_0_tries(values + Q8_VALUES * b, divisors, scales[b]);
+    for (size_t b = 0; b < blocks; b++) q8_0_peak(values + Q8_VALUES * b, tries + b);
+    for (size_t b = 0; b < blocks; b++) q8_0_scales(divisors, tries + b);
+    for (size_t b = 0; b < blocks; b++) q8_0_fixed_point(values + Q8_VALUES * b, tries + b);
     for (size_t b = 0, at = 0; b < blocks; b++, at += Q8_VALUES) {
         expect(values + at), expect(values + at + Q8_VALUES / 2);
-        q8_0_errors(values + at, weights + at, scales[b], errors[b]);
+        q8_0_errors(tries + b, weights + 2 * at, errors[b]);
     }
-    for (size_t b = 0; b < blocks; b++) scales[b][0] = scales[b][q8_0_best(errors[b])];
+    for (size_t b = 0; b < blocks; b++) scales[b] = tries[b].scales[q8_0_best(errors[b])];
     for (size_t b = 0, at = 0; b < blocks; b++, at += Q8_VALUES)
-        q8_0_write(values + at, scales[b][0], nonzero[b], to + Q8_BYTES * b, decoded.at + at);
+        q8_0_write(values + at, scales[b], tries[b].peak > 0, to + Q8_BYTES * b,
+                   decoded.at + at);
     return loss_of(values, decoded.at, blocks * Q8_VALUES);
 }
 
-/* (rows, blocks in a row, values, weights, divisors, out) -> signal, noise */
+/* (rows, blocks in a row, values, int16 weights, divisors, out) -> signal, noise */
 static void encode_q8_0(Call *call) {
     size_t rows = take_count(call), blocks = (size_t)take_between(call, 1, MAX_COUNT);
     size_t all = product(call, rows, blocks);
     const Loose *values = (const Loose *)take_input(call, all, 4 * Q8_VALUES);
-    const Loose *weights = (const Loose *)take_input(call, blocks, 4 * Q8_VALUES);
+    const uint8_t *weights = take_input(call, blocks, 2 * Q8_VALUES);
     const Loose *divisors = (const Loose *)take_input(call, Q8_TRIES, 4);
     uint8_t *to = take_output(call, all, Q8_BYTES);
     if (!ready(call)) return;
@@ -94,8 +127,8 @@ static void encode_q8_0(Call *call) {
     for (size_t done = 0, count; done < all; done += count) {
         size_t in_row = done % blocks;
         count = MIN(STRIP / Q8_VALUES, blocks - in_row);
-        Loss part = q8_0_strip(values + Q8_VALUES * done, weights + Q8_VALUES * in_row, divisors,
-                               count, to + Q8_BYTES * done);
+        Loss part = q8_0_strip(values + Q8_VALUES * done, weights + 2 * Q8_VALUES * in_row,
+                               divisors, count, to + Q8_BYTES * done);
         loss.signal += part.signal, loss.noise += part.noise;
     }
     give_real(call, loss.signal);

@@ -9,6 +9,8 @@
  *   lesser(a, b), greater(a, b)            a if a < b (or a > b), else b
  *   greater_ints, _words, _doubles         the same for other lanes, as is lesser_ints
  *   nearest, nearest_int                   ties to even, for magnitudes up to 2^22
+ *   high_products(a, b)                    of Shorts: a * b >> 16
+ *   paired_products(a, b)                  of Shorts: each lane's two products, added
  *   highest                                the greatest lane
  *   one_of_eight(table, index)             table[index % 8], for each lane
  *   one_of_sixteen(table, index)           the same for 16 bytes, with indices below 16

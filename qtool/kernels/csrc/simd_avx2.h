@@ -55,6 +55,13 @@ INLINE Doubles greater_doubles(Doubles a, Doubles b) { return _mm256_max_pd(a, b
 INLINE Floats nearest(Floats value) { return _mm256_round_ps(value, _MM_FROUND_NO_EXC); }
 INLINE Ints nearest_int(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
 
+INLINE Shorts high_products(Shorts a, Shorts b) {
+    return (Shorts)_mm256_mulhi_epi16((__m256i)a, (__m256i)b);
+}
+INLINE Ints paired_products(Shorts a, Shorts b) {
+    return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
 INLINE float highest(Floats value) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(value), _mm256_extractf128_ps(value, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));

@@ -56,6 +56,19 @@ INLINE Doubles greater_doubles(Doubles a, Doubles b) {
 
 INLINE Floats nearest(Floats value) { return (Floats)vrndnq_f32((float32x4_t)value); }
 INLINE Ints nearest_int(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
+
+INLINE int32x4x2_t wide_products(int16x8_t a, int16x8_t b) {
+    return (int32x4x2_t){{vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)}};
+}
+INLINE Shorts high_products(Shorts a, Shorts b) {
+    int32x4x2_t wide = wide_products((int16x8_t)a, (int16x8_t)b);
+    return (Shorts)vuzp2q_s16((int16x8_t)wide.val[0], (int16x8_t)wide.val[1]);
+}
+INLINE Ints paired_products(Shorts a, Shorts b) {
+    int32x4x2_t wide = wide_products((int16x8_t)a, (int16x8_t)b);
+    return (Ints)vpaddq_s32(wide.val[0], wide.val[1]);
+}
+
 INLINE float highest(Floats value) { return vmaxvq_f32((float32x4_t)value); }
 
 INLINE Floats one_of_eight(const float table[8], Ints index) {

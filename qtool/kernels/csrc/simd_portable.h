@@ -60,6 +60,16 @@ INLINE Doubles greater_doubles(Doubles a, Doubles b) {
 INLINE Floats nearest(Floats value) { return (value + 0x1.8p23f) - 0x1.8p23f; }
 INLINE Ints nearest_int(Floats value) { return truncated(nearest(value)); }
 
+INLINE Shorts high_products(Shorts a, Shorts b) {
+    for (int i = 0; i < 2 * LANES; i++) a[i] = (int16_t)(a[i] * b[i] >> 16);
+    return a;
+}
+INLINE Ints paired_products(Shorts a, Shorts b) {
+    Bits sums = {0};
+    for (int i = 0; i < 2 * LANES; i++) sums[i / 2] += (uint32_t)(a[i] * b[i]);
+    return (Ints)sums;
+}
+
 INLINE float highest(Floats value) {
     float best = value[0];
     for (int i = 1; i < LANES; i++) best = value[i] > best ? value[i] : best;

@@ -18,7 +18,8 @@ def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple
         own = blocks[at]
         peak = np.abs(own).max(1, keepdims=True)
         scales = storable(peak / divisors, scale_format("float16"), np.ceil)
-        scale = np.take_along_axis(scales, _best(own, weights[at % len(weights)], scales), 1)
+        best = _best(own, peak, weights[at % len(weights)], scales)
+        scale = np.take_along_axis(scales, best, 1)
         codes = np.rint(np.clip(own / scale, -127, 127))
         out[at, :2] = np.where(peak > 0, scale, 0).astype("<f2").view(np.uint8)
         out[at, 2:] = codes.astype(np.int8).view(np.uint8)
@@ -27,14 +28,17 @@ def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple
     return signal, noise
 
 
-def _best(blocks: Data, weights: Data, scales: Data) -> Data:
+def _best(blocks: Data, peak: Data, weights: Data, scales: Data) -> Data:
     """For each block, which of its scales has the least error, as `[blocks, 1]`.
 
-    There are four running sums, as in C. Errors that differ only in their last 3 bits are equal.
+    Values become 16-bit integers. Times a scale's factor they are in 65536ths of its step, so the
+    lowest 16 bits are what rounding loses. Errors that differ only in their last 3 bits are equal.
     """
-    rest = blocks.T.copy()[:, None] * (1 / scales.T.copy())
-    rest -= np.rint(rest)
-    sums = (rest * rest * weights.T[:, None]).reshape(8, 4, -1).sum(0).reshape(4, *rest.shape[1:])
-    errors = ((sums[0] + sums[1]) + (sums[2] + sums[3])).T * (scales * scales)
+    to_fixed = np.float32(32767) / np.maximum(peak, np.float32(2**-24))
+    fixed = np.rint(blocks * to_fixed).T.astype(np.int32, order="C")[:, None]
+    factors = (np.float32(2**32) / (scales * to_fixed)).T.astype(np.int32, order="C")
+    rest = fixed * factors >> 16  # The product wraps, which drops the whole steps.
+    sums = (rest * (rest * weights.T[:, None] >> 16)).sum(0, np.int32)
+    errors = sums.T.astype(np.float32) * (scales * scales)
     best: Data = (errors.view(np.int32) >> 3).argmin(1, keepdims=True)
     return best
