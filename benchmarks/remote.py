@@ -28,13 +28,12 @@ def quantize(options, data):
     source, out = data.floats(), data.out / "q.safetensors"
     url = f"{serve(source.parent)}/{source.name}"
     curl = "curl", "-sSf", "--noproxy", "*", url, "-o"
-    local = ours(data, "quantize", source, out, *options)["qtool"]
     job = *QTOOL, "quantize", source, out, *options, "--threads", data.threads, "--quiet"
     # What the bytes cost to send and receive on these cores, with nothing waiting for them.
     beside = f'{shlex.join([*curl, os.devnull])} & "$@" && wait $!'
     peers = {
         "a download by curl": process(data, *curl, data.out / "copy"),
-        "the local job": local,
+        "the local job": process(data, *job),
         "the local job beside curl": process(data, "sh", "-c", beside, "sh", *job),
     }
     return ours(data, "quantize", url, out, *options) | peers

@@ -46,7 +46,7 @@ INLINE void q8_0_fixed_point(const Loose *values, Q8Tries *tries) {
 /* The low half of each lane, in both of its halves. */
 INLINE Words low_twice(Ints lanes) { return (Words)((Bits)lanes << 16 | ((Bits)lanes & 65535)); }
 
-INLINE Shorts pair_in_each_lane(const void *pair) { return (Shorts)((Ints){0} + load_int(pair)); }
+INLINE Shorts pair_in_each_lane(const void *pair) { return (Shorts)splat_int(load_int(pair)); }
 
 INLINE void q8_0_errors(const Q8Tries *tries, const uint8_t *weights, float *errors) {
     for (size_t k = 0; k < Q8_TRIES; k += LANES) {
