@@ -23,7 +23,7 @@ def serve(folder):
 
 def quantize(options, data):
     """The target is for the ratio to the local job."""
-    if not (shutil.which("curl") and find_spec("aiohttp")):
+    if not (shutil.which("curl") and find_spec("fsspec")):
         return None
     source, out = data.floats(), data.out / "q.safetensors"
     url = f"{serve(source.parent)}/{source.name}"

@@ -1,6 +1,5 @@
 """The only thread pool: tasks run side by side under a memory budget, and finish in order."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from qtool import kernels
 from qtool.arrays import boxes
 from qtool.errors import QtoolError, located
 from qtool.heap import keep_buffers_mapped
+from qtool.processors import usable_processors
 
 #: Bytes that all the tasks in flight may hold, and what a value in flight costs on each backend.
 BUDGET = 144 << 20
@@ -48,8 +48,7 @@ BARRIER = Task(lambda: None)
 def thread_count(threads: int | None) -> int:
     """The threads asked for, or by default the CPUs that this process may use."""
     if threads is None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+        return usable_processors()
     if not isinstance(threads, int) or threads < 1:
         raise QtoolError("usage", f"threads must be a whole number from 1 up, not {threads!r}")
     return threads

@@ -13,7 +13,7 @@ from qtool.arrays.boxes import Box, extent, flat_start, pieces_within, relative,
 from qtool.arrays.boxes import strides as element_strides
 from qtool.errors import QtoolError
 from qtool.kernels.dtypes import CARRIERS
-from qtool.kernels.operands import Data, Shape
+from qtool.kernels.operands import Data, Operand, Piece, Shape
 
 #: Reads shorter than this cost more in system calls than in copying.
 _SHORT_RUN = 8 << 10
@@ -70,6 +70,16 @@ class Stored(Array):
             )
             parts.append(self._panel(panel)[relative(part, panel)])
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+    def operand(self, box: Box) -> Operand:
+        """Kernels keep no operand, so it can stay in a buffer that the file has already."""
+        sizes = extent(box)
+        if hasattr(self.file, "borrow") and prod(sizes[: self._last_cut(sizes)]) == 1:
+            start = self.offset + flat_start(box, self.shape) * self.itemsize
+            lent = self.file.borrow(start, prod(sizes) * self.itemsize)
+            if lent is not None and (data := lent.view(CARRIERS[self.dtype])).flags.aligned:
+                return Piece(data.reshape(sizes), self.dtype)
+        return super().operand(box)
 
     def _last_cut(self, sizes: Shape) -> int:
         """The last axis that a box does not span; from there on, its data is one run."""

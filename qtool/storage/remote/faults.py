@@ -14,8 +14,6 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import TypeVar
 
-import aiohttp
-
 from qtool.errors import QtoolError
 
 Value = TypeVar("Value")
@@ -106,9 +104,7 @@ async def retrying(attempt: Callable[[], Awaitable[Value]], label: str) -> Value
         except ssl.SSLCertVerificationError:
             message = "its certificate is not trusted; name a bundle that has it in SSL_CERT_FILE"
             raise QtoolError("io", message, label) from None
-        except aiohttp.ClientConnectorError:
-            reason = "the server cannot be reached"
-        except (aiohttp.ClientError, OSError) as error:
+        except OSError as error:
             reason = f"the connection failed ({type(error).__name__})"
         attempts += 1
         if attempts == ATTEMPTS or silences == SILENCES:

@@ -18,7 +18,7 @@ from qtool.kernels.operands import Data
 from qtool.storage.datafile import DataFile
 from qtool.storage.location import RemoteStat, Url
 from qtool.storage.remote import loop
-from qtool.storage.remote.ranges import Extent, RangeReader, plan_reads, read_ahead_bytes
+from qtool.storage.remote.ranges import Extent, RangeReader, nearby_bytes, plan_reads
 from qtool.storage.remote.store import Chunk, Store
 from qtool.storage.spool import Spool
 
@@ -63,7 +63,7 @@ class RemoteFile(DataFile):
         starts = list(offsets)
         start, stop = min(starts, default=0), max(starts, default=0) + out.shape[1]
         spool = self.kept_copy(start, stop)
-        if not spool and len(starts) > 1 and stop - start > read_ahead_bytes():
+        if not spool and len(starts) > 1 and stop - start > nearby_bytes():
             # These are columns of a large matrix. Each such read would fetch all of it again.
             spool = self._matrix_copy(start, stop)
         if spool:
@@ -82,9 +82,19 @@ class RemoteFile(DataFile):
                 row[: part.size] = part
                 offset, row = offset + part.size, row[part.size :]
 
+    def borrow(self, start: int, count: int) -> Data | None:
+        """These bytes where they were received, if that is in one piece. Do not keep them."""
+        if self.kept_copy(start, start + count):
+            return None
+        chunks = self._chunks_around(start, start + count)
+        chunk = chunks[bisect_right(chunks, start, key=attrgetter("start")) - 1]
+        if start + count > chunk.stop:
+            return None
+        return np.frombuffer(chunk.data, np.uint8, count, start - chunk.start)
+
     def _chunks_around(self, offset: int, wanted_stop: int) -> list[Chunk]:
         # What lies a little before is a header, or is still held for another thread.
-        if self._digest and 0 <= offset - self.hashed_bytes <= 2 * read_ahead_bytes():
+        if self._digest and 0 <= offset - self.hashed_bytes <= 2 * nearby_bytes():
             self.hash_up_to(offset + 1, wanted_stop)
         return self.reader.chunks_around(offset, wanted_stop)
 

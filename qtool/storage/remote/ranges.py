@@ -1,11 +1,10 @@
 """Turning a job's many reads of remote files into few requests, made ahead of need.
 
-A job says what it will read with `plan_reads`. That is merged and cut into spans, one to a request.
-Reading a span sends the requests for those that follow. Their bodies wait in the network's buffers
-until their turn is near, so that hiding the delay takes little memory.
+A job says what it will read with `plan_reads`. That is merged and cut into spans. Reading a span
+sends the requests for those that follow. They are received only when their turn is near, so that
+hiding the delay takes little memory.
 """
 
-import asyncio
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -14,30 +13,26 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from fsspec.asyn import get_loop
-
 from qtool.errors import QtoolError
 from qtool.storage.location import RemoteStat
-from qtool.storage.remote.loop import start
+from qtool.storage.remote.pacing import Pacing, Window
 from qtool.storage.remote.store import HEAD_BYTES, Chunk, Store
+from qtool.storage.remote.transfers import Transfer, request
 
 SPAN_BYTES = 8 << 20
-#: How many requests are sent ahead of need. These hide a delay of 50 ms at up to 2.5 GB/s.
-_REQUESTS_AHEAD = 16
-#: How much is received ahead of its turn, and how much is held in all, in spans of that size.
-_SPANS_RECEIVED_AHEAD = 2
-_SPANS_HELD = 6
 #: The spans that were read last are evicted last, since other threads may still be in them.
 _RECENT_SPANS = 3
-_MAX_TRANSFERS = 256
+#: How many spans may be requested at a time, and how many of them may wait to be received.
+_MAX_TRANSFERS, _MAX_WAITING = 256, 40
 #: A gap this small between two things that are wanted is read with them.
 _GAP_BYTES = 4 << 10
 #: How many of the spans before it are searched for one that a span can be merged into.
 _MERGE_CANDIDATES = 32
 
 
-def read_ahead_bytes() -> int:
-    return _SPANS_RECEIVED_AHEAD * SPAN_BYTES
+def nearby_bytes() -> int:
+    """How far apart two reads may be for what the first fetched to be still held at the second."""
+    return 2 * SPAN_BYTES
 
 
 class Extent(NamedTuple):
@@ -50,7 +45,7 @@ class Extent(NamedTuple):
 
 @dataclass(eq=False)
 class _Span:
-    """The bytes of one request."""
+    """Bytes that are received, held and freed together."""
 
     reader: "RangeReader"
     start: int
@@ -63,6 +58,8 @@ class _Span:
     is_due: bool = True
     next_planned: "_Span | None" = field(default=None, repr=False)
     was_read: bool = False
+    #: Shared by the spans of a plan.
+    pacing: Pacing = field(default_factory=Pacing)
     #: For a read that was not planned, the bytes that were read in sequence just before it.
     sequential_bytes: int = 0
 
@@ -72,29 +69,11 @@ class _Span:
 
     def is_only_sampled(self, nbytes: int) -> bool:
         """Whether a read is small, and comes so early that the span could not be held until due."""
-        is_far_ahead = not self.is_due and self.depth > read_ahead_bytes()
-        is_arriving = self in _transfers and _transfers[self].is_receiving
-        return is_far_ahead and not is_arriving and nbytes <= SPAN_BYTES // 8
-
-
-class _Transfer:
-    """The request for a span, which is sent at once. Its body takes memory only after `receive`."""
-
-    def __init__(self, span: _Span) -> None:
-        self.is_receiving = False
-        self.is_used = False
-        self._may_receive = asyncio.Event()
-        reader, wanted = span.reader, range(span.start, span.stop)
-        self.chunks = start(reader.store.fetch(reader.key, reader.seen, wanted, self._may_receive))
-
-    def receive(self) -> None:
-        if not self.is_receiving:
-            self.is_receiving = True
-            get_loop().call_soon_threadsafe(self._may_receive.set)
+        return not self.is_due and self.depth > nearby_bytes() and nbytes <= SPAN_BYTES // 8
 
 
 _lock = threading.RLock()
-_transfers: dict[_Span, _Transfer] = {}  # of all files, the least recently used first
+_transfers: dict[_Span, Transfer] = {}  # of all files, the least recently used first
 
 
 class RangeReader:
@@ -113,17 +92,29 @@ class RangeReader:
         if offset < len(head := self.store.heads.get(self.key, b"")):
             return [Chunk(0, head)]
         with _lock:
-            transfer = _use(self._span_at(offset, wanted_stop))
+            span, is_sample = self._span_at(offset, wanted_stop)
+            is_first_read = not (is_sample or span.was_read)
+            transfer = _transfers[span] if is_sample else _use(span)
+            transfer.is_awaited |= is_sample
         try:
-            return transfer.chunks.result()
+            chunks = transfer.chunks.result()
         except QtoolError as error:
             self.failure = error
             raise
+        if is_first_read:
+            span.pacing.note_read(span.size)
+        return chunks
 
-    def _span_at(self, offset: int, wanted_stop: int) -> _Span:
+    def _span_at(self, offset: int, wanted_stop: int) -> tuple[_Span, bool]:
+        """The span to read from, and whether it is only looked into while it is held for later."""
         planned = self._planned_at(offset)
         if planned and not planned.is_only_sampled(wanted_stop - offset):
-            return planned
+            return planned, False
+        if planned and planned in _transfers and _transfers[planned].is_receiving:
+            return planned, True
+        return self._unplanned_span(offset, wanted_stop, planned), False
+
+    def _unplanned_span(self, offset: int, wanted_stop: int, planned: _Span | None) -> _Span:
         sequential_bytes = 0
         for span in _transfers:
             if span.reader is not self or (planned and span.extent):
@@ -168,7 +159,7 @@ def plan_reads(groups: Iterable[list[Extent]]) -> None:
             spans.append(span)
     with _lock:
         for span, following in pairwise(spans):
-            span.next_planned = following
+            span.next_planned, following.pacing = following, span.pacing
         for reader in {span.reader for span in spans}:
             reader.planned = []
         for span in sorted(spans, key=attrgetter("start")):
@@ -176,7 +167,7 @@ def plan_reads(groups: Iterable[list[Extent]]) -> None:
 
 
 def _cut_into_spans(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
-    """Cut each extent into equal spans. Those of a group go by how far into theirs they lie."""
+    """Cut each extent into spans. Those of a group go by how far into theirs they lie."""
     seen: set[Extent] = set()
     for group in groups:
         spans: list[tuple[float, _Span]] = []
@@ -185,18 +176,13 @@ def _cut_into_spans(groups: Iterable[Iterable[Extent]]) -> Iterator[_Span]:
             if extent in seen or size <= 0:
                 continue
             seen.add(extent)
-            step = _divide_up(size, _divide_up(size, SPAN_BYTES))
-            for depth in range(0, size, step):
+            for depth in range(0, size, SPAN_BYTES):
                 start = extent.start + depth
-                stop = min(start + step, extent.stop)
+                stop = min(start + SPAN_BYTES, extent.stop)
                 span = _Span(extent.reader, start, stop, extent, depth, is_due=depth == 0)
                 spans.append((depth / size, span))
         spans.sort(key=lambda pair: (pair[0], pair[1].start))
         yield from (span for _, span in spans)
-
-
-def _divide_up(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
 
 
 def _merge_into_recent(spans: list[_Span], new: _Span) -> bool:
@@ -209,61 +195,91 @@ def _merge_into_recent(spans: list[_Span], new: _Span) -> bool:
             span.start, span.stop = start, stop
             return True
         bytes_between += span.size
-        if bytes_between > read_ahead_bytes():
+        if bytes_between > nearby_bytes():
             break
     return False
 
 
-def _use(span: _Span) -> _Transfer:
+def _request(spans: list[_Span]) -> None:
+    """Send one request for spans that follow each other in a file."""
+    reader, parts = spans[0].reader, [range(span.start, span.stop) for span in spans]
+    transfers = request(reader.store, reader.key, reader.seen, parts)
+    _transfers.update(zip(spans, transfers, strict=True))
+
+
+def _use(span: _Span) -> Transfer:
     """The transfer of a span that is needed now."""
     is_second_pass = span.was_read and span not in _transfers
-    transfer = _transfers.pop(span, None) or _Transfer(span)
-    _transfers[span] = transfer
+    if span not in _transfers:
+        _request([span])
+    transfer = _transfers[span] = _transfers.pop(span)
     if transfer.is_used:
         return transfer
     transfer.receive()
-    transfer.is_used = span.was_read = True
+    transfer.is_used = transfer.is_awaited = span.was_read = True
     later = span.next_planned
     while is_second_pass and later and later.extent is span.extent:
         later.was_read = False  # so that the rest of the extent is fetched ahead again
         later = later.next_planned
     if span.next_planned:
         span.next_planned.is_due = True
+    window = span.pacing.window()
     if span.is_due:
-        _request_following(span)
-    _evict()
+        _request_following(span, window)
+    _evict(window.held * SPAN_BYTES)
     return transfer
 
 
-def _request_following(span: _Span) -> None:
+def _request_following(span: _Span, window: Window) -> None:
     distance = unfinished = 0
+    postponed = []
     for _ in range(_MAX_TRANSFERS // 4):
-        is_enough = unfinished == _REQUESTS_AHEAD or distance >= _REQUESTS_AHEAD * SPAN_BYTES
+        is_enough = max(unfinished, distance / SPAN_BYTES) >= window.requested_ahead
         if is_enough or not span.next_planned:
-            return
+            break
         span = span.next_planned
         distance += span.size
         if span.was_read:
             continue
-        if span not in _transfers:
-            _transfers[span] = _Transfer(span)
-        if distance <= read_ahead_bytes():
+        if distance <= window.received_ahead * SPAN_BYTES:
+            if span not in _transfers:
+                _request([span])
             _transfers[span].receive()
-        unfinished += not _transfers[span].chunks.done()
+        elif span not in _transfers:
+            postponed.append(span)
+        unfinished += span not in _transfers or not _transfers[span].chunks.done()
+    if len(postponed) >= window.burst or not span.next_planned:
+        for spans in _runs(postponed) if window.shares_requests else ([one] for one in postponed):
+            _request(spans)
 
 
-def _evict() -> None:
+def _runs(spans: list[_Span]) -> list[list[_Span]]:
+    """The spans, grouped where one begins at the end of the one before."""
+    runs: list[list[_Span]] = []
+    for span in spans:
+        if runs and (runs[-1][-1].reader, runs[-1][-1].stop) == (span.reader, span.start):
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    return runs
+
+
+def _evict(budget: int) -> None:
     """Keep within the memory budget, and cancel the requests that nothing came to need."""
     waiting = [span for span, transfer in _transfers.items() if not transfer.is_receiving]
-    for span in waiting[: -2 * _REQUESTS_AHEAD]:
-        _transfers.pop(span).chunks.cancel()
+    for span in waiting[:-_MAX_WAITING]:
+        _drop(span)
     held = [span for span, transfer in _transfers.items() if transfer.is_receiving]
     used = [span for span in held if _transfers[span].is_used]
     unused = [span for span in held if not _transfers[span].is_used]
     held_bytes = sum(span.size for span in held)
     for span in (*used[:-_RECENT_SPANS], *unused, *used[-_RECENT_SPANS:]):
-        if held_bytes <= _SPANS_HELD * SPAN_BYTES and len(_transfers) <= _MAX_TRANSFERS:
+        if held_bytes <= budget and len(_transfers) <= _MAX_TRANSFERS:
             return
         held_bytes -= span.size
-        if not (transfer := _transfers.pop(span)).is_used:
-            transfer.chunks.cancel()
+        _drop(span)
+
+
+def _drop(span: _Span) -> None:
+    if not (transfer := _transfers.pop(span)).is_awaited:
+        transfer.chunks.cancel()

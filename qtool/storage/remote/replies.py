@@ -12,11 +12,13 @@ from qtool.storage.remote.faults import TransientFault
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 _DECOMPRESSED_AT_ONCE = 1 << 20
 
+Body = AsyncIterator[bytes | memoryview]
+
 
 class Reply(NamedTuple):
     """A successful answer to a request for a file, or for a range of one."""
 
-    body: AsyncIterator[bytes]
+    body: Body
     start: int  # the offset in the file at which the body begins
     size: int | None  # of the whole file, if the server tells
     version: str
@@ -32,7 +34,7 @@ def range_header(span: range) -> str:
     return f"bytes={span.start}-{span.stop - 1}"
 
 
-def parse_reply(headers: Mapping[str, str], body: AsyncIterator[bytes], version: str) -> Reply:
+def parse_reply(headers: Mapping[str, str], body: Body, version: str) -> Reply:
     """The names of the headers must be found in lower case."""
     start, size = 0, None
     if is_range := "content-range" in headers:
@@ -71,7 +73,7 @@ def _age(headers: Mapping[str, str]) -> float:
         return 0
 
 
-async def _decompressed(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _decompressed(body: Body) -> Body:
     """The content of a gzip stream of one or more members, in pieces of bounded size."""
     member = zlib.decompressobj(_GZIP_FORMAT)
     try:

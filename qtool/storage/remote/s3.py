@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import aiohttp
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
@@ -66,7 +67,7 @@ def _filesystem(seconds: float, is_anonymous: bool, *cache_key: object) -> S3Fil
     config = {
         "connect_timeout": seconds,
         "read_timeout": seconds,
-        "max_pool_connections": 32,
+        "max_pool_connections": 64,
         "retries": {"total_max_attempts": 1},
     }
     options = {"anon": True} if is_anonymous else {}
@@ -98,11 +99,11 @@ class S3Bucket(Bucket):
         except boto.NoCredentialsError:  # a public bucket needs none
             self._is_anonymous = True
             raise TransientFault("there are no credentials") from None
-        except (boto.ReadTimeoutError, boto.ConnectTimeoutError):
+        except (boto.ReadTimeoutError, boto.ConnectTimeoutError, TimeoutError):
             raise TimeoutError from None
         except boto.ConnectionError:
             raise TransientFault("the server cannot be reached") from None
-        except (boto.HTTPClientError, boto.IncompleteReadError):
+        except (boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError):
             raise TransientFault("the connection failed") from None
         except ResponseParserError:
             raise TransientFault("the server's answer is not XML") from None

@@ -3,6 +3,7 @@
 import asyncio
 import html
 import re
+from concurrent.futures import Future
 from fnmatch import fnmatchcase
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -10,11 +11,20 @@ from yarl import URL
 
 from qtool.errors import QtoolError, reason_of
 from qtool.storage.location import RemoteStat, Url
+from qtool.storage.remote.connections import basic_authorization
 from qtool.storage.remote.faults import RequestRefused
-from qtool.storage.remote.loop import each, finish
+from qtool.storage.remote.loop import each, finish, start
 from qtool.storage.remote.replies import parse_reply
-from qtool.storage.remote.store import Chunk, FolderContents, Sighting, is_file_name, join
-from qtool.storage.remote.web import AS_TYPED, WebStore, basic_authorization, body_of
+from qtool.storage.remote.store import (
+    HEAD_BYTES,
+    Chunk,
+    FolderContents,
+    Pace,
+    Sighting,
+    is_file_name,
+    join,
+)
+from qtool.storage.remote.web import AS_TYPED, WebStore
 
 #: These are asked for by name, since a folder may have no page, or one that links only some files.
 _USUAL_FILES = (
@@ -81,6 +91,9 @@ class Site(WebStore):
         self.named_key = "/".join(filter(None, unquote(path).split("/")))
         if path.endswith("/"):
             self._stats[self.named_key] = None
+        #: Requests that were sent before anything needed their answers, by key.
+        self._early_looks: dict[str, Future[Sighting | None]] = {}
+        self._early_pages: dict[str, Future[str]] = {}
 
     def address(self, key: str, ending: str = "") -> str:
         path = self._path if key == self.named_key else f"/{quote(key)}"
@@ -89,29 +102,44 @@ class Site(WebStore):
 
     def credentials(self) -> dict[str, str]:
         user, _, password = self._userinfo.partition(":")
-        return basic_authorization(unquote(user), unquote(password)) if self._userinfo else {}
+        login = basic_authorization(unquote(user), unquote(password))
+        return {"Authorization": login} if self._userinfo else {}
 
     def why_absent(self, key: str) -> str:
         return "there is no such file (404), nor a folder with a model's usual files; check the URL"
 
     async def fetch(
-        self, key: str, seen: RemoteStat, span: range, may_receive: asyncio.Event | None = None
+        self, key: str, seen: RemoteStat, span: range, pace: Pace | None = None
     ) -> list[Chunk]:
         # Without its query the URL may give another file, which only a version would show.
         if self._lacks_secrets and not seen.version:
             raise QtoolError("io", _WITHHELD, self.label(key))
         try:
-            return await super().fetch(key, seen, span, may_receive)
+            return await super().fetch(key, seen, span, pace)
         except QtoolError as error:
             if self._lacks_secrets and (isinstance(error, RequestRefused) or error.code != "io"):
                 message = f"{reason_of(error)}; {_WITHHELD}"
                 raise QtoolError("io", message, self.label(key)) from None
             raise
 
+    def _look_around_early(self, folder: str) -> None:
+        """Ask at once all that opening a lone file of weights will ask in turn."""
+        self._early_pages[folder] = start(self._page(folder))
+        for name in _USUAL_FILES:
+            if name == "config.json" or name.endswith(".index.json"):
+                self._early_looks[join(folder, name)] = start(super().look(join(folder, name)))
+
+    async def look(self, key: str, head_bytes: int = HEAD_BYTES) -> Sighting | None:
+        if early := self._early_looks.pop(key, None):
+            return await asyncio.wrap_future(early)
+        return await super().look(key, head_bytes)
+
     async def _first_look(self, key: str) -> Sighting | None:
         """A web page is no file: it lists a folder, says "not found", or asks for a login."""
         sighting = await super()._first_look(key)
         if not _is_page(sighting):
+            if sighting and key == self.named_key and key.endswith((".safetensors", ".bin")):
+                self._look_around_early(key.rpartition("/")[0])
             return sighting
         if key == self.named_key:  # whatever reads it will say that it is a page
             return sighting if is_file_name(key) else None
@@ -126,8 +154,9 @@ class Site(WebStore):
 
     async def list_folder(self, key: str) -> FolderContents | None:
         """The links on the folder's page, if it has one."""
+        early = self._early_pages.pop(key, None)
         try:
-            page = await self.request(key, lambda: self._page(key))
+            page = await (asyncio.wrap_future(early) if early else self._page(key))
         except RequestRefused:  # as opposed to a fault, which must not pass for "no listing"
             return None
         base = f"{self.root}/{quote(key)}/" if key else f"{self.root}/"
@@ -145,14 +174,17 @@ class Site(WebStore):
         return contents if any(map(is_file_name, contents.files)) else None
 
     async def _page(self, key: str) -> str:
-        page = b""
-        async with self.follow(URL(self.address(key, "/"), encoded=True)) as response:
-            if response.content_type == "text/html":
-                async for data in parse_reply(response.headers, body_of(response), "").body:
-                    page += data
-                    if len(page) >= _PAGE_BYTES:
-                        break
-        return page.decode(errors="replace")
+        async def attempt() -> str:
+            page = b""
+            async with self.follow(URL(self.address(key, "/"), encoded=True)) as response:
+                if response.headers.get("content-type", "").lower().startswith("text/html"):
+                    async for data in parse_reply(response.headers, response.body(), "").body:
+                        page += data
+                        if len(page) >= _PAGE_BYTES:
+                            break
+            return page.decode(errors="replace")
+
+        return await self.request(key, attempt)
 
     def is_folder(self, key: str) -> bool:
         parent, _, name = key.rpartition("/")
@@ -180,5 +212,5 @@ class Site(WebStore):
 
 
 def _is_page(answer: Sighting | int | None) -> bool:
-    start = answer.head.lstrip().lower() if isinstance(answer, Sighting) else b""
-    return start.startswith((b"<!doctype html", b"<html"))
+    head = answer.head.lstrip().lower() if isinstance(answer, Sighting) else b""
+    return head.startswith((b"<!doctype html", b"<html"))

@@ -51,11 +51,15 @@ class Chunk(NamedTuple):
     """Bytes of a file as they arrived. Joining consecutive chunks would copy them once more."""
 
     start: int
-    data: bytes
+    data: bytes | memoryview
 
     @property
     def stop(self) -> int:
         return self.start + len(self.data)
+
+
+#: Is given the chunks that have arrived, and may take some out of the list.
+Pace = Callable[[list[Chunk]], Awaitable[None]]
 
 
 class Sighting(NamedTuple):
@@ -255,11 +259,11 @@ class Store(ABC):
             yield reply
 
     async def fetch(
-        self, key: str, seen: RemoteStat, span: range, may_receive: asyncio.Event | None = None
+        self, key: str, seen: RemoteStat, span: range, pace: Pace | None = None
     ) -> list[Chunk]:
         """Exactly these bytes of the version `seen`.
 
-        The request is sent at once, but its body is not read before `may_receive` is set.
+        The request is sent at once. `pace` is awaited before each read of its body.
         """
         chunks: list[Chunk] = []
         position = span.start
@@ -272,18 +276,20 @@ class Store(ABC):
                 _require_ranges(reply, seen.st_size)
                 if (unwanted := position - reply.start) < 0:
                     raise TransientFault("the server sent other bytes than were asked for")
-                if may_receive:
-                    await may_receive.wait()
+                if pace:
+                    await pace(chunks)
                 async for data in reply.body:
                     wanted = data[unwanted : unwanted + span.stop - position]
                     if chunks and len(chunks[-1].data) + len(wanted) < HEAD_BYTES:
-                        chunks[-1] = Chunk(chunks[-1].start, chunks[-1].data + wanted)
+                        chunks[-1] = Chunk(chunks[-1].start, bytes(chunks[-1].data) + wanted)
                     elif wanted:
                         chunks.append(Chunk(position, wanted))
                     position += len(wanted)
                     unwanted = max(0, unwanted - len(data))
                     if position == span.stop:
                         break
+                    if pace:
+                        await pace(chunks)
 
         async def attempt() -> None:
             while position < span.stop:

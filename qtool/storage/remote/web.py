@@ -1,29 +1,29 @@
 """Plain HTTP requests, on which web servers, the hub and Google Cloud Storage are built.
 
-Redirects are followed here and not by aiohttp, so that each host gets its own proxy and
+Redirects are followed here and not by urllib3, so that each host gets its own proxy and
 credentials, and never those of another.
 """
 
-import base64
-import io
 import json
 import netrc
 import os
+import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Container, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache, cached_property
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
-from fsspec.implementations.http import HTTPFileSystem
+from urllib3 import Timeout
 from yarl import URL
 
 from qtool.errors import QtoolError
-from qtool.storage.remote import faults
+from qtool.storage.remote import client, faults
+from qtool.storage.remote.client import Response
+from qtool.storage.remote.connections import basic_authorization
 from qtool.storage.remote.faults import StatusError, TransientFault
 from qtool.storage.remote.replies import Reply, parse_reply, range_header
 from qtool.storage.remote.store import ABSENT, DENIED, Store
@@ -33,11 +33,7 @@ REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
 #: What is left unescaped in a URL, since a signature covers it as it was written.
 AS_TYPED = "%/:=&?~+!$,;'@()*[]"
-_SMALL_BODY_BYTES = 64 << 10
-#: The most that is taken from a socket at once.
-_READ_BYTES = 1 << 20
-
-Response = aiohttp.ClientResponse
+_NEXT_LINK = re.compile(r"""<([^>]*)>[^<]*;\s*rel\s*=\s*"?next\b""", re.IGNORECASE)
 
 
 class JsonPage(NamedTuple):
@@ -45,38 +41,28 @@ class JsonPage(NamedTuple):
     next_address: str  # from the `Link` header; empty if there is none
 
 
-@cache
-def _filesystem(process_id: int) -> HTTPFileSystem:
-    """One for each process, since connections do not survive a fork."""
-    # aiohttp stops receiving a body when twice `read_bufsize` of it waits to be read.
-    options = {"auto_decompress": False, "read_bufsize": _READ_BYTES // 2}
-    return HTTPFileSystem(client_kwargs=options)
-
-
-def basic_authorization(user: str, password: str) -> dict[str, str]:
-    return {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
-
-
 def redirect_target(response: Response) -> URL:
-    try:
-        location = quote(response.headers["location"].partition("#")[0], AS_TYPED)
-        return response.url.join(URL(location, encoded=True))
-    except (KeyError, ValueError):
-        raise QtoolError("io", "the server redirects to no valid address") from None
+    return _resolved(response, response.headers.get("location", ""))
 
 
-def body_of(response: Response) -> AsyncIterator[bytes]:
-    return (data async for data, _ in response.content.iter_chunks())
+def _resolved(response: Response, link: str) -> URL:
+    """The URL that a header names. Latin-1 gives back the bytes that the server sent."""
+    with suppress(ValueError):
+        if link:
+            escaped = quote(link.partition("#")[0], AS_TYPED, encoding="latin-1")
+            return response.url.join(URL(escaped, encoded=True))
+    raise QtoolError("io", "the server redirects to no valid address")
 
 
-def _receive_in_large_reads(response: Response) -> None:
-    """asyncio reads 256 KiB at a time, and on a fast link its work for each read is the limit.
-
-    It has no option for this, so the transport's attribute is set where there is one.
-    """
-    transport = response.connection and response.connection.transport
-    if transport and hasattr(transport, "max_size"):
-        transport.max_size = _READ_BYTES
+def _proxy_for(url: URL) -> URL | None:
+    address = getproxies().get(url.scheme)
+    if not address or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    with suppress(ValueError):
+        proxy = URL(address if "://" in address else f"http://{address}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise QtoolError("io", f"{url.scheme}_proxy must be an http:// or https:// address")
 
 
 class WebStore(Store):
@@ -87,7 +73,7 @@ class WebStore(Store):
         self._origin = URL(origin).origin()
         #: Where the server last sent a request for each file, which is often a signed URL.
         self._redirects: dict[str, URL] = {}
-        self._proxies: dict[URL, str | None] = {}
+        self._proxies: dict[URL, URL | None] = {}
 
     @abstractmethod
     def address(self, key: str) -> str:
@@ -117,8 +103,8 @@ class WebStore(Store):
             return {}
 
     def _authorization(self, url: URL) -> dict[str, str]:
-        if url.raw_user or url.raw_password:  # a redirect's own, which aiohttp sends
-            return {}
+        if url.user or url.password:  # a redirect's own
+            return {"Authorization": basic_authorization(url.user or "", url.password or "")}
         login = self._logins.get(url.host or "")
         if self.is_own(url):
             if headers := self.credentials():
@@ -127,15 +113,11 @@ class WebStore(Store):
         if not login:
             return {}
         user, account, password = login
-        return basic_authorization(user or account or "", password or "")
+        return {"Authorization": basic_authorization(user or account or "", password or "")}
 
-    def _proxy(self, url: URL) -> str | None:
+    def _proxy(self, url: URL) -> URL | None:
         if (origin := url.origin()) not in self._proxies:
-            proxy = getproxies().get(url.scheme)
-            if proxy and "://" not in proxy:
-                proxy = f"http://{proxy}"
-            is_bypassed = proxy and proxy_bypass(f"{url.host}:{url.port}")
-            self._proxies[origin] = None if is_bypassed else proxy
+            self._proxies[origin] = _proxy_for(url)
         return self._proxies[origin]
 
     @asynccontextmanager
@@ -153,29 +135,19 @@ class WebStore(Store):
 
         `patience` multiplies the time for which the server may be silent.
         """
-        session = await _filesystem(os.getpid()).set_session()
         seconds = self.timeout()
-        limits = aiohttp.ClientTimeout(
-            sock_connect=seconds,
-            sock_read=seconds * patience,
-            total=None if body is None else 8 * seconds * patience,  # no other limit covers sending
-        )
-        async with session.request(
-            method,
-            url,
+        request = client.Request(
+            method=method,
+            url=url,
             headers={"Accept-Encoding": "identity", **self._authorization(url), **(headers or {})},
-            data=None if body is None else io.BytesIO(body),
+            body=body,
             proxy=self._proxy(url),
-            timeout=limits,
-            allow_redirects=False,
-        ) as response:
-            length = response.content_length
-            if response.status not in SUCCESSES and length and length < _SMALL_BODY_BYTES:
-                await response.read()  # so that the connection can be used again
+            timeout=Timeout(connect=seconds, read=seconds * patience),
+        )
+        async with client.send(request) as response:
             if response.status not in accepted:
                 reason = response.headers.get("x-error-code", "")
                 raise StatusError(response.status, response.headers, reason)
-            _receive_in_large_reads(response)
             yield response
 
     @asynccontextmanager
@@ -201,8 +173,9 @@ class WebStore(Store):
 
         async def attempt() -> JsonPage:
             async with self.follow(URL(address, encoded=True)) as response:
-                link = response.links.get("next")
-                return JsonPage(await json_of(response), str(link["url"]) if link else "")
+                link = _NEXT_LINK.search(response.headers.get("link", ""))
+                next_address = str(_resolved(response, link[1])) if link else ""
+                return JsonPage(await json_of(response), next_address)
 
         return await self.request(key, attempt)
 
@@ -240,11 +213,11 @@ class WebStore(Store):
                         raise TransientFault(f"{error} after a redirect") from None
                     raise
                 self.remember_redirect(key, response.url)
-            yield parse_reply(response.headers, body_of(response), self.version(response.headers))
+            yield parse_reply(response.headers, response.body(), self.version(response.headers))
 
 
 async def json_of(response: Response) -> Any:
-    body = parse_reply(response.headers, body_of(response), version="").body
+    body = parse_reply(response.headers, response.body(), version="").body
     try:
         return json.loads(b"".join([data async for data in body]))
     except ValueError:

@@ -35,7 +35,7 @@ def nowhere():
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, nowhere):
     pytest.importorskip("fsspec")
-    pytest.importorskip("aiohttp")
+    pytest.importorskip("urllib3")
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -95,6 +95,16 @@ def small_spans(monkeypatch):
     monkeypatch.setattr("qtool.storage.remote.ranges.SPAN_BYTES", 128 << 10)
     monkeypatch.setattr("qtool.arrays.boxes.PIECE", 16 << 10)
     monkeypatch.setattr("qtool.arrays.stored._PANEL_BYTES", 192 << 10)
+
+
+@pytest.fixture(params=["FOR_THE_LINK", "FOR_THE_PROCESSORS"])
+def either_window(request, monkeypatch):
+    """Which of them a job gets depends on its speed, so a test must choose."""
+    from qtool.storage.remote import pacing
+
+    window = getattr(pacing, request.param)
+    monkeypatch.setattr(pacing.Pacing, "window", lambda self: window)
+    return window
 
 
 @pytest.fixture(scope="package")

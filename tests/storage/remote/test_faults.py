@@ -11,7 +11,7 @@ import pytest
 from tests.support.helpers import needs_posix, refused, run, write_safetensors
 from tests.support.web_server import Server
 
-pytestmark = pytest.mark.usefixtures("small_spans")
+pytestmark = pytest.mark.usefixtures("small_spans", "either_window")
 
 
 def weights(seed):

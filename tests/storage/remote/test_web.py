@@ -1,5 +1,6 @@
 """Sources on a web server: the results of a local job, for few requests and bytes."""
 
+import itertools
 import json
 import pickle
 import subprocess
@@ -18,6 +19,7 @@ from tests.support.helpers import (
     SAMPLES,
     assert_same,
     corpus_cases,
+    measured,
     peak_megabytes,
     refused,
     run,
@@ -116,7 +118,7 @@ def test_one_tensor_costs_its_bytes_though_it_is_read_twice(server, served):
     assert server.bytes_sent < 1.1 * path.stat().st_size / 3
 
 
-@pytest.mark.usefixtures("small_spans")
+@pytest.mark.usefixtures("small_spans", "either_window")
 @pytest.mark.parametrize("kind", ["floats", "columns"])
 @pytest.mark.parametrize("command", ["dequantize", "quantize", "check", "compare"])
 def test_a_job_reads_each_byte_once_in_large_requests(server, served, out, kind, command):
@@ -132,7 +134,7 @@ def test_a_job_reads_each_byte_once_in_large_requests(server, served, out, kind,
     assert len(server.sent) < size / (64 << 10)
 
 
-@pytest.mark.usefixtures("small_spans")
+@pytest.mark.usefixtures("small_spans", "either_window")
 def test_a_sample_of_a_large_tensor_is_fetched_by_itself(server, served, out):
     pytest.importorskip("gguf")
     config = config_of("llama", width=256, layers=1, vocabulary=8192)
@@ -141,6 +143,7 @@ def test_a_sample_of_a_large_tensor_is_fetched_by_itself(server, served, out):
     assert 0.99 < server.bytes_sent / size < 1.1, server.sent
 
 
+@pytest.mark.usefixtures("either_window")
 @settings(max_examples=25)
 @given(st.data())
 def test_any_reads_under_any_plan_give_the_files_bytes(tmp_path_factory, monkeypatch, data):
@@ -161,6 +164,8 @@ def test_any_reads_under_any_plan_give_the_files_bytes(tmp_path_factory, monkeyp
             out = np.empty((len(starts), length), np.uint8)
             file.read_runs(starts, out)
             assert out.tobytes() == b"".join(content[at : at + length] for at in starts)
+            lent = file.borrow(starts[0], length // 8 + 1)
+            assert lent is None or lent.tobytes() == content[starts[0] :][: length // 8 + 1]
 
         starts = st.lists(st.integers(0, size - 20_000), min_size=1, max_size=3)
         reads = data.draw(st.lists(st.tuples(starts, st.integers(0, 20_000)), max_size=6))
@@ -212,7 +217,7 @@ def test_a_web_server_is_no_destination(server):
 def test_a_local_job_imports_nothing_remote_and_a_url_names_the_extra(out):
     job = ["dequantize", str(SAMPLES / "int8.safetensors"), f"{out}/x/"]
     script = (
-        "import sys; sys.modules.update(fsspec=None, aiohttp=None);"
+        "import sys; sys.modules.update(fsspec=None, urllib3=None);"
         f"from qtool.cli.app import invoke; assert not invoke({job});"
         "assert not [name for name in sys.modules if 'remote' in name or name == 'asyncio'];"
         "sys.exit(invoke(['inspect', 'http://127.0.0.1:9/x.gguf']))"
@@ -227,3 +232,19 @@ def test_memory_stays_bounded(server, served, out):
     write_sparse(served / "m.safetensors", {f"w{n}": ("BF16", [8192, 8192]) for n in range(4)})
     arguments = ["quantize", f"{server.url}/m.safetensors", out / "q.safetensors", "--threads", 16]
     assert peak_megabytes(*arguments) < 256
+
+
+@pytest.mark.slow
+def test_memory_stays_bounded_in_a_program_and_on_a_bad_day(server, served, out):
+    """A program's threads have a heap each, and a failure must not keep what it had received."""
+    write_sparse(served / "m.safetensors", {f"w{n}": ("BF16", [8192, 8192]) for n in range(8)})
+    turns = itertools.count()
+    server.intercept = lambda h: (
+        h.span
+        and h.span[1] - h.span[0] > 6 << 20
+        and next(turns) % 2
+        and h.send_path(served / h.name, cut=5 << 20)
+    )
+    job = f"qtool.files.quantize({server.url + '/m.safetensors'!r}, {str(out / 'q.safetensors')!r})"
+    program = f"import gc, qtool; gc.disable(); {job}"
+    assert measured([sys.executable, "-c", program])[1] < 256
