@@ -73,13 +73,19 @@ class Stored(Array):
 
     def operand(self, box: Box) -> Operand:
         """Kernels keep no operand, so it can stay in a buffer that the file has already."""
+        data = self._borrowed(box)
+        return Piece(self.read(box) if data is None else data, self.dtype)
+
+    def _borrowed(self, box: Box) -> Data | None:
+        if not hasattr(self.file, "borrow"):  # only a remote file has buffers
+            return None
         sizes = extent(box)
-        if hasattr(self.file, "borrow") and prod(sizes[: self._last_cut(sizes)]) == 1:
-            start = self.offset + flat_start(box, self.shape) * self.itemsize
-            lent = self.file.borrow(start, prod(sizes) * self.itemsize)
-            if lent is not None and (data := lent.view(CARRIERS[self.dtype])).flags.aligned:
-                return Piece(data.reshape(sizes), self.dtype)
-        return super().operand(box)
+        if not prod(sizes) or prod(sizes[: self._last_cut(sizes)]) != 1:
+            return None
+        start = self.offset + flat_start(box, self.shape) * self.itemsize
+        lent = self.file.borrow(start, prod(sizes) * self.itemsize)
+        data = None if lent is None else lent.view(CARRIERS[self.dtype]).reshape(sizes)
+        return data if data is not None and data.flags.aligned else None
 
     def _last_cut(self, sizes: Shape) -> int:
         """The last axis that a box does not span; from there on, its data is one run."""

@@ -51,7 +51,7 @@ def _check_scaling(scaling: Scaling, shape: Shape) -> None:
             raise ValueError(f"expected parameters of shape {grid}, not {parameter.shape}")
 
 
-def _shape(source: Operand) -> Shape:
+def shape_of(source: Operand) -> Shape:
     """The shape of a valid operand."""
     if isinstance(source, Piece):
         data = source.data
@@ -66,7 +66,7 @@ def _shape(source: Operand) -> Shape:
             _check_scaling(source.scaling, data.shape)
         return data.shape
     _choose("the operation", source.operation, _OPERATIONS)
-    a, b = _shape(source.a), _shape(source.b)
+    a, b = shape_of(source.a), shape_of(source.b)
     if a and b and a != b:
         raise ValueError(f"the operands have different shapes, {a} and {b}")
     return a or b
@@ -94,7 +94,7 @@ def decode(
     """
     _choose("the output format", dtype, _DECODED)
     _choose("overflow", overflow, _OVERFLOWS)
-    out = _result(out, _shape(source), dtype)
+    out = _result(out, shape_of(source), dtype)
     return out, active().decode(source, dtype, overflow, out) if out.size else 0
 
 
@@ -117,7 +117,7 @@ def encode(
     _choose("rounding", rounding, _ROUNDINGS)
     if scaling.bias is not None:
         raise ValueError("a bias applies only to decoding")
-    out = _result(out, _shape(source), dtype)
+    out = _result(out, shape_of(source), dtype)
     _check_scaling(scaling, out.shape)
     if not out.size:
         return Codes(out, 0)
@@ -126,7 +126,7 @@ def encode(
 
 def ranges(source: Operand, blocking: Blocking) -> BlockRanges:
     """Each block's lowest and highest finite value, counting +0 as one of its values."""
-    shape = _shape(source)
+    shape = shape_of(source)
     grid = blocks_touched(shape, blocking)
     low, high = np.zeros(grid, np.float32), np.zeros(grid, np.float32)
     if not low.size:
@@ -141,7 +141,7 @@ def error_sums(
 
     The same pass adds to `lines`, taking the values in C order as a matrix of their size.
     """
-    shape, other = _shape(a), _shape(b)
+    shape, other = shape_of(a), shape_of(b)
     if shape != other:
         raise ValueError(f"the operands have different shapes, {shape} and {other}")
     if not (atol >= 0 and rtol >= 0):
@@ -178,7 +178,7 @@ def search(
     _choose("the format to search", dtype, _SEARCHED)
     _choose("the scales' format", scale_dtype, OUTPUT_FLOATS)
     _choose("rounding", rounding, _ROUNDINGS)
-    shape = _shape(blocks)
+    shape = shape_of(blocks)
     scales = np.array(scale, np.float32)
     zeros = np.zeros(shape[:1], np.int32) if zero_point is None else np.array(zero_point, np.int32)
     if len(shape) != 2 or not scales.shape == zeros.shape == shape[:1]:

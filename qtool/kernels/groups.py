@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from qtool.kernels.api import shape_of
 from qtool.kernels.backends import active
 from qtool.kernels.floats import ScaleFormat
-from qtool.kernels.operands import Data
+from qtool.kernels.operands import Data, Operand
 
 #: The most columns that are rounded together, feeding their errors back to each other.
 SPAN = 256
@@ -114,25 +115,27 @@ def fit_groups(values: Data, weights: Data, search: GroupSearch) -> GroupFit:
     return fit
 
 
-def encode_q8_0(values: Data, weights: Data, divisors: Data) -> tuple[Data, float, float]:
+def encode_q8_0(source: Operand, weights: Data, divisors: Data) -> tuple[Data, float, float]:
     """GGML's Q8_0 blocks as uint8 `[rows, bytes]`, with the sums of squares of values and errors.
 
-    This is a quicker and narrower search than `fit_groups`, which takes the same `values` and
-    `weights`. No value may be beyond 127 times the largest float16. Each block tries its largest
-    magnitude over each of 8 float32 `divisors` up to 127, rounded up to float16, and takes the
-    scale with the least weighted error, as 16-bit integers estimate it. Codes are rounded to
-    nearest, with ties to even.
+    This is a quicker and narrower search than `fit_groups`, under the same `weights`. Each block
+    tries its largest magnitude over each of 8 float32 `divisors` up to 127, rounded up to float16,
+    and takes the scale with the least weighted error, as 16-bit integers estimate it. Codes are
+    rounded to nearest, with ties to even.
+
+    If a value is not finite, or is beyond 127 times the largest float16, the blocks mean nothing.
+    The values' sum of squares shows that.
     """
-    rows, columns = values.shape
-    is_float32 = values.dtype == divisors.dtype == np.float32
-    if columns % 32 or weights.shape != (columns,) or divisors.shape != (8,) or not is_float32:
-        raise ValueError(f"cannot fit {values.dtype} {values.shape} under {weights.shape} weights")
-    out = np.empty((rows, columns // 32 * 34), np.uint8)
+    *rows, columns = shape = shape_of(source)
+    are_divisors = divisors.shape == (8,) and divisors.dtype == np.float32
+    if columns % 32 or weights.shape != (columns,) or not are_divisors:
+        raise ValueError(f"cannot fit {shape} values under {weights.shape} weights")
+    out = np.empty((*rows, columns // 32 * 34), np.uint8)
     if not out.size:
         return out, 0.0, 0.0
     # The search is in fixed point, and with larger weights a block's sum would overflow 31 bits.
     weights = np.ceil(weights * (4000 / weights.max())).astype(np.int16)
-    signal, noise = active().encode_q8_0(values, weights, divisors, out)
+    signal, noise = active().encode_q8_0(source, weights, divisors, out)
     return out, signal, noise
 
 

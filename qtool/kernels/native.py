@@ -152,9 +152,9 @@ def fit_groups(values: Data, weights: Data, search: GroupSearch, fit: GroupFit) 
     _run("fit_groups", search, *fit.unit.shape, _contiguous(values), _contiguous(weights), *fit)
 
 
-def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
-    arrays = map(_contiguous, (values, weights, divisors))
-    signal, noise = _run("encode_q8_0", len(values), len(weights) // 32, *arrays, out)
+def encode_q8_0(source: Operand, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
+    arrays = map(_contiguous, (weights, divisors))
+    signal, noise = _run("encode_q8_0", _source(source), len(weights) // 32, *arrays, out)
     return signal, noise
 
 

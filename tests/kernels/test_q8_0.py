@@ -15,7 +15,7 @@ def test_it_finds_nearly_the_least_weighted_error(size, heaviest):
     values = (size * random.standard_normal((2000, 32))).astype(np.float32)
     weights = np.where(np.arange(32) == 5, heaviest, 1).astype(np.float32)
 
-    blocks, _, _ = kernels.encode_q8_0(values, weights, DIVISORS)
+    blocks, _, _ = kernels.encode_q8_0(kernels.Piece(values, "float32"), weights, DIVISORS)
 
     decoded = blocks[:, :2].copy().view("<f2").astype(float) * blocks[:, 2:].view(np.int8)
     exact = np.abs(values).max(1) / DIVISORS[:, None]

@@ -248,7 +248,10 @@ def encode_q8_0(rng):
     weights = (rng.random(columns) ** pick(rng, [0, 1, 8]) + 1e-6).astype(np.float32)
     values = np.clip(awkward_rows(rng, columns), -127 * 65504, 127 * 65504)  # others are refused
     divisors = np.arange(127, 119, -1, dtype=np.float32)
-    return partial(kernels.encode_q8_0, misplaced(rng, values), misplaced(rng, weights), divisors)
+    source = Piece(misplaced(rng, values), "float32")
+    if rng.random() < 0.5:
+        source = Piece(misplaced(rng, np.clip(values, -65504, 65504).astype("f2")), "float16")
+    return partial(kernels.encode_q8_0, source, misplaced(rng, weights), divisors)
 
 
 def fit_codebook(rng):

@@ -13,6 +13,17 @@ typedef struct {
     float scales[Q8_TRIES], peak, to_fixed;
 } Q8Tries;
 
+/* The int16 weights of a row's blocks, and which of those blocks is next. */
+typedef struct {
+    const uint8_t *data;
+    size_t blocks, next;
+} Q8Weights;
+
+INLINE const uint8_t *next_weights(Q8Weights *weights) {
+    if (weights->next == weights->blocks) weights->next = 0;
+    return weights->data + 2 * Q8_VALUES * weights->next++;
+}
+
 INLINE void q8_0_peak(const Loose *values, Q8Tries *tries) {
     Floats peaks = {0};
     for (size_t i = 0; i < Q8_VALUES; i += LANES)
@@ -95,7 +106,7 @@ INLINE void q8_0_write(const Loose *values, float scale, bool nonzero, uint8_t *
 }
 
 /* Each step waits long for the one before, so it is taken for a whole strip of blocks at once. */
-static Loss q8_0_strip(const Loose *values, const uint8_t *weights, const Loose *divisors,
+static Loss q8_0_strip(const Loose *values, Q8Weights *weights, const Loose *divisors,
                        size_t blocks, uint8_t *to) {
     Q8Tries tries[STRIP / Q8_VALUES];
     float scales[STRIP / Q8_VALUES], errors[STRIP / Q8_VALUES][Q8_TRIES];
@@ -103,10 +114,7 @@ static Loss q8_0_strip(const Loose *values, const uint8_t *weights, const Loose 
     for (size_t b = 0; b < blocks; b++) q8_0_peak(values + Q8_VALUES * b, tries + b);
     for (size_t b = 0; b < blocks; b++) q8_0_scales(divisors, tries + b);
     for (size_t b = 0; b < blocks; b++) q8_0_fixed_point(values + Q8_VALUES * b, tries + b);
-    for (size_t b = 0, at = 0; b < blocks; b++, at += Q8_VALUES) {
-        expect(values + at), expect(values + at + Q8_VALUES / 2);
-        q8_0_errors(tries + b, weights + 2 * at, errors[b]);
-    }
+    for (size_t b = 0; b < blocks; b++) q8_0_errors(tries + b, next_weights(weights), errors[b]);
     for (size_t b = 0; b < blocks; b++) scales[b] = tries[b].scales[q8_0_best(errors[b])];
     for (size_t b = 0, at = 0; b < blocks; b++, at += Q8_VALUES)
         q8_0_write(values + at, scales[b], tries[b].peak > 0, to + Q8_BYTES * b,
@@ -114,21 +122,21 @@ static Loss q8_0_strip(const Loose *values, const uint8_t *weights, const Loose 
     return loss_of(values, decoded.at, blocks * Q8_VALUES);
 }
 
-/* (rows, blocks in a row, values, int16 weights, divisors, out) -> signal, noise */
+/* (source, blocks in a row, int16 weights, divisors, out) -> signal, noise */
 static void encode_q8_0(Call *call) {
-    size_t rows = take_count(call), blocks = (size_t)take_between(call, 1, MAX_COUNT);
-    size_t all = product(call, rows, blocks);
-    const Loose *values = (const Loose *)take_input(call, all, 4 * Q8_VALUES);
-    const uint8_t *weights = take_input(call, blocks, 2 * Q8_VALUES);
+    Source source;
+    take_source(call, &source);
+    require(call, source.count % Q8_VALUES == 0, "the values are not whole blocks");
+    Q8Weights weights = {.blocks = (size_t)take_between(call, 1, MAX_COUNT)};
+    weights.data = take_input(call, weights.blocks, 2 * Q8_VALUES);
     const Loose *divisors = (const Loose *)take_input(call, Q8_TRIES, 4);
-    uint8_t *to = take_output(call, all, Q8_BYTES);
+    uint8_t *to = take_output(call, source.count / Q8_VALUES, Q8_BYTES);
     if (!ready(call)) return;
     Loss loss = {0};
-    for (size_t done = 0, count; done < all; done += count) {
-        size_t in_row = done % blocks;
-        count = MIN(STRIP / Q8_VALUES, blocks - in_row);
-        Loss part = q8_0_strip(values + Q8_VALUES * done, weights + 2 * Q8_VALUES * in_row,
-                               divisors, count, to + Q8_BYTES * done);
+    for (size_t done = 0; done < source.count; done += STRIP) {
+        size_t count = MIN(STRIP, source.count - done);
+        Loss part = q8_0_strip(read_source(&source, count), &weights, divisors, count / Q8_VALUES,
+                               to + done / Q8_VALUES * Q8_BYTES);
         loss.signal += part.signal, loss.noise += part.noise;
     }
     give_real(call, loss.signal);

@@ -3,15 +3,17 @@
 import numpy as np
 
 from qtool.kernels.floats import scale_format
-from qtool.kernels.operands import Data
+from qtool.kernels.operands import Data, Operand
 from qtool.kernels.reference.scales import storable
+from qtool.kernels.reference.values import real_values
 
 _BLOCKS_AT_ONCE = 1 << 10  # so that they stay in the cache
 
 
 @np.errstate(all="ignore")
-def encode_q8_0(values: Data, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
-    blocks, weights, out = values.reshape(-1, 32), weights.reshape(-1, 32), out.reshape(-1, 34)
+def encode_q8_0(source: Operand, weights: Data, divisors: Data, out: Data) -> tuple[float, float]:
+    blocks = real_values(source).reshape(-1, 32)
+    weights, out = weights.reshape(-1, 32), out.reshape(-1, 34)
     signal = noise = 0.0
     for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
         at = np.arange(start, min(start + _BLOCKS_AT_ONCE, len(blocks)))

@@ -6,6 +6,7 @@ cuts a tensor into pieces, refuses values that are not finite, and finds the col
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -32,6 +33,8 @@ ENCODERS = {
     **dict.fromkeys(BLOCK_STRUCTS, BlockEncoder(scalar_blocks.encode, rounds="values")),
     **dict.fromkeys(CODEBOOK_STRUCTS, BlockEncoder(codebook_blocks.encode, rounds="vectors")),
 }
+#: No value up to this can overflow a block's scale.
+_SAFE_PEAK = kernels.largest("float16")
 
 
 class EncodedBlocks(Array):
@@ -72,7 +75,29 @@ class EncodedBlocks(Array):
 
     def read(self, box: Box) -> Data:
         wanted = self._values_of(box)
-        values, encoded_box = self.source.values(wanted), self._bytes_of(wanted)
+        blocks, encoded_box = self._encoded_in_one_pass(wanted), self._bytes_of(wanted)
+        if blocks is None:
+            blocks = self._encoded_stack(wanted)
+        return blocks.reshape(extent(encoded_box))[relative(box, encoded_box)]
+
+    def _encoded_in_one_pass(self, wanted: Box) -> Data | None:
+        """The blocks that `_encoded_stack` would give, with no float32 copy, where possible."""
+        recipe, stack = self.recipe, wanted[:-2]
+        is_plain = self.block.name == "Q8_0" and recipe.method == "mse" and not recipe.moments
+        if not is_plain or prod(extent(stack)) != 1:
+            return None
+        weights = guessed_weights(self.source, tuple(part.start for part in stack))
+        if not are_ordinary(weights):
+            return None
+        blocks, loss = scalar_blocks.quick_q8_0(self.source.operand(wanted), weights[wanted[-1]])
+        if not loss.signal <= _SAFE_PEAK**2:  # a value may be too large, or NaN
+            return None
+        if self.tally:
+            self.tally.parts.append(loss)
+        return blocks
+
+    def _encoded_stack(self, wanted: Box) -> Data:
+        values = self.source.values(wanted)
         peak = _finite_peak(values)
         if values.ndim == 1:
             stack = [self._encoded(values[None], (slice(0, 1), wanted[0]), (), peak)]
@@ -81,8 +106,7 @@ class EncodedBlocks(Array):
                 self._encoded(values[within], (wanted[-2], wanted[-1]), index, peak)
                 for within, index in matrix_indices(wanted)
             ]
-        blocks = stack[0] if len(stack) == 1 else np.stack(stack)
-        return blocks.reshape(extent(encoded_box))[relative(box, encoded_box)]
+        return stack[0] if len(stack) == 1 else np.stack(stack)
 
     def _encoded(self, values: Data, place: tuple[slice, slice], index: Shape, peak: float) -> Data:
         """The blocks of the values at a place in the matrix at `index` of the source's stack."""

@@ -11,7 +11,7 @@ from qtool import kernels
 from qtool.kernels.block_structs import BLOCK_STRUCTS, BlockPart, BlockStruct, join_blocks
 from qtool.kernels.dtypes import E8M0, FLOAT4
 from qtool.kernels.groups import GroupFit, Levels
-from qtool.kernels.operands import Data
+from qtool.kernels.operands import Data, Operand, Piece
 from qtool.schemes.fitting.block_rows import EncodedRows, RowsToEncode
 from qtool.schemes.fitting.candidates import block_search, levels_of
 from qtool.schemes.fitting.refusals import float16_scale_error
@@ -29,8 +29,7 @@ def encode(rows: RowsToEncode) -> EncodedRows:
     values = rows.values
     _require_scales_fit(rows, struct, search.levels)
     if rows.type == "Q8_0" and rows.effort == "plain" and rows.is_ordinary:
-        blocks, signal, noise = kernels.encode_q8_0(values, rows.weights, _Q8_0_DIVISORS)
-        return EncodedRows(blocks, Loss(signal, noise))
+        return EncodedRows(*quick_q8_0(Piece(values, "float32"), rows.weights))
     fit = kernels.fit_groups(values, rows.weights, search)
     scale, offset = _multiplied_out(fit)
     feedback = rows.span and rows.span.for_values
@@ -47,6 +46,11 @@ def encode(rows: RowsToEncode) -> EncodedRows:
     )
     blocks = _packed(struct, level_indices, fit)
     return EncodedRows(blocks.reshape(len(rows.values), -1), Loss(signal, noise))
+
+
+def quick_q8_0(source: Operand, weights: Data) -> tuple[Data, Loss]:
+    blocks, signal, noise = kernels.encode_q8_0(source, weights, _Q8_0_DIVISORS)
+    return blocks, Loss(signal, noise)
 
 
 def _multiplied_out(fit: GroupFit) -> tuple[Data, Data]:
