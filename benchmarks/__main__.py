@@ -26,8 +26,9 @@ CLEARLY_SLOWER = 8
 def race(contenders, repeats):
     """Each contender's median time, median ratio of qtool's time to its own, and peak memory."""
     runs = {label: [] for label in contenders}
-    for _ in range(repeats):
-        for label, measure in contenders.items():
+    for turn in range(repeats):
+        # A job is slowed by what the one before it wrote, so every other turn goes backwards.
+        for label, measure in list(contenders.items())[:: -1 if turn % 2 else 1]:
             if not runs[label] or runs[label][0][0] < max(5, CLEARLY_SLOWER * runs["qtool"][0][0]):
                 runs[label].append(measure())
     return {
