@@ -65,7 +65,6 @@ class _Session:
         address = f"{url.origin()}{url.raw_path_qs}"
         is_forwarded = request.proxy and url.scheme == "http"
         headers[TARGET] = address if is_forwarded else url.raw_path_qs
-        headers["Host"] = url.origin().raw_authority
         if request.body is not None:
             headers["Content-Length"] = str(len(request.body))
             headers.setdefault("Content-Type", "application/octet-stream")

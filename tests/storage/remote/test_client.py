@@ -105,6 +105,7 @@ def test_https_goes_through_a_proxy_which_alone_sees_its_password(
     target, headers = server.requests[0]
     assert secure.url.endswith(target) and headers["Proxy-Authorization"] == "Basic bWU6cHc="
     assert not any("Proxy-Authorization" in headers for _, headers in secure.requests)
+    assert {headers["Host"] for _, headers in secure.requests} == {target}
 
 
 @pytest.mark.parametrize("proxy", ["socks5://me:SECRET@127.0.0.1:9", "http://me:SECRET@[oops"])

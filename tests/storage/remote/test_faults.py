@@ -235,3 +235,4 @@ def test_a_proxy_is_used(server, served, url, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url)
         run("inspect", url)
     assert proxy.requests[0][0] == url and not server.requests
+    assert proxy.requests[0][1]["Host"] == server.url.split("/")[2]
