@@ -1,4 +1,4 @@
-"""The only thread pool: tasks run side by side under a memory budget, and finish in order."""
+"""The threads that compute: tasks run side by side under a memory budget, and finish in order."""
 
 import threading
 import time

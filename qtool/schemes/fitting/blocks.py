@@ -33,8 +33,6 @@ ENCODERS = {
     **dict.fromkeys(BLOCK_STRUCTS, BlockEncoder(scalar_blocks.encode, rounds="values")),
     **dict.fromkeys(CODEBOOK_STRUCTS, BlockEncoder(codebook_blocks.encode, rounds="vectors")),
 }
-#: No value up to this can overflow a block's scale.
-_SAFE_PEAK = kernels.largest("float16")
 
 
 class EncodedBlocks(Array):
@@ -90,7 +88,7 @@ class EncodedBlocks(Array):
         if not are_ordinary(weights):
             return None
         blocks, loss = scalar_blocks.quick_q8_0(self.source.operand(wanted), weights[wanted[-1]])
-        if not loss.signal <= _SAFE_PEAK**2:  # a value may be too large, or NaN
+        if not loss.signal <= scalar_blocks.LARGEST_FLOAT16**2:  # a value may be too large, or NaN
             return None
         if self.tally:
             self.tally.parts.append(loss)

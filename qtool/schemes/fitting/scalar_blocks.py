@@ -18,7 +18,8 @@ from qtool.schemes.fitting.refusals import float16_scale_error
 from qtool.schemes.fitting.tally import Loss
 from qtool.schemes.parameters import narrowed
 
-_LARGEST_FLOAT16 = kernels.largest("float16")
+#: No value up to this can overflow a block's scale.
+LARGEST_FLOAT16 = kernels.largest("float16")
 #: The levels at which a block's largest value is tried. One of them is usually lucky for the rest.
 _Q8_0_DIVISORS = np.arange(127, 119, -1, dtype=np.float32)
 
@@ -88,7 +89,7 @@ def _packed(struct: BlockStruct, level_indices: Data, fit: GroupFit) -> Data:
 
 def _require_scales_fit(rows: RowsToEncode, struct: BlockStruct, levels: Levels) -> None:
     """Refuse values so large that a block's unit would overflow float16."""
-    if rows.peak <= _LARGEST_FLOAT16 or struct.unit_dtype == E8M0:
+    if rows.peak <= LARGEST_FLOAT16 or struct.unit_dtype == E8M0:
         return
     if struct.has_offset:
         groups = rows.values.reshape(-1, struct.length).astype(np.float64)
@@ -97,5 +98,5 @@ def _require_scales_fit(rows: RowsToEncode, struct: BlockStruct, levels: Levels)
         needed = max(np.abs(offsets).max(), (groups.max(1) - offsets).max() / levels.high)
     else:
         needed = rows.peak / -levels.low
-    if needed > _LARGEST_FLOAT16 * (struct.multipliers.highest or 1):
+    if needed > LARGEST_FLOAT16 * (struct.multipliers.highest or 1):
         raise float16_scale_error(rows.peak, rows.type, "keep it as BF16 or F32 with --rules")

@@ -36,8 +36,14 @@ class _SecureConnection(Connection, HTTPSConnection):
     pass
 
 
-def basic_authorization(user: str, password: str) -> str:
-    return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
+def basic_authorization(user: str, password: str, header: str = "Authorization") -> dict[str, str]:
+    return {header: f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
+
+
+def login_in(url: URL, header: str = "Authorization") -> dict[str, str]:
+    """The header for the user and password that a URL holds, if it holds either."""
+    user, password = url.user or "", url.password or ""
+    return basic_authorization(user, password, header) if user or password else {}
 
 
 @cache
@@ -51,8 +57,7 @@ def new_pool(origin: URL, proxy: URL | None) -> urllib3.HTTPConnectionPool:
     if origin.scheme == "https":
         options["ssl_context"] = _trusted_certificates()
     if proxy:
-        login = basic_authorization(proxy.user or "", proxy.password or "")
-        headers = {"Proxy-Authorization": login} if proxy.user or proxy.password else {}
+        headers = login_in(proxy, "Proxy-Authorization")
         manager: urllib3.PoolManager = urllib3.ProxyManager(
             str(proxy.origin()), proxy_headers=headers, **options
         )

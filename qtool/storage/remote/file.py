@@ -76,7 +76,7 @@ class RemoteFile(DataFile):
                 if not data_start <= offset < data_start + data.size:
                     if not (chunks and chunks[0].start <= offset < chunks[-1].stop):
                         chunks = self._chunks_around(offset, stop)
-                    chunk = chunks[bisect_right(chunks, offset, key=attrgetter("start")) - 1]
+                    chunk = _chunk_at(chunks, offset)
                     data_start, data = chunk.start, np.frombuffer(chunk.data, np.uint8)
                 part = data[offset - data_start : offset - data_start + row.size]
                 row[: part.size] = part
@@ -86,8 +86,7 @@ class RemoteFile(DataFile):
         """These bytes where they were received, if that is in one piece. Do not keep them."""
         if self.kept_copy(start, start + count):
             return None
-        chunks = self._chunks_around(start, start + count)
-        chunk = chunks[bisect_right(chunks, start, key=attrgetter("start")) - 1]
+        chunk = _chunk_at(self._chunks_around(start, start + count), start)
         if start + count > chunk.stop:
             return None
         return np.frombuffer(chunk.data, np.uint8, count, start - chunk.start)
@@ -174,6 +173,10 @@ class RemoteFile(DataFile):
         assert self._digest
         self.hash_up_to(self.size)
         return self._digest.hexdigest()
+
+
+def _chunk_at(chunks: list[Chunk], offset: int) -> Chunk:
+    return chunks[bisect_right(chunks, offset, key=attrgetter("start")) - 1]
 
 
 class FileRange(NamedTuple):

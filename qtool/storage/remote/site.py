@@ -102,8 +102,7 @@ class Site(WebStore):
 
     def credentials(self) -> dict[str, str]:
         user, _, password = self._userinfo.partition(":")
-        login = basic_authorization(unquote(user), unquote(password))
-        return {"Authorization": login} if self._userinfo else {}
+        return basic_authorization(unquote(user), unquote(password)) if self._userinfo else {}
 
     def why_absent(self, key: str) -> str:
         return "there is no such file (404), nor a folder with a model's usual files; check the URL"

@@ -23,7 +23,7 @@ from yarl import URL
 from qtool.errors import QtoolError
 from qtool.storage.remote import client, faults
 from qtool.storage.remote.client import Response
-from qtool.storage.remote.connections import basic_authorization
+from qtool.storage.remote.connections import basic_authorization, login_in
 from qtool.storage.remote.faults import StatusError, TransientFault
 from qtool.storage.remote.replies import Reply, parse_reply, range_header
 from qtool.storage.remote.store import ABSENT, DENIED, Store
@@ -103,8 +103,8 @@ class WebStore(Store):
             return {}
 
     def _authorization(self, url: URL) -> dict[str, str]:
-        if url.user or url.password:  # a redirect's own
-            return {"Authorization": basic_authorization(url.user or "", url.password or "")}
+        if headers := login_in(url):  # a redirect's own
+            return headers
         login = self._logins.get(url.host or "")
         if self.is_own(url):
             if headers := self.credentials():
@@ -113,7 +113,7 @@ class WebStore(Store):
         if not login:
             return {}
         user, account, password = login
-        return {"Authorization": basic_authorization(user or account or "", password or "")}
+        return basic_authorization(user or account or "", password or "")
 
     def _proxy(self, url: URL) -> URL | None:
         if (origin := url.origin()) not in self._proxies:
